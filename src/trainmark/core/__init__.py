@@ -1,0 +1,1 @@
+"""Specs, events, Results and errors: the standard library alone."""

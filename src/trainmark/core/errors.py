@@ -1,0 +1,16 @@
+"""The errors that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad options or input. The command line shows the message alone and exits with 2."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
+    """Name the nearest known spellings, or all of them when none is near."""
+    names = sorted(known)
+    near = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(names)}."
+    return UsageError(f"Unknown {what} {name!r}. {hint}")
