@@ -1,0 +1,55 @@
+"""Batches of small images that are already in memory."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from trainmark.core.errors import UsageError
+from trainmark.data.dataset import ArrayDataset
+from trainmark.data.filler import Filled, Rows
+from trainmark.data.options import PipelineOptions
+
+_PADDING = 4
+
+
+class ArrayFiller:
+    cache_resolution: int | None = None
+    cache_bytes: int | None = None
+
+    def __init__(self, dataset: ArrayDataset, options: PipelineOptions) -> None:
+        if options.image_size != dataset.image_size:
+            raise UsageError(
+                f"{dataset.path} holds {dataset.format} images of {dataset.image_size} pixels, "
+                f"which are not resized to {options.image_size}. Choose a model for that size."
+            )
+        if options.cache is not None or options.cold:
+            raise UsageError(
+                f"--cache and --cold do not apply to {dataset.path}: "
+                f"{dataset.format} is read once and held in memory."
+            )
+        self._dataset = dataset
+        distort = options.training and options.distortions
+        self.draws = 3 if distort else 0
+        self.rows_per_task: int | None = 256 if distort else None
+
+    def fill(self, rows: Rows) -> Filled:
+        if self.draws:
+            self._shift_and_mirror(rows)
+        else:
+            # The default mode would copy through a temporary array.
+            np.take(self._dataset.images, rows.examples, axis=0, out=rows.images, mode="clip")
+        return Filled()
+
+    def _shift_and_mirror(self, rows: Rows) -> None:
+        count, side, _, channels = rows.images.shape
+        images = self._dataset.images[rows.examples]
+        if self._dataset.mirrorable:
+            mirrored = rows.draws[:, 2] < 0.5
+            # One gather along whole rows: reversing three bytes at a time is far slower.
+            backwards = np.arange(side * channels).reshape(side, channels)[::-1].ravel()
+            lines = images.reshape(count, side, -1)
+            lines[mirrored] = lines[mirrored].take(backwards, axis=2)
+        padded = np.zeros((count, side + 2 * _PADDING, side + 2 * _PADDING, channels), np.uint8)
+        padded[:, _PADDING:-_PADDING, _PADDING:-_PADDING] = images
+        top, left = (rows.draws[:, :2] * (2 * _PADDING + 1)).astype(np.intp).T
+        windows = sliding_window_view(padded, (1, side, side, channels))
+        rows.images[:] = windows[np.arange(count), top, left, 0, 0]

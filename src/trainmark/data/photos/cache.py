@@ -1,0 +1,116 @@
+"""Photographs decoded once into a memory-mapped file.
+
+The file holds every image as a square, then every image's own height and width (zeros for a bad
+one). For training the square is the whole picture, squeezed, so that crops cover the same parts
+as they do without the cache. For evaluation it is the finished centre crop.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.data.dataset import BadExampleError, PhotoDataset, Pixels
+from trainmark.data.options import PipelineOptions
+from trainmark.data.photos.crops import Box, centre_crop, resolution_before_crop, whole
+from trainmark.data.photos.decode import Region
+from trainmark.data.photos.originals import Originals
+from trainmark.data.photos.transform import resize
+from trainmark.data.progress import Progress, Tally
+from trainmark.data.storage import (
+    digest,
+    evict,
+    explained,
+    fingerprint,
+    locked,
+    replacing,
+    require_space,
+    size_in_words,
+)
+from trainmark.data.workers import in_parallel
+
+_VERSION = 1  # raise it when the layout or the stored pixels change
+_IMAGES_PER_TASK = 16
+_DIMENSION = np.dtype("<i4")
+
+
+class Cache:
+    def __init__(
+        self,
+        folder: Path,
+        dataset: PhotoDataset,
+        options: PipelineOptions,
+        progress: Progress | None,
+    ) -> None:
+        self._dataset, self._options, self._progress = dataset, options, progress
+        side = options.image_size
+        self.resolution = resolution_before_crop(side) if options.training else side
+        self._square = (self.resolution, self.resolution, 3)
+        self._pixel_bytes = dataset.size * 3 * self.resolution**2
+        self.bytes = self._pixel_bytes + dataset.size * 2 * _DIMENSION.itemsize
+
+        purpose = (str(dataset.path.resolve()), options.training, self.resolution, options.resize)
+        stem = f"{dataset.split}-{self.resolution}px-{digest(*purpose)}"
+        files = Tally(progress, "Checking the source", sum(1 for _ in dataset.files()))
+        state = digest(_VERSION, dataset.size, fingerprint(dataset.files(), files))
+        path = folder / f"{stem}-{state}.cache"
+        with explained(f"use the cache in {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder / f"{stem}.lock", self._report_waiting):
+                if not path.is_file() or path.stat().st_size != self.bytes:
+                    for stale in folder.glob(f"{stem}-*"):
+                        stale.unlink()
+                    self._build(path)
+                if options.cold:
+                    evict([path], Tally(progress, "Evicting the cache", 1))
+                content = np.asarray(np.memmap(path, np.uint8, "r"))
+        self._images = content[: self._pixel_bytes].reshape(-1, *self._square)
+        self._dimensions = np.array(content[self._pixel_bytes :]).view(_DIMENSION).reshape(-1, 2)
+
+    def region(self, example: int, choose: Callable[[int, int], Box]) -> tuple[Region, int]:
+        """The chosen part of an example, and the bytes read for it."""
+        height, width = self._dimensions[example].tolist()
+        if not height:
+            name = self._dataset.name(example)
+            raise BadExampleError(name, "it could not be decoded when the cache was built")
+        pixels = self._images[example]
+        if self._options.training:
+            side = self.resolution
+            pixels = pixels[choose(height, width).scaled(side / height, side / width)]
+        return Region(pixels, height, width), pixels.size
+
+    def _report_waiting(self) -> None:
+        Tally(self._progress, "Waiting for another process to build the cache", self._dataset.size)
+
+    def _build(self, path: Path) -> None:
+        size = self._dataset.size
+        require_space(path.parent, self.bytes, f"The cache of {self._dataset.path}")
+        tally = Tally(self._progress, f"Building a cache of {size_in_words(self.bytes)}", size)
+        tasks = (range(size)[at : at + _IMAGES_PER_TASK] for at in range(0, size, _IMAGES_PER_TASK))
+        all_dimensions = []
+        # Written, not mapped: a full disk is then an error rather than a bus fault.
+        with replacing(path) as partial_path, partial_path.open("wb") as file:
+            for images, dimensions in in_parallel(self._decode, tasks, self._options.threads):
+                file.write(images.data)
+                all_dimensions.append(dimensions)
+                tally.add(len(images))
+            file.write(np.concatenate(all_dimensions).data)
+
+    def _decode(self, examples: range) -> tuple[Pixels, NDArray[np.int32]]:
+        options = self._options
+        originals = Originals(self._dataset, self.resolution, options.resize, stop_early=False)
+        choose = whole if options.training else partial(centre_crop, options.image_size)
+        images = np.zeros((len(examples), *self._square), np.uint8)
+        dimensions = np.zeros((len(examples), 2), _DIMENSION)
+        for row, example in enumerate(examples):
+            try:
+                region, _ = originals.region(example, choose)
+            except BadExampleError:
+                if not options.skip_bad:
+                    raise
+            else:
+                resize(region.pixels, images[row], options.resize)
+                dimensions[row] = region.height, region.width
+        return images, dimensions

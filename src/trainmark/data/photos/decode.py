@@ -1,0 +1,132 @@
+"""Encoded bytes to the RGB pixels of one region, doing no more work than that takes."""
+
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+
+from trainmark.data.dataset import Pixels
+from trainmark.data.photos.crops import Box
+
+MAX_PIXELS = 80_000_000
+
+_END_OF_IMAGE = b"\xff\xd9"
+_SEQUENTIAL, _PROGRESSIVE, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
+# libjpeg's words for a scan that has bytes to spare, and for one that has lost pixels.
+_SURPLUS = "extraneous bytes before marker 0xd9"
+_LOSSES = ("premature end", "bad huffman code", "instead of rst")
+# Not all that Pillow knows: some of its readers start other programs.
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+
+
+class Region(NamedTuple):
+    pixels: Pixels
+    height: int  # of the whole image, at its own scale
+    width: int
+
+
+class _Frame(NamedTuple):
+    height: int
+    width: int
+    height_at: int  # the offset of the height in the file
+    single_scan: bool  # rows are decoded from top to bottom in one unbroken run
+
+
+def decode(
+    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, stop_early: bool = False
+) -> Region:
+    """Decode the box that `choose(height, width)` picks, or raise ValueError.
+
+    The region may come out reduced, down to `least` pixels on its short side. With `stop_early`,
+    rows below it may stay unread if the file has its proper ending.
+    """
+    frame = _read_frame(encoded)
+    if frame:
+        _check_size(frame.height, frame.width)
+        box = choose(frame.height, frame.width)
+        try:
+            pixels = _decode_jpeg(encoded, frame, box, least, stop_early)
+            return Region(pixels, frame.height, frame.width)
+        except ValueError as error:
+            # Pillow would paint some of these losses grey. It is the judge of mere oddities.
+            if any(words in str(error).lower() for words in _LOSSES):
+                raise ValueError(f"the image is truncated or damaged ({error})") from error
+    pixels = _decode_with_pillow(encoded)
+    height, width = pixels.shape[:2]
+    return Region(pixels[choose(height, width).scaled(1, 1)], height, width)
+
+
+def _check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise ValueError(f"it measures {width} by {height}; the limit is {MAX_PIXELS:,} pixels")
+
+
+def _read_frame(encoded: bytes) -> _Frame | None:
+    """The layout of an ordinary grey or three-channel JPEG; None for anything else."""
+    if not encoded.startswith(b"\xff\xd8"):
+        return None
+    at, frame_at, restarts = 2, 0, False
+    while at + 10 <= len(encoded) and encoded[at] == 0xFF:
+        marker = encoded[at + 1]
+        if marker == _SCAN and frame_at:
+            kind, channels = encoded[frame_at + 1], encoded[frame_at + 9]
+            if channels not in (1, 3):
+                return None
+            height, width = divmod(
+                int.from_bytes(encoded[frame_at + 5 : frame_at + 9], "big"), 2**16
+            )
+            single_scan = kind in _SEQUENTIAL and encoded[at + 4] == channels and not restarts
+            return _Frame(height, width, frame_at + 5, single_scan)
+        length = encoded[at + 2] << 8 | encoded[at + 3]
+        if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
+            frame_at = at
+        restarts |= marker == _RESTARTS and encoded[at + 4 : at + 6] != b"\0\0"
+        at += 2 + length
+    return None
+
+
+def _decode_jpeg(
+    encoded: bytes, frame: _Frame, box: Box, least: int | None, stop_early: bool
+) -> Pixels:
+    # Halves only: libjpeg-turbo has no SIMD for its other scales.
+    shrink = 1
+    while least and shrink < 8 and min(box.height, box.width) >= 2 * shrink * least:
+        shrink *= 2
+    source: bytes | bytearray = encoded
+    height = frame.height
+    if stop_early and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
+        # The decoder cannot crop, but it stops at whatever height the header states.
+        # The spare rows keep the upsampling of colour the same as in a whole decode.
+        height = min(height, box.top + box.height + 4 * shrink)
+        source = bytearray(encoded)
+        source[frame.height_at : frame.height_at + 2] = height.to_bytes(2, "big")
+    pixels = np.empty((-(-height // shrink), -(-frame.width // shrink), 3), np.uint8)
+    rows, columns = pixels.shape[:2] if shrink > 1 else (0, 0)
+    try:
+        simplejpeg.decode_jpeg(source, min_height=rows, min_width=columns, buffer=pixels)
+    except ValueError as error:
+        # Decoding ends at the first complaint, and a single scan makes this one after its last row.
+        if not (frame.single_scan and _SURPLUS in str(error)):
+            raise
+    return pixels[box.scaled(1 / shrink, 1 / shrink)]
+
+
+def _decode_with_pillow(encoded: bytes) -> Pixels:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(encoded), formats=_PILLOW_FORMATS) as image:
+            _check_size(image.height, image.width)
+            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+                grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
+                return np.stack([grey] * 3, axis=-1)
+            image.info.pop("transparency", None)  # alpha is dropped; Pillow would warn of it
+            return np.asarray(image.convert("RGB"))
+    except UnidentifiedImageError as error:
+        raise ValueError("it is not an image, or its header is damaged") from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # Pillow's readers raise many kinds
+        raise ValueError(str(error)) from error

@@ -1,0 +1,120 @@
+"""Where each record lies and what its label is, found without reading the images."""
+
+import os
+from contextlib import suppress
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from trainmark.core.paths import cache_dir
+from trainmark.data.dataset import Integers
+from trainmark.data.progress import Progress, Tally
+from trainmark.data.records.codec import (
+    FRAME_BYTES,
+    HEADER,
+    payload_length,
+    peek_label,
+    read_example,
+)
+from trainmark.data.storage import descriptor, digest, explained, fingerprint, locked, replacing
+from trainmark.data.workers import in_parallel
+
+_VERSION = 1
+_MARGIN = 1024  # the small features lie before or after the image, so near a record's ends
+_THREADS = 8  # these wait for storage, not for a core
+
+
+class Index(NamedTuple):
+    records: Integers  # rows of shard, offset, length, stored label
+    faults: list[tuple[str, str]]  # where, and what is wrong
+
+
+def index_shards(shards: list[Path], progress: Progress | None) -> Index:
+    """Scan the shards, or recall the scan if they have not changed since."""
+    state = fingerprint(shards)
+    tally = Tally(progress, "Indexing TFRecords", len(shards))
+    with explained("index TFRecords (TRAINMARK_CACHE chooses where the index is kept)"):
+        path = cache_dir() / f"tfrecords-{digest(_VERSION, str(shards[0]))}.npz"
+        with locked(path.with_suffix(".lock"), lambda: tally.add(0)):
+            if index := _recall(path, state):
+                tally.add(len(shards))
+                return index
+            parts = []
+            for part in in_parallel(lambda shard: _scan(*shard), enumerate(shards), _THREADS):
+                parts.append(part)
+                tally.add()
+            records = np.concatenate([part.records for part in parts])
+            faults = [fault for part in parts for fault in part.faults]
+            # A fault may be a passing one of the storage, so a scan that met any is not kept.
+            if not faults:
+                with replacing(path) as partial, partial.open("wb") as file:
+                    np.savez(file, state=state, records=records)
+    return Index(records, faults)
+
+
+def _recall(path: Path, state: str) -> Index | None:
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
+        path.open("rb") as file,
+        np.load(file) as stored,
+    ):
+        if stored["state"] == state:
+            return Index(stored["records"], [])
+    return None
+
+
+def _scan(number: int, path: Path) -> Index:
+    peeked: list[tuple[int, int, int | None]] = []
+    faults = []
+    try:
+        _walk(path, peeked)
+    except (OSError, ValueError) as error:
+        end = peeked[-1][0] + peeked[-1][1] + FRAME_BYTES if peeked else 0
+        faults.append((f"{path} (from byte {end} on)", str(error)))
+
+    def verified_label(offset: int, length: int) -> int | None:
+        try:
+            return read_example(str(path), offset, length)[1]
+        except (OSError, ValueError) as error:
+            faults.append((f"{path} (the record at byte {offset})", str(error)))
+            return None
+
+    rows = []
+    for offset, length, label in peeked:
+        if label is not None or (label := verified_label(offset, length)) is not None:
+            rows.append((number, offset, length, label))
+    # The extreme labels decide the class numbering, so damage must not be what made them extreme.
+    for extreme in (min, max):
+        while rows:
+            row = extreme(rows, key=itemgetter(3))
+            label = verified_label(*row[1:3])
+            if label == row[3]:
+                break
+            rows.remove(row)
+            if label is not None:
+                rows.append((*row[:3], label))
+    return Index(np.array(sorted(rows), np.int64).reshape(-1, 4), faults)
+
+
+def _walk(path: Path, peeked: list[tuple[int, int, int | None]]) -> None:
+    """Note each record's offset, length and apparent label, with one small read for each."""
+    with descriptor(path) as file:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would fetch the images
+        size = os.fstat(file).st_size
+        if not size:
+            raise ValueError("the file is empty")
+        offset, head = 0, os.pread(file, _MARGIN, 0)
+        while offset < size:
+            length = payload_length(head)
+            end = offset + length + FRAME_BYTES
+            if end > size:
+                raise ValueError("the file is cut short")
+            tail = min(_MARGIN, length)
+            seam = os.pread(file, tail + _MARGIN, end - tail)
+            label = peek_label(head[HEADER.size : HEADER.size + length])
+            peeked.append((offset, length, peek_label(seam[:tail]) if label is None else label))
+            offset, head = end, seam[tail:]

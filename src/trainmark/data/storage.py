@@ -1,0 +1,130 @@
+"""Files as the operating system sees them: the page cache, free space, locks, safe writes."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.data.progress import Tally
+
+_MAYBE_UNWRITTEN_SECONDS = 300
+_LOCK_POLL_SECONDS = 0.1
+
+
+def bytes_from_storage() -> int | None:
+    """What this process has really fetched so far, page-cache hits left out."""
+    try:
+        return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
+    except (OSError, IndexError):
+        return None
+
+
+@contextmanager
+def descriptor(path: str | Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    number = os.open(path, flags, 0o666)
+    try:
+        yield number
+    finally:
+        os.close(number)
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn the system's refusal into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot {action}: {error}.") from error
+
+
+def evict(files: Iterable[str | Path], tally: Tally) -> None:
+    """Drop just these files from the page cache."""
+    if not hasattr(os, "posix_fadvise"):
+        raise UsageError("--cold needs posix_fadvise, which this system lacks.")
+    for file in files:
+        tally.add()
+        try:
+            number = os.open(file, os.O_RDONLY)
+        except OSError:
+            continue  # reported, or skipped and counted, when its turn comes to be read
+        with explained(f"evict {file} for --cold"), os.fdopen(number, "rb", buffering=0):
+            # The kernel keeps pages that it has not yet written out.
+            if time.time() - os.fstat(number).st_mtime < _MAYBE_UNWRITTEN_SECONDS:
+                os.fdatasync(number)
+            os.posix_fadvise(number, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def fingerprint(files: Iterable[str | Path], tally: Tally | None = None) -> str:
+    """A digest that changes when any of the files is added, removed, renamed or rewritten."""
+    state = hashlib.sha256()
+    for file in files:
+        try:
+            status = os.stat(file)  # noqa: PTH116 (a million Paths take seconds)
+            # ctime tells of a rewrite that kept both size and mtime.
+            facts = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        except OSError:
+            facts = []
+        state.update(os.fsencode(f"{file}\0{facts}"))
+        if tally:
+            tally.add()
+    return state.hexdigest()[:16]
+
+
+def size_in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def require_space(folder: Path, size: int, what: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < size:
+        raise UsageError(
+            f"{what} needs {size_in_words(size)}, but {folder} has {size_in_words(free)} free."
+        )
+
+
+@contextmanager
+def locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
+    """Hold a lock between processes, which the kernel releases if the holder dies."""
+    with descriptor(path, os.O_RDWR | os.O_CREAT) as number:
+        while True:
+            try:
+                fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                waiting()
+                time.sleep(_LOCK_POLL_SECONDS)
+        yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` only once complete. The caller holds a lock."""
+    partial = path.with_suffix(".partial")
+    try:
+        partial.write_bytes(b"")
+        yield partial
+        with descriptor(partial) as number:
+            os.fsync(number)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose entries move into `folder` only once all are complete."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as stage:
+        yield Path(stage)
+        for entry in sorted(Path(stage).iterdir()):
+            entry.replace(folder / entry.name)
