@@ -41,15 +41,15 @@ class ArrayFiller:
 
     def _shift_and_mirror(self, rows: Rows) -> None:
         count, side, _, channels = rows.images.shape
-        images = self._dataset.images[rows.examples]
+        # Each row of pixels is handled as one run of bytes: three at a time is far slower.
+        run, margin = side * channels, _PADDING * channels
+        images = self._dataset.images.take(rows.examples, axis=0).reshape(count, side, run)
         if self._dataset.mirrorable:
             mirrored = rows.draws[:, 2] < 0.5
-            # One gather along whole rows: reversing three bytes at a time is far slower.
-            backwards = np.arange(side * channels).reshape(side, channels)[::-1].ravel()
-            lines = images.reshape(count, side, -1)
-            lines[mirrored] = lines[mirrored].take(backwards, axis=2)
-        padded = np.zeros((count, side + 2 * _PADDING, side + 2 * _PADDING, channels), np.uint8)
-        padded[:, _PADDING:-_PADDING, _PADDING:-_PADDING] = images
+            backwards = np.arange(run).reshape(side, channels)[::-1].ravel()
+            images[mirrored] = images[mirrored].take(backwards, axis=2)
+        padded = np.zeros((count, side + 2 * _PADDING, run + 2 * margin), np.uint8)
+        padded[:, _PADDING:-_PADDING, margin:-margin] = images
         top, left = (rows.draws[:, :2] * (2 * _PADDING + 1)).astype(np.intp).T
-        windows = sliding_window_view(padded, (1, side, side, channels))
-        rows.images[:] = windows[np.arange(count), top, left, 0, 0]
+        windows = sliding_window_view(padded, (1, side, run))
+        rows.images[:] = windows[np.arange(count), top, left * channels].reshape(rows.images.shape)

@@ -52,7 +52,7 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> None:
         self._dataset, self._options = dataset, options
-        self._allocate = allocate or partial(np.empty, dtype=np.uint8)
+        self._allocate = allocate or (lambda shape: np.empty(shape, np.uint8))
         self._order = Order(dataset.size, options)
         self._upcoming = self._order.batches()
         self._filler = _choose_filler(dataset, options, self._order, progress)

@@ -64,9 +64,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def fingerprint(files: Iterable[str | Path], tally: Tally | None = None) -> str:
-    """A digest that changes when any of the files is added, removed, renamed or rewritten."""
-    state = hashlib.sha256()
+def fingerprint(files: Iterable[str | Path], root: Path, tally: Tally | None = None) -> str:
+    """A digest that changes when any of the files is added, removed, renamed or rewritten.
+
+    Names count from `root`, so it is the same through any link to that folder.
+    """
+    state, prefix = hashlib.sha256(), str(root)
     for file in files:
         try:
             status = os.stat(file)  # noqa: PTH116 (a million Paths take seconds)
@@ -74,7 +77,7 @@ def fingerprint(files: Iterable[str | Path], tally: Tally | None = None) -> str:
             facts = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         except OSError:
             facts = []
-        state.update(os.fsencode(f"{file}\0{facts}"))
+        state.update(os.fsencode(f"{str(file).removeprefix(prefix)}\0{facts}"))
         if tally:
             tally.add()
     return state.hexdigest()[:16]

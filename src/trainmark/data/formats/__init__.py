@@ -1,11 +1,13 @@
 """Recognise a data set on disk and open one of its splits.
 
-A format is a module with a `DESCRIPTION`, and a function `load(request)` that returns a Dataset,
-or None if the folder is not in that format. It imports no decoder just to find that out.
+A format is a module with a `DESCRIPTION` and two functions. `find(folder)` looks at names only,
+imports no decoder, and returns what it found, or something false. `load(request, found)` returns
+the Dataset.
 """
 
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data.dataset import Dataset
@@ -13,13 +15,13 @@ from trainmark.data.formats.request import SPLITS, Request
 from trainmark.data.progress import Progress
 from trainmark.data.storage import explained
 
-# Tried in this order; image folders are the loosest match.
 FORMATS = (
     "trainmark.data.formats.mnist",
     "trainmark.data.formats.cifar10",
     "trainmark.data.formats.tfrecords",
-    "trainmark.data.formats.folder",
 )
+# Tried only if no other matches: converted sets often keep their source images beside them.
+LOOSEST_FORMAT = "trainmark.data.formats.folder"
 
 
 def open_dataset(
@@ -40,9 +42,19 @@ def open_dataset(
         if not folder.is_dir():
             problem = "is not a folder" if folder.exists() else "does not exist"
             raise UsageError(f"{folder} {problem}. --data takes the folder of a data set.")
-        for name in FORMATS:
-            dataset: Dataset | None = import_module(name).load(request)
-            if dataset is not None:
-                return dataset
-    expected = "; ".join(import_module(name).DESCRIPTION for name in FORMATS)
+        module, found = _recognise(folder)
+        dataset: Dataset = module.load(request, found)
+    return dataset
+
+
+def _recognise(folder: Path) -> tuple[ModuleType, object]:
+    for names in (FORMATS, (LOOSEST_FORMAT,)):
+        modules = map(import_module, names)
+        matches = [(module, found) for module in modules if (found := module.find(folder))]
+        if len(matches) > 1:
+            kinds = " and ".join(module.DESCRIPTION for module, _ in matches)
+            raise UsageError(f"{folder} holds {kinds}. Give --data a folder with just one.")
+        if matches:
+            return matches[0]
+    expected = "; ".join(import_module(name).DESCRIPTION for name in (*FORMATS, LOOSEST_FORMAT))
     raise UsageError(f"Found no data set in {folder}. Looked for: {expected}.")

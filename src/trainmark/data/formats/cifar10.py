@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,21 @@ _BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test":
 _SUBFOLDERS = ("", "cifar-10-batches-bin", "cifar-10-batches-py")
 
 
-def load(request: Request) -> ArrayDataset | None:
-    for folder, suffix in ((name, suffix) for name in _SUBFOLDERS for suffix in (".bin", "")):
+def find(root: Path) -> dict[str, list[Path]]:
+    for folder, suffix in product(_SUBFOLDERS, (".bin", "")):
         files = {
-            split: [request.path / folder / f"{name}{suffix}" for name in names]
+            split: [root / folder / f"{name}{suffix}" for name in names]
             for split, names in _BATCHES.items()
         }
-        if present := [split for split in files if any(map(Path.is_file, files[split]))]:
-            break
-    else:
-        return None
-    split = request.choose_split(present)
+        if present := {
+            split: paths for split, paths in files.items() if any(map(Path.is_file, paths))
+        }:
+            return present
+    return {}
+
+
+def load(request: Request, files: dict[str, list[Path]]) -> ArrayDataset:
+    split = request.choose_split(files)
     batches: dict[Path, tuple[Pixels, Integers]] = {}
     for file in files[split]:
         try:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,25 +44,31 @@ class FolderDataset(PhotoDataset):
         return map(self.name, range(self.size))
 
 
-def load(request: Request) -> FolderDataset | None:
-    root = request.path
-    splits = _splits_under(root)
-    if splits:
-        split = request.choose_split(splits)
-        folder = root / split
-    else:
-        own = _classes(root)
-        if not own:
-            return None
-        if own <= set(SPLITS):
-            raise UsageError(f"The images in {root / min(own)} must be in a folder for each class.")
-        # Given one split's own folder, number the classes as its parent would.
-        real = root.resolve()
-        splits = _splits_under(real.parent) if real.name in SPLITS else {}
-        # Any folder may be called test; it is held out only beside a training split.
-        named = real.name in splits and (real.name != "test" or "train" in splits)
-        splits = splits if named else {"train": own}
-        split, folder = request.choose_split([real.name if named else "train"]), root
+class _Layout(NamedTuple):
+    folders: dict[str, Path]  # of the splits that may be opened
+    classes: dict[str, set[str]]  # of the splits that share their numbering
+
+
+def find(root: Path) -> _Layout | None:
+    if splits := _splits_under(root):
+        return _Layout({name: root / name for name in splits}, splits)
+    own = _classes(root)
+    if not own:
+        return None
+    if own <= set(SPLITS):
+        raise UsageError(f"The images in {root / min(own)} must be in a folder for each class.")
+    # Given one split's own folder, number the classes as its parent would.
+    named = root if root.name in SPLITS else root.resolve()
+    splits = _splits_under(named.parent) if named.name in SPLITS else {}
+    # Any folder may be called test; it is held out only beside a training split.
+    if named.name in splits and (named.name != "test" or "train" in splits):
+        return _Layout({named.name: root}, splits)
+    return _Layout({"train": root}, {"train": own})
+
+
+def load(request: Request, layout: _Layout) -> FolderDataset:
+    split = request.choose_split(layout.folders)
+    folder, splits = layout.folders[split], layout.classes
     training = splits.get("train")
     related = [found for found in splits.values() if not training or found & training]
     if splits[split] not in related:

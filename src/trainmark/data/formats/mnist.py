@@ -21,21 +21,29 @@ _PREFIXES = {"train": "train", "test": "t10k"}
 _SUBFOLDERS = ("", "raw", "MNIST/raw")  # the last two are torchvision's
 
 
-def load(request: Request) -> ArrayDataset | None:
-    for folder in (request.path / name for name in _SUBFOLDERS):
+_Splits = dict[str, tuple[Path | None, Path | None]]  # images and labels
+
+
+def find(root: Path) -> _Splits:
+    for folder in (root / name for name in _SUBFOLDERS):
         files = {
-            split: (_find(folder, f"{prefix}-images", 3), _find(folder, f"{prefix}-labels", 1))
+            split: (
+                _spelled(folder, f"{prefix}-images", 3),
+                _spelled(folder, f"{prefix}-labels", 1),
+            )
             for split, prefix in _PREFIXES.items()
         }
-        if present := [split for split, pair in files.items() if any(pair)]:
-            break
-    else:
-        return None
-    split = request.choose_split(present)
+        if present := {split: pair for split, pair in files.items() if any(pair)}:
+            return present
+    return {}
+
+
+def load(request: Request, files: _Splits) -> ArrayDataset:
+    split = request.choose_split(files)
     image_file, label_file = files[split]
     if not image_file or not label_file:
-        missing = "labels-idx1" if image_file else "images-idx3"
-        raise UsageError(f"{folder / _PREFIXES[split]}-{missing}-ubyte is missing.")
+        missing = f"{_PREFIXES[split]}-{'labels-idx1' if image_file else 'images-idx3'}-ubyte"
+        raise UsageError(f"{missing} is missing beside {image_file or label_file}.")
     images, labels = _read(image_file, (_SIDE, _SIDE)), _read(label_file, ())
     if len(images) != len(labels):
         raise UsageError(
@@ -52,7 +60,7 @@ def load(request: Request) -> ArrayDataset | None:
     )
 
 
-def _find(folder: Path, stem: str, rank: int) -> Path | None:
+def _spelled(folder: Path, stem: str, rank: int) -> Path | None:
     names = (f"{stem}{joint}idx{rank}-ubyte{end}" for end in ("", ".gz") for joint in "-.")
     return next((folder / name for name in names if (folder / name).is_file()), None)
 

@@ -39,10 +39,16 @@ class RecordDataset(PhotoDataset):
         return iter(self.shards)
 
 
-def load(request: Request) -> RecordDataset | None:
-    found = _find_shards(request.path)
-    if not found:
-        return None
+def find(root: Path) -> dict[str, list[Path]]:
+    found = defaultdict(list)
+    for folder in (root, *(root / split for split in SPLITS)):
+        for path in sorted(folder.glob("*-of-*")):
+            if match := _SHARD.fullmatch(path.name):
+                found[match[1]].append(path)
+    return found
+
+
+def load(request: Request, found: dict[str, list[Path]]) -> RecordDataset:
     from trainmark.data.records.index import index_shards
 
     split = request.choose_split(found)
@@ -69,15 +75,6 @@ def load(request: Request) -> RecordDataset | None:
 
 def _record_name(shards: list[str], records: Integers, index: int) -> str:
     return f"{shards[records[index, 0]]} (the record at byte {records[index, 1]})"
-
-
-def _find_shards(root: Path) -> dict[str, list[Path]]:
-    found = defaultdict(list)
-    for folder in (root, *(root / split for split in SPLITS)):
-        for path in sorted(folder.glob("*-of-*")):
-            if match := _SHARD.fullmatch(path.name):
-                found[match[1]].append(path)
-    return found
 
 
 def _missing_shards(shards: list[Path]) -> tuple[int, Path]:

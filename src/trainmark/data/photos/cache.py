@@ -5,6 +5,7 @@ one). For training the square is the whole picture, squeezed, so that crops cove
 as they do without the cache. For evaluation it is the finished centre crop.
 """
 
+import mmap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from trainmark.data.photos.originals import Originals
 from trainmark.data.photos.transform import resize
 from trainmark.data.progress import Progress, Tally
 from trainmark.data.storage import (
+    descriptor,
     digest,
     evict,
     explained,
@@ -54,7 +56,7 @@ class Cache:
         purpose = (str(dataset.path.resolve()), options.training, self.resolution, options.resize)
         stem = f"{dataset.split}-{self.resolution}px-{digest(*purpose)}"
         files = Tally(progress, "Checking the source", sum(1 for _ in dataset.files()))
-        state = digest(_VERSION, dataset.size, fingerprint(dataset.files(), files))
+        state = digest(_VERSION, dataset.size, fingerprint(dataset.files(), dataset.path, files))
         path = folder / f"{stem}-{state}.cache"
         with explained(f"use the cache in {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
@@ -65,9 +67,13 @@ class Cache:
                     self._build(path)
                 if options.cold:
                     evict([path], Tally(progress, "Evicting the cache", 1))
-                content = np.asarray(np.memmap(path, np.uint8, "r"))
+                with descriptor(path) as file:
+                    self._mapping = mmap.mmap(file, 0, access=mmap.ACCESS_READ)
+        content = np.frombuffer(self._mapping, np.uint8)
         self._images = content[: self._pixel_bytes].reshape(-1, *self._square)
         self._dimensions = np.array(content[self._pixel_bytes :]).view(_DIMENSION).reshape(-1, 2)
+        # The kernel's own read-ahead would fetch many neighbours for each shuffled image.
+        self._mapping.madvise(mmap.MADV_RANDOM)
 
     def region(self, example: int, choose: Callable[[int, int], Box]) -> tuple[Region, int]:
         """The chosen part of an example, and the bytes read for it."""
@@ -75,11 +81,13 @@ class Cache:
         if not height:
             name = self._dataset.name(example)
             raise BadExampleError(name, "it could not be decoded when the cache was built")
-        pixels = self._images[example]
-        if self._options.training:
-            side = self.resolution
-            pixels = pixels[choose(height, width).scaled(side / height, side / width)]
-        return Region(pixels, height, width), pixels.size
+        side = self.resolution
+        box = choose(height, width) if self._options.training else whole(height, width)
+        rows, columns = box.scaled(side / height, side / width)
+        first, size = (example * side + rows.start) * side * 3, (rows.stop - rows.start) * side * 3
+        spare = first % mmap.PAGESIZE
+        self._mapping.madvise(mmap.MADV_WILLNEED, first - spare, size + spare)  # as one request
+        return Region(self._images[example, rows, columns], height, width), size
 
     def _report_waiting(self) -> None:
         Tally(self._progress, "Waiting for another process to build the cache", self._dataset.size)
@@ -100,7 +108,7 @@ class Cache:
 
     def _decode(self, examples: range) -> tuple[Pixels, NDArray[np.int32]]:
         options = self._options
-        originals = Originals(self._dataset, self.resolution, options.resize, stop_early=False)
+        originals = Originals(self._dataset, self.resolution, options.resize, hurry=False)
         choose = whole if options.training else partial(centre_crop, options.image_size)
         images = np.zeros((len(examples), *self._square), np.uint8)
         dimensions = np.zeros((len(examples), 2), _DIMENSION)

@@ -35,19 +35,20 @@ class _Frame(NamedTuple):
 
 
 def decode(
-    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, stop_early: bool = False
+    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, hurry: bool = False
 ) -> Region:
     """Decode the box that `choose(height, width)` picks, or raise ValueError.
 
-    The region may come out reduced, down to `least` pixels on its short side. With `stop_early`,
-    rows below it may stay unread if the file has its proper ending.
+    The region may come out reduced, down to `least` pixels on its short side. With `hurry`,
+    libjpeg's faster arithmetic is used, and rows below the region may stay unread if the file
+    has its proper ending.
     """
     frame = _read_frame(encoded)
     if frame:
         _check_size(frame.height, frame.width)
         box = choose(frame.height, frame.width)
         try:
-            pixels = _decode_jpeg(encoded, frame, box, least, stop_early)
+            pixels = _decode_jpeg(encoded, frame, box, least, hurry)
             return Region(pixels, frame.height, frame.width)
         except ValueError as error:
             # Pillow would paint some of these losses grey. It is the judge of mere oddities.
@@ -87,25 +88,29 @@ def _read_frame(encoded: bytes) -> _Frame | None:
     return None
 
 
-def _decode_jpeg(
-    encoded: bytes, frame: _Frame, box: Box, least: int | None, stop_early: bool
-) -> Pixels:
+def _decode_jpeg(encoded: bytes, frame: _Frame, box: Box, least: int | None, hurry: bool) -> Pixels:
     # Halves only: libjpeg-turbo has no SIMD for its other scales.
     shrink = 1
     while least and shrink < 8 and min(box.height, box.width) >= 2 * shrink * least:
         shrink *= 2
     source: bytes | bytearray = encoded
     height = frame.height
-    if stop_early and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
+    if hurry and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
         # The decoder cannot crop, but it stops at whatever height the header states.
-        # The spare rows keep the upsampling of colour the same as in a whole decode.
-        height = min(height, box.top + box.height + 4 * shrink)
+        height = min(height, box.top + box.height + shrink)
         source = bytearray(encoded)
         source[frame.height_at : frame.height_at + 2] = height.to_bytes(2, "big")
     pixels = np.empty((-(-height // shrink), -(-frame.width // shrink), 3), np.uint8)
     rows, columns = pixels.shape[:2] if shrink > 1 else (0, 0)
     try:
-        simplejpeg.decode_jpeg(source, min_height=rows, min_width=columns, buffer=pixels)
+        simplejpeg.decode_jpeg(
+            source,
+            fastdct=hurry,
+            fastupsample=hurry,
+            min_height=rows,
+            min_width=columns,
+            buffer=pixels,
+        )
     except ValueError as error:
         # Decoding ends at the first complaint, and a single scan makes this one after its last row.
         if not (frame.single_scan and _SURPLUS in str(error)):

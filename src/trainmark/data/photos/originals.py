@@ -8,8 +8,8 @@ from trainmark.data.photos.decode import Region, decode
 
 
 class Originals:
-    def __init__(self, dataset: PhotoDataset, side: int, method: str, stop_early: bool) -> None:
-        self._dataset, self._stop_early = dataset, stop_early
+    def __init__(self, dataset: PhotoDataset, side: int, method: str, hurry: bool) -> None:
+        self._dataset, self._hurry = dataset, hurry
         # Scaling in the decoder averages pixels, which `nearest` must not do.
         self._least = None if method == "nearest" else side
 
@@ -17,7 +17,7 @@ class Originals:
         """The chosen part of an example, and the bytes read for it."""
         try:
             encoded, size = self._dataset.read(example)
-            return decode(encoded, choose, self._least, self._stop_early), size
+            return decode(encoded, choose, self._least, self._hurry), size
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise BadExampleError(self._dataset.name(example), reason) from error

@@ -19,10 +19,9 @@ _INTERPOLATIONS = {
     "bicubic": cv2.INTER_CUBIC,
     "area": cv2.INTER_AREA,
 }
-# OpenCV's filters keep their width when they shrink, and so alias. A blur with this variance
-# for each unit of (ratio² − 1) stands in for the wider filter that Pillow would use.
-_BLUR_VARIANCES = {"bilinear": 1 / 6, "bicubic": 1 / 12}
-_BLUR_FROM_RATIO = 1.5
+# OpenCV's filters keep their width when they shrink, and so alias. From these ratios on, a 1-2-1
+# blur beforehand comes closer to the widened filters that Pillow uses.
+_BLUR_FROM_RATIO = {"bilinear": 1.55, "bicubic": 1.85}
 _AVERAGE_FROM_RATIO = 3
 
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
@@ -31,8 +30,8 @@ _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 
 def resize(source: Pixels, out: Pixels, method: str, mirror: bool = False) -> None:
     side = len(out)
-    if method in _BLUR_VARIANCES and max(source.shape[:2]) > _BLUR_FROM_RATIO * side:
-        source = _without_fine_detail(source, side, _BLUR_VARIANCES[method])
+    if method in _BLUR_FROM_RATIO:
+        source = _without_fine_detail(source, side, _BLUR_FROM_RATIO[method])
     cv2.resize(source, (side, side), dst=out, interpolation=_INTERPOLATIONS[method])
     if mirror:
         cv2.flip(out, 1, dst=out)
@@ -49,12 +48,13 @@ def distort_colours(image: Pixels, draws: Sequence[float]) -> None:
     cv2.transform(image, np.column_stack([contrast * colour, shift]), dst=image)
 
 
-def _without_fine_detail(source: Pixels, side: int, variance: float) -> Pixels:
+def _without_fine_detail(source: Pixels, side: int, blur_from: float) -> Pixels:
     height, width = source.shape[:2]
     if max(height, width) > _AVERAGE_FROM_RATIO * side:
         height, width = min(height, 2 * side), min(width, 2 * side)
         source = np.asarray(cv2.resize(source, (width, height), interpolation=cv2.INTER_AREA))
-    across, down = (
-        math.sqrt(variance * max((length / side) ** 2 - 1, 0.01)) for length in (width, height)
-    )
-    return np.asarray(cv2.GaussianBlur(source, (3, 3), sigmaX=across, sigmaY=down))
+    limit = blur_from * side
+    if max(height, width) <= limit:
+        return source
+    kernel = (3 if width > limit else 1, 3 if height > limit else 1)
+    return np.asarray(cv2.GaussianBlur(source, kernel, 0))

@@ -54,8 +54,7 @@ _Feature: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Fea
 def payload_length(header: bytes) -> int:
     if len(header) < HEADER.size:
         raise ValueError("the file is cut short")
-    length: int
-    length, checksum = HEADER.unpack_from(header)
+    length, checksum = map(int, HEADER.unpack_from(header))
     if checksum != _checksum(header[:8]):
         hint = "; unpack gzipped shards first" if header.startswith(b"\x1f\x8b") else ""
         raise ValueError(f"the checksum of its length is wrong{hint}")

@@ -34,10 +34,10 @@ class Index(NamedTuple):
 
 def index_shards(shards: list[Path], progress: Progress | None) -> Index:
     """Scan the shards, or recall the scan if they have not changed since."""
-    state = fingerprint(shards)
+    state = fingerprint(shards, shards[0].parent)
     tally = Tally(progress, "Indexing TFRecords", len(shards))
     with explained("index TFRecords (TRAINMARK_CACHE chooses where the index is kept)"):
-        path = cache_dir() / f"tfrecords-{digest(_VERSION, str(shards[0]))}.npz"
+        path = cache_dir() / f"tfrecords-{digest(_VERSION, shards[0].resolve())}.npz"
         with locked(path.with_suffix(".lock"), lambda: tally.add(0)):
             if index := _recall(path, state):
                 tally.add(len(shards))
@@ -46,12 +46,13 @@ def index_shards(shards: list[Path], progress: Progress | None) -> Index:
             for part in in_parallel(lambda shard: _scan(*shard), enumerate(shards), _THREADS):
                 parts.append(part)
                 tally.add()
-            records = np.concatenate([part.records for part in parts])
-            faults = [fault for part in parts for fault in part.faults]
-            # A fault may be a passing one of the storage, so a scan that met any is not kept.
-            if not faults:
+            records = np.concatenate([rows for rows, _ in parts])
+            errors = [error for _, found in parts for error in found]
+            faults = [(where, str(error)) for where, error in errors]
+            # Damage lasts, but a failure of the storage may pass.
+            if not any(isinstance(error, OSError) for _, error in errors):
                 with replacing(path) as partial, partial.open("wb") as file:
-                    np.savez(file, state=state, records=records)
+                    np.savez(file, state=state, records=records, faults=np.array(faults, str))
     return Index(records, faults)
 
 
@@ -62,24 +63,24 @@ def _recall(path: Path, state: str) -> Index | None:
         np.load(file) as stored,
     ):
         if stored["state"] == state:
-            return Index(stored["records"], [])
+            return Index(stored["records"], list(map(tuple, stored["faults"].tolist())))
     return None
 
 
-def _scan(number: int, path: Path) -> Index:
+def _scan(number: int, path: Path) -> tuple[Integers, list[tuple[str, Exception]]]:
     peeked: list[tuple[int, int, int | None]] = []
-    faults = []
+    faults: list[tuple[str, Exception]] = []
     try:
         _walk(path, peeked)
     except (OSError, ValueError) as error:
         end = peeked[-1][0] + peeked[-1][1] + FRAME_BYTES if peeked else 0
-        faults.append((f"{path} (from byte {end} on)", str(error)))
+        faults.append((f"{path} (from byte {end} on)", error))
 
     def verified_label(offset: int, length: int) -> int | None:
         try:
             return read_example(str(path), offset, length)[1]
         except (OSError, ValueError) as error:
-            faults.append((f"{path} (the record at byte {offset})", str(error)))
+            faults.append((f"{path} (the record at byte {offset})", error))
             return None
 
     rows = []
@@ -96,7 +97,7 @@ def _scan(number: int, path: Path) -> Index:
             rows.remove(row)
             if label is not None:
                 rows.append((*row[:3], label))
-    return Index(np.array(sorted(rows), np.int64).reshape(-1, 4), faults)
+    return np.array(sorted(rows), np.int64).reshape(-1, 4), faults
 
 
 def _walk(path: Path, peeked: list[tuple[int, int, int | None]]) -> None:
