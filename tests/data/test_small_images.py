@@ -117,7 +117,7 @@ def test_only_distortions_shift_and_only_cifar_mirrors(digits, write, drain, nam
         for top, left, mirrored in np.ndindex(9, 9, 2):
             window = padded[top : top + side, left : left + side][:, :: -1 if mirrored else 1]
             moves[window.tobytes(), label] = (top, left, mirrored)
-    batch = drain(dataset, training=True, epochs=50, distortions=distortions)
+    batch = drain(dataset, training=True, epochs=50, distortions=distortions, batch_size=300)
     seen = [moves[image.tobytes(), label] for image, label in zip(*batch, strict=True)]
     tops, lefts, mirrors = map(set, zip(*seen, strict=True))
     assert tops == lefts == (set(range(9)) if distortions else {4})

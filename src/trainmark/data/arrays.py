@@ -9,6 +9,7 @@ from trainmark.data.filler import Filled, Rows
 from trainmark.data.options import PipelineOptions
 
 _PADDING = 4
+_ROWS_PER_TASK = 256
 
 
 class ArrayFiller:
@@ -29,7 +30,9 @@ class ArrayFiller:
         self._dataset = dataset
         distort = options.training and options.distortions
         self.draws = 3 if distort else 0
-        self.rows_per_task: int | None = 256 if distort else None
+        # Handing a small batch to threads costs more than making it.
+        large = distort and options.batch_size > _ROWS_PER_TASK
+        self.rows_per_task: int | None = _ROWS_PER_TASK if large else None
 
     def fill(self, rows: Rows) -> Filled:
         if self.draws:
