@@ -69,6 +69,7 @@ def tf_data(scratch: Path, workers: int) -> Batches:
     def prepare(record: Any) -> Any:
         example = tf.io.parse_single_example(record, features)
         jpeg = example["image/encoded"]
+        # TensorFlow's usual sampler. Its crops are smaller on average than the other loaders'.
         corner, size, _ = tf.image.sample_distorted_bounding_box(
             tf.io.extract_jpeg_shape(jpeg),
             tf.zeros([1, 0, 4]),
