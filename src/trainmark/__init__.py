@@ -1,0 +1,25 @@
+"""How fast a setup trains deep-learning models, and whether to trust that number."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainmark.api import run
+    from trainmark.core.errors import UsageError
+    from trainmark.core.result import Metric, Result
+
+__all__ = ["Metric", "Result", "UsageError", "run"]
+
+_MODULES = {
+    "run": "api",
+    "UsageError": "core.errors",
+    "Metric": "core.result",
+    "Result": "core.result",
+}
+
+
+# Lazy, because workers import this package in environments that lack the front ends' needs.
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'trainmark' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainmark.{_MODULES[name]}"), name)

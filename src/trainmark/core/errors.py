@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Bad options or input. The command line shows the message alone and exits with 2."""
 
 
+class RunError(RuntimeError):
+    """A run that something else depends on did not end well. The exit status is 3."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     """Name the nearest known spellings, or all of them when none is near."""
     names = sorted(known)

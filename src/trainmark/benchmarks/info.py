@@ -1,0 +1,37 @@
+"""A worker's part in `trainmark info`: load the framework, and say what it lacks."""
+
+import importlib.metadata
+import importlib.util
+import os
+
+from trainmark.core.events import Reporter
+from trainmark.core.specs.info import InfoSpec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
+from trainmark.frameworks.runtime import start_runtime
+
+OPTIONAL = {
+    "jax": "--framework jax",
+    "tensorflow": "--framework tensorflow and --loader tfdata",
+    "torchvision": "--model torchvision:NAME and --loader dataloader",
+    "timm": "--model timm:NAME",
+}
+
+
+def run(spec: InfoSpec, report: Reporter) -> None:
+    os.environ.pop(GPU_EXPECTED_VARIABLE)  # here a GPU that cannot be used is a finding
+    versions = {}
+    for module, use in OPTIONAL.items():
+        if importlib.util.find_spec(module):
+            versions[module] = next(
+                (d.version for d in importlib.metadata.distributions(name=module)), None
+            )
+        else:
+            report.note(f"{module}, for {use}. Run `pip install {module}`.")
+    report.emit("facts", software={"installed": versions})
+    runtime, spec = start_runtime(spec, report)
+    if not runtime.gpu:
+        report.note(
+            f"A GPU that {FRAMEWORKS[spec.framework].title} can use: runs will be on the CPU."
+        )
+    runtime.resolve(TrainSpec(framework=spec.framework, device=spec.device), report)

@@ -1,0 +1,97 @@
+"""Opening `--data`, and reporting how it was read."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.paths import cache_dir
+from trainmark.core.specs.input import InputSpec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
+from trainmark.machine.limits import usable_cores
+from trainmark.machine.private_packages import supplying_packages
+
+S = TypeVar("S", TrainSpec, InputSpec)
+
+
+def open_split(spec: TrainSpec | InputSpec, split: str, report: Reporter) -> Dataset:
+    assert spec.data
+    path, classes = Path(spec.data).expanduser(), spec.classes
+    report.progress(f"Counting the examples in {path}")
+    return supplying_packages(
+        lambda: open_dataset(
+            path, split, label_offset=spec.label_offset, classes=classes, skip_bad=spec.skip_bad
+        )
+    )
+
+
+def open_held_out(
+    spec: TrainSpec | InputSpec, split: str | None, trained: Dataset, report: Reporter
+) -> Dataset:
+    held_out = open_split(spec, split or "val", report)
+    if split is None and held_out.split == trained.split:
+        raise UsageError(f"The held-out split, {trained.split}, is the one being trained on.")
+    return held_out
+
+
+def with_data_resolved(spec: S, dataset: Dataset, report: Reporter) -> S:
+    facts = {"format": dataset.format, "examples": dataset.size, "channels": dataset.channels}
+    report.emit("facts", data=facts)
+    assert spec.data
+    return dataclasses.replace(
+        spec,
+        data=str(Path(spec.data).expanduser().resolve()),
+        split=dataset.split,
+    )
+
+
+def pipeline_options(spec: TrainSpec | InputSpec, **rest: Any) -> PipelineOptions:
+    assert spec.batch_size
+    assert spec.image_size
+    options = PipelineOptions(
+        batch_size=spec.batch_size,
+        image_size=spec.image_size,
+        training=True,
+        seed=spec.seed,
+        threads=spec.loader_threads or usable_cores(),
+        prefetch=spec.prefetch,
+        distortions=spec.distortions and rest.get("training", True),
+        resize=spec.resize,
+        skip_bad=spec.skip_bad,
+        cache=cache_dir() / "decoded" if spec.cache else None,
+        cold=spec.cold,
+    )
+    return dataclasses.replace(options, **rest)
+
+
+def open_pipeline(
+    dataset: Dataset, options: PipelineOptions, report: Reporter, allocate: Any = None
+) -> Pipeline:
+    return supplying_packages(
+        lambda: Pipeline(dataset, options, allocate=allocate, progress=report.progress)
+    )
+
+
+def report_reading(report: Reporter, *parts: PipelineStats) -> None:
+    """Totals over pipelines that ran one after another."""
+    read, skipped = sum(part.bytes_read for part in parts), max(part.skipped for part in parts)
+    fetched = [part.storage_bytes for part in parts if part.storage_bytes is not None]
+    report.metric("data_passes", sum(part.passes for part in parts), "passes")
+    report.metric("bytes_read", read, "bytes")
+    report.metric("storage_bytes", sum(fetched) if fetched else None, "bytes")
+    report.metric("skipped_examples", skipped, "examples")
+    if parts[0].cache_resolution:
+        stored = {
+            "cache_resolution": parts[0].cache_resolution,
+            "cache_bytes": parts[0].cache_bytes,
+        }
+        report.emit("facts", data=stored)
+    if skipped:
+        report.note(f"Skipped {skipped:,} damaged example(s).")
+    if fetched and sum(fetched) < read / 2:
+        report.note(
+            f"{1 - sum(fetched) / read:.0%} of the bytes came from the page cache, so this says "
+            "little about storage. --cold evicts the files before the first pass."
+        )

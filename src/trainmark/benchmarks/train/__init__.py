@@ -1,0 +1,140 @@
+"""The training benchmark."""
+
+import dataclasses
+import time
+from pathlib import Path
+
+from trainmark.benchmarks import reading
+from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.train.feeds import real_feed, synthetic_feed
+from trainmark.benchmarks.train.job import Job, prepare
+from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
+from trainmark.benchmarks.train.steps import Steps
+from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.files import replacing
+from trainmark.core.spans import Span, span_steps, whole_steps
+from trainmark.core.specs.train import TrainSpec
+from trainmark.timing.loop import Workload, run_loop
+from trainmark.timing.pacer import SETTLING_STEPS, Plan
+from trainmark.training.evaluation import Scorer
+from trainmark.training.position import Position
+from trainmark.training.saving import Saver, resume
+from trainmark.training.schedule import Schedule, make_schedule
+
+TRACED_STEPS = 3
+EPOCHS_TO_REACH_TARGET = 100.0
+
+
+def run(spec: TrainSpec, report: Reporter) -> None:
+    job = prepare(spec, report)
+    if spec.eval:
+        score_checkpoints(job, report)
+        return
+    job = dataclasses.replace(job, spec=_with_length_resolved(job))
+    spec, trainer = job.spec, job.trainer
+    assert spec.batch_size
+    report.emit("facts", spec=spec.to_record())
+
+    position, saver, scorer, pipeline = Position(), None, None, None
+    if spec.checkpoint_dir:
+        folder = checkpoint_folder(job)
+        position = resume(folder, trainer, report)
+        saver = Saver(folder, trainer, position, _steps_in(spec.checkpoint_every, job))
+    if spec.scores_while_training:
+        scorer = _scorer(job, position, report)
+    plan = _plan(job, position)
+    last_step = position.step + (plan.total_steps or (plan.warmup or 0) + (plan.steps or 0))
+    schedule = _schedule(job, last_step)
+    if spec.schedule in ("polynomial", "cosine"):
+        report.emit("facts", spec={"lr_period": spec.lr_period or last_step})
+
+    report.emit(
+        "work", unit=job.unit, epoch=position.examples / job.data.size if job.data else None
+    )
+    waits, batches_done = trainer.new_clock(), position.examples // spec.batch_size
+    if job.data:
+        options = reading.pipeline_options(spec, start=batches_done)
+        pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
+    feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
+    workload = Steps(job, feed, schedule, position, waits).workload()
+    position.began = time.perf_counter()
+    hooks = [hook for hook in (saver, scorer) if hook]
+    valid = run_loop(workload, plan, report, hooks) != "invalid"
+
+    report.phase = "finish"
+    if pipeline:
+        reading.report_reading(report, pipeline.stats())
+    if saver:
+        saver.finish(report, save=valid)
+    if scorer and valid:
+        scorer.finish(report)
+    if spec.trace and valid:
+        _trace(job, workload, Path(spec.trace).expanduser(), report)
+
+
+def _with_length_resolved(job: Job) -> TrainSpec:
+    spec = job.spec
+    if spec.target_accuracy is not None:
+        open_ended = not (spec.steps or spec.epochs)
+        epochs = EPOCHS_TO_REACH_TARGET if open_ended else spec.epochs
+        spec = dataclasses.replace(spec, epochs=epochs, eval_every=spec.eval_every or "1epoch")
+    if spec.steps and spec.warmup is None and (spec.checkpoint_dir or spec.schedule != "constant"):
+        # Here the count of all steps shapes the weights, so timing must not change it.
+        spec = dataclasses.replace(spec, warmup=job.trainer.compile_steps + SETTLING_STEPS)
+    return spec if spec.epochs else with_time_limits(spec)
+
+
+def _steps_per_epoch(job: Job) -> float:
+    spec = job.spec
+    spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, *spec.lr_boundaries]
+    count = None if job.example_batch else job.examples.count
+    if count is None and (spec.epochs or any(isinstance(span, str) for span in spans)):
+        raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
+    assert spec.batch_size
+    return (count or 0) / (spec.batch_size * spec.accumulate)
+
+
+def _steps_in(span: Span | None, job: Job) -> float | None:
+    return None if span is None else span_steps(span, _steps_per_epoch(job))
+
+
+def _plan(job: Job, position: Position) -> Plan:
+    spec, remaining = job.spec, None
+    if spec.epochs:
+        assert spec.batch_size
+        done = position.examples / (spec.batch_size * spec.accumulate)
+        left = spec.epochs * _steps_per_epoch(job) - done
+        if round(left, 6) <= 0:
+            raise UsageError(f"The checkpoint has had its {spec.epochs:g} epochs. Raise --epochs.")
+        remaining = whole_steps(left)
+        if remaining <= (spec.warmup or 0):
+            raise UsageError(
+                f"--warmup {spec.warmup} leaves none of the {remaining} steps to time."
+            )
+    return plan_for(spec, job.trainer.compile_steps, remaining)
+
+
+def _schedule(job: Job, last_step: int) -> Schedule:
+    if not job.spec.trains:
+        return lambda step: 0.0
+    return make_schedule(job.spec, _steps_per_epoch(job), last_step)
+
+
+def _scorer(job: Job, position: Position, report: Reporter) -> Scorer:
+    spec, period = job.spec, _steps_in(job.spec.eval_every, job)
+    assert job.data
+    assert period
+    held_out = reading.open_held_out(spec, spec.eval_split, job.data, report)
+    report.emit("facts", spec={"eval_split": held_out.split}, data={"eval_examples": held_out.size})
+    evaluator = evaluator_for(job, held_out, report)
+    return Scorer(evaluator, position, period, job.data.size, spec.target_accuracy)
+
+
+def _trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
+    report.progress(f"Tracing {TRACED_STEPS} more steps")
+    with replacing(path) as partial, job.trainer.tracing(partial):
+        for _ in range(TRACED_STEPS):
+            workload.step()
+        workload.wait()

@@ -1,0 +1,97 @@
+"""A training or inference step for the timing loop, and the check of its work."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainmark.benchmarks.train.feeds import Placed
+from trainmark.benchmarks.train.job import Job
+from trainmark.timing.clocks import Clock
+from trainmark.timing.loop import Check, Workload
+from trainmark.training.evaluation import count_hits
+from trainmark.training.position import Position
+from trainmark.training.schedule import Schedule
+from trainmark.training.update import LOSS_SCALE, SKIPPED_STEPS
+
+
+class Steps:
+    def __init__(
+        self,
+        job: Job,
+        feed: Iterator[Placed],
+        schedule: Schedule,
+        position: Position,
+        waits: Clock,
+    ) -> None:
+        self._job, self._spec, self._trainer = job, job.spec, job.trainer
+        self._feed, self._schedule, self._position, self._waits = feed, schedule, position, waits
+        self._losses: list[Any] = []
+        self._predictions: list[tuple[Any, Any]] = []
+        self._output: Any = None
+        self._skipped = self._counter(SKIPPED_STEPS)
+
+    def workload(self) -> Workload:
+        return Workload(
+            step=self.train if self._spec.trains else self.infer,
+            wait=self._trainer.wait,
+            check=self.check,
+            work_per_step=self._job.work_per_batch * self._spec.accumulate,
+            clock=self._trainer.new_clock(),
+        )
+
+    def train(self) -> None:
+        spec, position = self._spec, self._position
+        for remaining in reversed(range(spec.accumulate)):
+            batch = next(self._feed)
+            rate = None if remaining else self._schedule(position.step)
+            loss, logits = self._trainer.train(batch.inputs, batch.labels, rate)
+            self._losses.append(loss)
+            if spec.train_accuracy:
+                self._predictions.append((logits, batch.host_labels))
+            position.examples += spec.batch_size or 0
+        position.step += 1
+
+    def infer(self) -> None:
+        self._output = self._trainer.forward(next(self._feed).inputs)
+
+    def check(self) -> Check:
+        seen: dict[str, Any] = {}
+        if laps := self._waits.laps():
+            seen["input_wait"] = sum(laps[::2])
+        fault = self._check_outputs()
+        return Check(seen, fault or self._check_losses(seen))
+
+    def _check_outputs(self) -> str | None:
+        if self._output is None:
+            return None
+        xp = self._trainer.updater.xp
+        total = self._trainer.read([xp.sum(xp.cast(self._output, xp.float32))])
+        return None if np.isfinite(total).all() else "The model's outputs are not finite."
+
+    def _check_losses(self, seen: dict[str, Any]) -> str | None:
+        if not self._losses:
+            return None
+        read = self._trainer.read
+        losses = read(self._losses).reshape(-1, self._spec.accumulate).mean(axis=1)
+        seen["losses"] = losses.tolist()
+        seen["learning_rate"] = self._schedule(self._position.step - 1)
+        if self._predictions:
+            hits = sum(
+                count_hits(read([logits])[0], labels) for logits, labels in self._predictions
+            )
+            seen["hits"] = np.asarray(hits).tolist()
+        if self._trainer.updater.scales_loss:
+            before, self._skipped = self._skipped, self._counter(SKIPPED_STEPS)
+            seen["skipped"] = int(self._skipped - before)
+            seen["loss_scale"] = self._counter(LOSS_SCALE)
+        self._losses, self._predictions = [], []
+        if np.isfinite(losses).all():
+            return None
+        first = int(np.argmin(np.isfinite(losses)))
+        step = self._position.step - len(losses) + first + 1
+        return f"The loss is {losses[first]} at step {step:,}, so the speed means nothing."
+
+    def _counter(self, key: str) -> float:
+        variable = self._trainer.variables.get(key)
+        return 0.0 if variable is None else float(self._trainer.read([variable]).item())

@@ -1,0 +1,27 @@
+"""A job's checkpoints. safetensors is imported only for a run that has some."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from trainmark.benchmarks.train.job import Job
+from trainmark.machine.private_packages import supplying_packages
+
+if TYPE_CHECKING:
+    from trainmark.training.checkpoints import CheckpointFolder
+
+
+def checkpoint_folder(job: Job) -> "CheckpointFolder":
+    supplying_packages(lambda: importlib.import_module("safetensors"))
+    from trainmark.training.checkpoints import CheckpointFolder, Header
+
+    spec, (size, channels, classes, _) = job.spec, job.examples
+    assert spec.checkpoint_dir
+    assert spec.batch_size
+    ours = Header(
+        model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
+        fingerprint=job.model.fingerprint,
+        optimizer=spec.optimizer + ("/tensorflow" if spec.epsilon_placement != "torch" else ""),
+        seed=spec.seed,
+        batch_size=spec.batch_size,
+    )
+    return CheckpointFolder(spec.checkpoint_dir, ours)

@@ -1,0 +1,1 @@
+"""The command line: it builds a Spec and shows a Result."""

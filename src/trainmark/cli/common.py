@@ -1,0 +1,57 @@
+"""What several commands share: exit statuses, flags and JSON output."""
+
+import inspect
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, get_args, get_origin
+
+from cyclopts import Group, Parameter
+
+from trainmark.core.events import finite_or_null
+from trainmark.core.options import Option, without_none
+
+DIFFERS, BAD_INPUT, NOT_OK, INTERRUPTED = 1, 2, 3, 130
+
+DEFAULT_PARAMETER = Parameter(negative=(), show_env_var=False)
+
+OUTPUT = Group("Output", sort_key=100)
+Json = Annotated[bool, Parameter(group=OUTPUT, help="Print one JSON document.", show_default=False)]
+Results = Annotated[
+    str | None,
+    Parameter(group=OUTPUT, help="The store. Default: $TRAINMARK_RESULTS, or ./trainmark-results."),
+]
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(finite_or_null(document), indent=2))
+
+
+def add_flags(command: Any, options: Iterable[Option]) -> None:
+    """Give a command, which takes `**options`, a flag for each of these."""
+    groups: dict[str, Group] = {}
+    flags = []
+    for each in options:
+        group = groups.setdefault(each.group, Group(each.group, sort_key=len(groups)))
+        kind = without_none(each.type)
+        repeatable = each.default in ((), {})
+        if repeatable or each.parse:
+            kind = list[str] if repeatable else str
+        choices = get_args(kind) if get_origin(kind) and not repeatable else ()
+        parameter = Parameter(
+            each.flag,
+            group=group,
+            help=each.help + (f" One of: {', '.join(choices)}." if choices else ""),
+            negative=f"--no-{each.flag[2:]}" if kind is bool and each.default is None else (),
+            show_default=bool(each.default),
+        )
+        # The Spec checks choices, so that every front end gives the same message.
+        annotation = Annotated[(str if choices else kind) | None, parameter]  # type: ignore[valid-type]
+        default = None if repeatable else each.default
+        flags.append(
+            inspect.Parameter(
+                each.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+            )
+        )
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+    command.__signature__ = inspect.Signature([*own, *flags])
+    command.__annotations__ = {p.name: p.annotation for p in [*own, *flags]}

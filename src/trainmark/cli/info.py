@@ -1,0 +1,27 @@
+"""`trainmark info`."""
+
+from typing import Any
+
+from trainmark.cli.common import Json, add_flags, print_json
+from trainmark.core.options import options_of
+from trainmark.core.specs.base import Spec
+from trainmark.report.facts import print_facts
+from trainmark.report.text import console, printable
+from trainmark.workflows.survey import survey
+
+
+def command(*, json: Json = False, **options: Any) -> None:
+    """Show the machine and the software, and what is missing."""
+    found = survey(options)
+    if json:
+        print_json(found)
+        return
+    out = console()
+    print_facts(out, "Machine", found["machine"])
+    print_facts(out, "Software", found["software"])
+    out.print("\nMissing", style="bold")
+    for line in found["missing"] or ["Nothing."]:
+        out.print(printable(f"  - {line}"), soft_wrap=True)
+
+
+add_flags(command, [o for o in options_of(Spec) if o.key in ("framework", "python", "with", "env")])

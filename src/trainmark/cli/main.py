@@ -1,0 +1,59 @@
+"""`trainmark`: its commands, and the exit statuses."""
+
+import os
+import signal
+import sys
+
+from cyclopts import App, CycloptsError
+
+from trainmark.cli.common import BAD_INPUT, DEFAULT_PARAMETER, INTERRUPTED, NOT_OK
+from trainmark.core.errors import RunError, UsageError
+
+# Import strings, so that a command loads only what it needs.
+COMMANDS = {
+    "run": "Run a benchmark: train (the default) or input.",
+    "verify": "Show that several frameworks train the same network.",
+    "results": "List and show stored runs.",
+    "models": "List the built-in models.",
+    "data": "Make or download a data set.",
+    "info": "Show the machine and the software, and what is missing.",
+}
+
+
+def _version() -> str:
+    import importlib.metadata
+
+    return importlib.metadata.version("trainmark")
+
+
+app = App(
+    name="trainmark",
+    help="How fast does it train, and can you trust that number?",
+    help_format="plaintext",
+    version=_version,
+    default_parameter=DEFAULT_PARAMETER,
+)
+for _name, _help in COMMANDS.items():
+    app.command(f"trainmark.cli.{_name}:command", name=_name, help=_help)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command, bound, _ = app.parse_args(exit_on_error=False, print_error=False)
+        status = command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+    except (CycloptsError, UsageError, RunError) as error:
+        from trainmark.report.text import printable
+
+        print(f"trainmark: {printable(error)}", file=sys.stderr)
+        status = NOT_OK if isinstance(error, RunError) else BAD_INPUT
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except OSError as error:
+        print(f"trainmark: {error}", file=sys.stderr)
+        status = NOT_OK
+    sys.exit(status)

@@ -1,0 +1,74 @@
+"""Events: the JSON lines that workers and agents report, and that a Result is built from.
+
+Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By `event`:
+
+    start       the agent is starting the worker
+    facts       any of `spec`, `machine`, `software`, `settings` and `data`, to be merged
+    work        the `unit` of work, just before the first step
+    progress    `text`, with `done` and `total` where known
+    block       `steps`, `work`, `seconds`, `step_ns` for each step, and what its check saw
+    estimate    the meter's `rate` and `margin` so far, for display
+    stop        `reason`, and the `warmup_steps` that the loop settled on
+    evaluation  `step`, `epoch`, `top_1`, `top_5`, `examples`, `seconds`
+    comparison  a `step`'s `loss`, and its relative `errors` against the reference framework
+    metric      `name`, `value`, `unit`, `better`
+    note        `text`
+    log         `text` that the worker printed
+    failure     `status` and `message`; the status `refused` means bad options or input
+    done        the worker reached its end
+    exit        the agent's last word: `peak_memory` and `cpu_time`
+"""
+
+import json
+import math
+import threading
+import time
+from typing import IO, Any
+
+Event = dict[str, Any]
+
+REFUSED = "refused"
+
+
+def encode(event: Event) -> str:
+    try:
+        return json.dumps(event, allow_nan=False, separators=(",", ":")) + "\n"
+    except ValueError:
+        return encode(finite_or_null(event))
+
+
+def finite_or_null(value: Any) -> Any:
+    """JSON has no NaN or infinity, and unknown is null."""
+    if isinstance(value, dict):
+        return {key: finite_or_null(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_or_null(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Reporter:
+    """Writes events to a channel, from any thread."""
+
+    def __init__(self, channel: IO[str], repeat: int = 0, rank: int | None = 0) -> None:
+        self.phase = "startup"
+        self._channel = channel
+        self._source = {"rank": rank, "repeat": repeat}
+        self._lock = threading.Lock()
+
+    def emit(self, event: str, **fields: Any) -> None:
+        header = {"event": event, "time": time.time(), **self._source, "phase": self.phase}
+        self.forward(encode(header | fields))
+
+    def forward(self, line: str) -> None:
+        with self._lock:
+            self._channel.write(line)
+            self._channel.flush()
+
+    def progress(self, text: str, done: int | None = None, total: int | None = None) -> None:
+        self.emit("progress", text=text, done=done, total=total)
+
+    def note(self, text: str) -> None:
+        self.emit("note", text=text)
+
+    def metric(self, name: str, value: float | None, unit: str, better: str | None = None) -> None:
+        self.emit("metric", name=name, value=value, unit=unit, better=better)

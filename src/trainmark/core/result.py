@@ -1,0 +1,59 @@
+"""The Result of a run, and its JSON form."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainmark.core.events import finite_or_null
+
+SCHEMA_VERSION = 1
+
+Status = Literal["ok", "invalid", "incomplete", "failed", "out_of_memory", "timeout", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure. What is unknown is None, never 0."""
+
+    value: float | None
+    unit: str
+    better: Literal["higher", "lower"] | None = None
+    low: float | None = None
+    high: float | None = None
+    interval: Literal["within_run", "between_runs"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    started: str
+    benchmark: str
+    status: Status
+    error: str | None = None  # why the status is not ok
+    spec: dict[str, Any]
+    requested: dict[str, Any]
+    labels: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    repeats: list[dict[str, Any]] = field(default_factory=list)  # each process's own values
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)  # what --data turned out to hold
+    settings: dict[str, Any] = field(default_factory=dict)  # what trainmark changed
+    machine: dict[str, Any] = field(default_factory=dict)
+    software: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def value(self, metric: str) -> float | None:
+        """A metric's value, or None if the run has none."""
+        return self.metrics[metric].value if metric in self.metrics else None
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = finite_or_null(dataclasses.asdict(self))
+        return data
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Result":
+        if data["schema_version"] > SCHEMA_VERSION:
+            raise ValueError(f"its schema, {data['schema_version']}, needs a newer trainmark")
+        metrics = {name: Metric(**metric) for name, metric in data["metrics"].items()}
+        return cls(**data | {"metrics": metrics})

@@ -1,0 +1,38 @@
+"""What may be recorded of an environment: named variables alone, and no credentials."""
+
+import re
+from collections.abc import Mapping
+
+HIDDEN = "<hidden>"
+
+RECORDED_VARIABLES = frozenset(
+    """
+    ATEN_CPU_CAPABILITY CUBLAS_WORKSPACE_CONFIG CUDA_DEVICE_ORDER CUDA_LAUNCH_BLOCKING
+    CUDA_MODULE_LOADING CUDA_VISIBLE_DEVICES DNNL_DEFAULT_FPMATH_MODE DNNL_MAX_CPU_ISA
+    GLIBC_TUNABLES GOMP_CPU_AFFINITY GOMP_SPINCOUNT HIP_VISIBLE_DEVICES JAX_PLATFORMS KMP_AFFINITY
+    KMP_BLOCKTIME LD_PRELOAD MALLOC_ARENA_MAX MALLOC_CONF MALLOC_MMAP_MAX_ MALLOC_MMAP_THRESHOLD_
+    MALLOC_TOP_PAD_ MALLOC_TRIM_THRESHOLD_ MKL_NUM_THREADS MXNET_CUDA_ALLOW_TENSOR_CORE
+    MXNET_CUDNN_AUTOTUNE_DEFAULT MXNET_ENGINE_TYPE MXNET_MKLDNN_ENABLED NCCL_ALGO NCCL_DEBUG
+    NCCL_IB_DISABLE NCCL_P2P_DISABLE NCCL_PROTO NPROC NVIDIA_TF32_OVERRIDE OMP_NUM_THREADS
+    OMP_PLACES OMP_PROC_BIND OMP_WAIT_POLICY ONEDNN_DEFAULT_FPMATH_MODE ONEDNN_MAX_CPU_ISA
+    OPENBLAS_NUM_THREADS PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF TF_CUDNN_USE_AUTOTUNE
+    TF_ENABLE_ONEDNN_OPTS TF_GPU_THREAD_MODE TF_NUM_INTEROP_THREADS TF_NUM_INTRAOP_THREADS
+    TF_XLA_FLAGS TORCH_ALLOW_TF32_CUBLAS_OVERRIDE TORCHDYNAMO_DISABLE XLA_FLAGS
+    XLA_PYTHON_CLIENT_MEM_FRACTION XLA_PYTHON_CLIENT_PREALLOCATE
+    """.split()  # noqa: SIM905
+)
+
+
+def recorded(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: environment[name] for name in sorted(RECORDED_VARIABLES & environment.keys())}
+
+
+def masked(environment: Mapping[str, str]) -> dict[str, str]:
+    """Every name, but only the values on the list."""
+    return dict.fromkeys(environment, HIDDEN) | recorded(environment)
+
+
+def without_credentials(text: str) -> str:
+    """Hide the user, password and query of any URL."""
+    text = re.sub(r"(?<=://)[^/\s]+(?=@)", HIDDEN, text)
+    return re.sub(r"(://[^\s?]+\?)\S+", rf"\1{HIDDEN}", text)

@@ -1,0 +1,38 @@
+"""One frozen Spec type per benchmark, and the registry of benchmarks."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from trainmark.core.errors import unknown_name
+from trainmark.core.specs.base import Spec
+
+
+class Benchmark(NamedTuple):
+    spec: str  # import string of its Spec type
+    run: str  # import string of `run(spec, report)`, which a worker calls
+    listed: bool = True  # offered by `trainmark run`
+
+
+BENCHMARKS = {
+    "train": Benchmark("trainmark.core.specs.train:TrainSpec", "trainmark.benchmarks.train:run"),
+    "input": Benchmark("trainmark.core.specs.input:InputSpec", "trainmark.benchmarks.input:run"),
+    "info": Benchmark(
+        "trainmark.core.specs.info:InfoSpec", "trainmark.benchmarks.info:run", listed=False
+    ),
+    "verify": Benchmark(
+        "trainmark.core.specs.verify:VerifySpec", "trainmark.benchmarks.verify:run", listed=False
+    ),
+}
+LISTED_BENCHMARKS = [name for name, benchmark in BENCHMARKS.items() if benchmark.listed]
+
+
+def spec_type(benchmark: str) -> type[Spec]:
+    if benchmark not in BENCHMARKS:
+        raise unknown_name("benchmark", benchmark, LISTED_BENCHMARKS)
+    found: type[Spec] = pkgutil.resolve_name(BENCHMARKS[benchmark].spec)
+    return found
+
+
+def make_spec(benchmark: str, options: Mapping[str, Any]) -> Spec:
+    return spec_type(benchmark).from_options(options)

@@ -1,0 +1,138 @@
+"""The options that every benchmark has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
+
+from trainmark.core import secrets
+from trainmark.core.errors import UsageError, unknown_name
+from trainmark.core.options import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Bounds,
+    option,
+    options_of,
+    parse_pairs,
+)
+
+S = TypeVar("S", bound="Spec")
+
+NO_PAIRS: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimingOptions:
+    group: ClassVar[str] = "Timing"
+
+    steps: int | None = option(
+        None, "setting", "Time exactly this many steps, after warm-up.", POSITIVE
+    )
+    warmup: int | None = option(
+        None, "setting", "Untimed steps before the timed ones. Default: detected.", NOT_NEGATIVE
+    )
+    min_time: float | None = option(
+        None,
+        "setting",
+        "Measure at least this many seconds. Default: 10 on a GPU, 3 on a CPU.",
+        NOT_NEGATIVE,
+    )
+    max_time: float | None = option(
+        None,
+        "setting",
+        "Stop after this many measured seconds. Default: 30, unless the length is given.",
+        POSITIVE,
+    )
+    repeats: int = option(
+        1,
+        "setting",
+        "Run this many fresh processes, and give the interval across them.",
+        Bounds(at_least=1, at_most=10_000),
+    )
+    timeout: float | None = option(
+        None, "setting", "End a process that runs longer than this many seconds.", POSITIVE
+    )
+    stall_timeout: float = option(
+        900.0, "setting", "End a process that makes no progress for this many seconds.", POSITIVE
+    )
+
+    def check_together(self) -> None:
+        if self.min_time is None:
+            return
+        if self.steps is not None:
+            raise UsageError("--steps fixes the length, so --min-time cannot apply. Drop one.")
+        if self.max_time is not None and self.min_time > self.max_time:
+            raise UsageError(f"--min-time {self.min_time:g} exceeds --max-time {self.max_time:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(TimingOptions):
+    """What to run. None stands for an automatic choice, which the worker resolves."""
+
+    group: ClassVar[str] = "Machine and environment"
+    benchmark: ClassVar[str]
+
+    framework: Literal["torch", "jax", "tensorflow", "mxnet"] = option(
+        "torch", "setting", "The framework to measure."
+    )
+    device: Literal["auto", "cpu", "gpu"] = option(
+        "auto", "placement", "auto is the GPU if the machine has one."
+    )
+    threads: int | None = option(
+        None,
+        "setting",
+        "CPU threads for computing. Default: the physical cores allowed.",
+        Bounds(at_least=1, at_most=4096),
+    )
+    preset: Literal["tuned", "stock"] = option(
+        "tuned", "setting", "tuned gets the most from the framework; stock keeps its defaults."
+    )
+    seed: int = option(
+        0, "setting", "Seeds the weights, the data and dropout.", Bounds(at_least=0, below=2**31)
+    )
+    python: str | None = option(
+        None, "placement", "Measure the framework of this interpreter or virtual environment."
+    )
+    with_: tuple[str, ...] = option(
+        (), "placement", "Measure in a cached environment with this requirement. Repeatable."
+    )
+    env: Mapping[str, str] = option(
+        NO_PAIRS, "setting", "Set KEY=VALUE in the worker. Repeatable.", parse=parse_pairs
+    )
+    label: Mapping[str, str] = option(
+        NO_PAIRS, "placement", "Store KEY=VALUE with the Result. Repeatable.", parse=parse_pairs
+    )
+
+    def __post_init__(self) -> None:
+        options = options_of(type(self))
+        for each in options:
+            object.__setattr__(self, each.name, each.convert(getattr(self, each.name)))
+        for each in options:
+            given = getattr(self, each.name) != each.default
+            if given and each.needs and not each.needs.holds(self):
+                raise UsageError(f"{each.flag} needs {each.needs.description}.")
+        for base in type(self).__mro__:
+            if check := vars(base).get("check_together"):
+                check(self)
+
+    @classmethod
+    def from_options(cls: type[S], options: Mapping[str, Any]) -> S:
+        names = {each.key: each.name for each in options_of(cls)}
+        for key in options:
+            if key.rstrip("_") not in names:
+                raise unknown_name(f"{cls.benchmark} option", key, names)
+        return cls(**{names[key.rstrip("_")]: value for key, value in options.items()})
+
+    def to_options(self) -> dict[str, Any]:
+        """As JSON data, for the agent and the workers. It may hold secrets: never store it."""
+        values = {each.key: getattr(self, each.name) for each in options_of(type(self))}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON data, for a Result."""
+        requirements = [secrets.without_credentials(text) for text in self.with_]
+        return self.to_options() | {"env": secrets.masked(self.env), "with": requirements}
+
+    @property
+    def trains(self) -> bool:
+        """Whether steps run a backward pass, whose churn of memory the tuned preset serves."""
+        return False

@@ -1,0 +1,175 @@
+"""The Spec of `trainmark run train`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from trainmark.core.errors import UsageError
+from trainmark.core.options import POSITIVE, Bounds, Needs, option
+from trainmark.core.spans import Span, parse_span
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.data import DataOptions
+from trainmark.core.specs.optimizer import TRAINING, OptimizerOptions, ScheduleOptions
+
+BATCH_SIZES = Bounds(at_least=1, at_most=2**24)
+
+_SAVING = Needs("--checkpoint-dir, and training", lambda s: s.checkpoint_dir and s.trains)
+_REAL_TRAINING = Needs("--data, and training", lambda spec: spec.data and spec.trains)
+_MLPERF = Needs("--mlperf-log", lambda spec: spec.mlperf_log)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    group: ClassVar[str] = "Model"
+
+    model: str = option(
+        "resnet50",
+        "work",
+        "A name from `trainmark models`, torchvision:NAME, timm:NAME or file.py:function.",
+    )
+    graph: list[Any] | None = option(
+        None, "work", "A user's layer graph, as data.", parse=list, hidden=True
+    )
+    batch_size: int | None = option(
+        None, "work", "Samples per device in a batch. Default: suits the device.", BATCH_SIZES
+    )
+    dataset: Literal["imagenet", "cifar10", "mnist", "text"] | None = option(
+        None, "work", "The data set whose shape synthetic data has. Default: the model's."
+    )
+    sequence_length: int | None = option(
+        None, "work", "Tokens per sample of a language model. Default: 1024.", POSITIVE
+    )
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = option(
+        None, "work", "bf16 and fp16 are mixed. Default: bf16 on a GPU that has it, else fp32."
+    )
+    forward_only: bool = option(False, "work", "Measure inference: no loss, no update.")
+    epochs: float | None = option(
+        None, "work", "Train until this many passes over the data.", POSITIVE, needs=TRAINING
+    )
+    compile: bool | None = option(
+        None, "setting", "Use torch.compile, XLA or hybridization. Default: by preset."
+    )
+    layout: Literal["auto", "channels_last", "channels_first"] = option(
+        "auto", "setting", "The order of image tensors in memory. auto is by preset."
+    )
+    trace: str | None = option(
+        None, "setting", "Write the framework's profile of a few untimed steps to this file."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions:
+    group: ClassVar[str] = "Checkpoints"
+
+    checkpoint_dir: str | None = option(
+        None, "setting", "Resume from the newest checkpoint here, and save at the end."
+    )
+    checkpoint_every: Span | None = option(
+        None, "setting", "Also save every so many steps or epochs.", parse=parse_span, needs=_SAVING
+    )
+    checkpoint_seconds: float | None = option(
+        None, "setting", "Also save every so many seconds.", POSITIVE, needs=_SAVING
+    )
+    checkpoint_keep: int = option(
+        5, "setting", "Keep this many of the newest checkpoints.", POSITIVE, needs=_SAVING
+    )
+    checkpoint_mode: Literal["blocking", "background"] = option(
+        "blocking", "setting", "Whether training waits for the file.", needs=_SAVING
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
+    group: ClassVar[str] = "Evaluation"
+
+    eval: bool = option(
+        False,
+        "work",
+        "Score the newest checkpoint instead of training.",
+        needs=Needs("--checkpoint-dir and --data", lambda spec: spec.checkpoint_dir and spec.data),
+    )
+    eval_follow: float | None = option(
+        None,
+        "setting",
+        "Score each new checkpoint, until none has come for this many seconds.",
+        POSITIVE,
+        needs=Needs("--eval", lambda spec: spec.eval),
+    )
+    eval_every: Span | None = option(
+        None,
+        "setting",
+        "Score every so many steps (500) or epochs (1epoch), and at the end.",
+        parse=parse_span,
+        needs=_REAL_TRAINING,
+    )
+    eval_split: str | None = option(
+        None,
+        "work",
+        "The split to score during training. Default: the held-out one.",
+        needs=Needs("--eval-every or --target-accuracy", lambda spec: spec.scores_while_training),
+    )
+    target_accuracy: float | None = option(
+        None,
+        "work",
+        "Stop at this top-1 accuracy (0 to 1), and report the time to it.",
+        Bounds(above=0, at_most=1),
+        needs=_REAL_TRAINING,
+    )
+    train_accuracy: bool = option(
+        False, "work", "Also report accuracy on the training batches.", needs=TRAINING
+    )
+    mlperf_log: str | None = option(
+        None,
+        "placement",
+        "Write MLPerf's log of the run to this file.",
+        needs=Needs("--eval-every or --target-accuracy", lambda spec: spec.scores_while_training),
+    )
+    mlperf_org: str = option("unnamed", "placement", "The submitter to log.", needs=_MLPERF)
+    mlperf_division: Literal["open", "closed"] = option(
+        "open", "placement", "The division to log.", needs=_MLPERF
+    )
+    mlperf_status: Literal["research", "onprem", "cloud", "preview"] = option(
+        "research", "placement", "The system's status to log.", needs=_MLPERF
+    )
+
+    @property
+    def scores_while_training(self) -> bool:
+        return self.eval_every is not None or self.target_accuracy is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSpec(
+    EvaluationOptions,
+    CheckpointOptions,
+    ScheduleOptions,
+    OptimizerOptions,
+    Spec,
+    DataOptions,
+    ModelOptions,
+):
+    """Train a model, and measure how fast."""
+
+    benchmark: ClassVar[str] = "train"
+
+    @property
+    def trains(self) -> bool:
+        return bool(TRAINING.holds(self))
+
+    def check_together(self) -> None:
+        excluded = {
+            "epochs": ["steps", "min_time"],
+            "target_accuracy": ["min_time"],
+            "forward_only": ["checkpoint_dir"],
+            "eval": ["steps", "warmup", "min_time", "max_time", "distortions", "trace"],
+        }
+        for name, others in excluded.items():
+            for other in others:
+                value = getattr(self, other)
+                if getattr(self, name) and value is not None and value is not False:
+                    flags = f"--{name} and --{other}".replace("_", "-")
+                    raise UsageError(f"{flags} cannot be used together.")
+        written = self.trace or self.mlperf_log or (self.checkpoint_dir and self.trains)
+        if self.repeats > 1 and written:
+            raise UsageError(f"With --repeats, every process would write to {written}.")
+        has_end = self.lr_period or self.steps or self.epochs or self.target_accuracy
+        if self.schedule in ("polynomial", "cosine") and not has_end:
+            raise UsageError(f"--schedule {self.schedule} needs --steps, --epochs or --lr-period.")

@@ -1,0 +1,140 @@
+"""The layer kinds in JAX, with channels last."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.models.graph import Layer
+
+Array = Any
+
+DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
+
+
+class Operators:
+    """For one pass, whose new running statistics it collects."""
+
+    def __init__(self, spec: TrainSpec, training: bool, key: Array = None) -> None:
+        self.statistics: dict[str, Array] = {}
+        self._spec, self._training, self._key = spec, training, key
+        self._dtype = DTYPES.get(spec.precision or "", jnp.float32)
+
+    def input(self, layer: Layer, x: Array) -> Array:
+        return x if layer.options["tokens"] else x.astype(self._dtype)
+
+    def conv(self, layer: Layer, x: Array, weight: Array, bias: Array = None) -> Array:
+        options, weight = layer.options, weight.astype(x.dtype)
+        y = lax.conv_general_dilated(
+            x,
+            weight,
+            options["stride"],
+            [tuple(pair) for pair in options["padding"]],
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=options["groups"],
+        )
+        return y if bias is None else y + bias.astype(y.dtype)
+
+    def dense(self, layer: Layer, x: Array, weight: Array, bias: Array = None) -> Array:
+        y = jnp.inner(x.reshape(-1, x.shape[-1]), weight.astype(x.dtype))
+        return (y if bias is None else y + bias.astype(y.dtype)).reshape(-1, *layer.shape)
+
+    def batch_norm(
+        self, layer: Layer, x: Array, bias: Array, mean: Array, variance: Array, weight: Array = 1
+    ) -> Array:
+        wide = x.astype(jnp.float32)
+        if self._training:
+            rows, decay = wide.reshape(-1, x.shape[-1]), layer.options["decay"]
+            batch_mean, batch_variance = rows.mean(0), rows.var(0)
+            unbiased = batch_variance * (len(rows) / (len(rows) - 1))
+            self.statistics[layer.weights["mean"]] = decay * mean + (1 - decay) * batch_mean
+            self.statistics[layer.weights["variance"]] = decay * variance + (1 - decay) * unbiased
+            mean, variance = batch_mean, batch_variance
+        scale = weight * lax.rsqrt(variance + layer.options["epsilon"])
+        return ((wide - mean) * scale + bias).astype(x.dtype)
+
+    def layer_norm(self, layer: Layer, x: Array, weight: Array, bias: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        scale = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + layer.options["epsilon"])
+        return (centred * scale * weight + bias).astype(x.dtype)
+
+    def lrn(self, layer: Layer, x: Array) -> Array:
+        radius, wide = layer.options["radius"], x.astype(jnp.float32)
+        window, padding = (1, 1, 1, 2 * radius + 1), [(0, 0)] * 3 + [(radius, radius)]
+        squares = lax.reduce_window(wide * wide, 0.0, lax.add, window, (1, 1, 1, 1), padding)
+        return (wide * (1 + layer.options["alpha"] * squares) ** -layer.options["beta"]).astype(
+            x.dtype
+        )
+
+    def activation(self, layer: Layer, x: Array) -> Array:
+        function = layer.options["function"]
+        if function in ("relu", "relu6"):
+            return getattr(jax.nn, function)(x)
+        return jax.nn.gelu(x, approximate=function == "gelu_tanh")
+
+    def dropout(self, layer: Layer, x: Array) -> Array:
+        keep = 1 - layer.options["rate"]
+        if not self._training or keep == 1:
+            return x
+        self._key, key = jax.random.split(self._key)
+        return jnp.where(jax.random.bernoulli(key, keep, x.shape), x / keep, 0)
+
+    def pool(self, layer: Layer, x: Array) -> Array:
+        options = layer.options
+        padding = [(0, 0), *map(tuple, options["padding"]), (0, 0)]
+        window = (1, *options["kernel"], 1), (1, *options["stride"], 1), padding
+        if options["function"] == "max":
+            return lax.reduce_window(x, -jnp.inf, lax.max, *window)
+        counts = lax.reduce_window(jnp.ones((1, *x.shape[1:3], 1), x.dtype), 0.0, lax.add, *window)
+        return lax.reduce_window(x, 0.0, lax.add, *window) / counts
+
+    def global_average(self, layer: Layer, x: Array) -> Array:
+        return x.mean((1, 2))
+
+    def flatten(self, layer: Layer, x: Array) -> Array:
+        return x.reshape(-1, *layer.shape)
+
+    def shortcut(self, layer: Layer, x: Array) -> Array:
+        stride, extra = layer.options["stride"], layer.options["extra"]
+        return jnp.pad(_every(x, stride), [(0, 0)] * 3 + [(extra, extra)])
+
+    def add(self, layer: Layer, x: Array, y: Array) -> Array:
+        return x + y
+
+    def concat(self, layer: Layer, *xs: Array) -> Array:
+        return jnp.concatenate(xs, -1)
+
+    def embedding(self, layer: Layer, x: Array, weight: Array) -> Array:
+        return weight[x].astype(self._dtype)
+
+    def positions(self, layer: Layer, x: Array, weight: Array) -> Array:
+        return x + weight[: layer.shape[0]].astype(x.dtype)
+
+    def class_token(self, layer: Layer, x: Array, weight: Array) -> Array:
+        token = jnp.broadcast_to(weight.astype(x.dtype), (len(x), 1, x.shape[-1]))
+        return jnp.concatenate([token, x], 1)
+
+    def first_token(self, layer: Layer, x: Array) -> Array:
+        return x[:, 0]
+
+    def attention(self, layer: Layer, x: Array) -> Array:
+        heads = x.reshape(*x.shape[:2], 3, layer.options["heads"], -1)
+        query, key, value = (heads[:, :, index] for index in range(3))
+        # cuDNN's fused kernel takes 16-bit heads of these widths, and even lengths to train.
+        fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and x.shape[1] % 2 == 0
+        fused = self._spec.device == "gpu" and self._dtype == jnp.bfloat16 and fits
+        mixed = jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            is_causal=layer.options["causal"],
+            implementation="cudnn" if fused else "xla",
+        )
+        return mixed.reshape(-1, *layer.shape)
+
+
+def _every(x: Array, stride: int) -> Array:
+    return lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))

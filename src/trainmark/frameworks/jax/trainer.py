@@ -1,0 +1,135 @@
+"""Training in JAX: one jitted step, whose buffers are donated."""
+
+import contextlib
+import gzip
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.graph_trainer import GraphTrainer
+from trainmark.frameworks.jax.operators import Array, Operators
+from trainmark.models import Graph
+from trainmark.training.rules import Arrays
+from trainmark.training.trainer import PIXEL_SCALE
+from trainmark.training.update import UPDATES, Variables
+
+ARRAYS = Arrays(jnp.sqrt, jnp.sum, jnp.clip, jnp.where, jnp.isfinite, jnp.astype, jnp.float32)
+
+
+class JaxTrainer(GraphTrainer):
+    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
+        # JAX's default lets a GPU round fp32 to TF32.
+        precision = {"fp32": "highest", "tf32": "tensorfloat32"}.get(spec.precision or "")
+        on_gpu = spec.device == "gpu"
+        if precision and on_gpu:
+            jax.config.update("jax_default_matmul_precision", precision)  # type: ignore[no-untyped-call]
+        super().__init__(spec, graph, ARRAYS)
+        self.settings |= {"matmul_precision": precision} if precision and on_gpu else {}
+        self._carried: Variables | None = None
+        self._batch_in_step = 0
+        self._last: Array = None
+        self._step = self._compiled(self._compute_step, donate_argnums=(0, 1))
+        self._infer = self._compiled(self._compute_logits)
+        self._outputs = self._compiled(self._compute_outputs)
+        self._scale_pixels = self._compiled(lambda x: x.astype(jnp.float32) * PIXEL_SCALE - 1)
+
+    def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return jax.jit(function, **options) if self.spec.compile else function
+
+    def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
+        return self.graph.evaluate(Operators(self.spec, training=False), weights, inputs)
+
+    def _compute_outputs(self, weights: Variables, inputs: Array) -> list[Array]:
+        return self.graph.all_outputs(Operators(self.spec, training=True), weights, inputs)
+
+    def _compute_step(
+        self,
+        variables: dict[str, Array],
+        carried: Variables | None,
+        inputs: Array,
+        labels: Array,
+        rate: Array,
+        batch_in_step: Array,
+    ) -> tuple[Variables, Variables | None, Array, Array]:
+        key = None
+        if self.graph.has("dropout"):  # from the counts alone, so that a resume repeats it
+            key = jax.random.fold_in(jax.random.key(self.spec.seed), variables[UPDATES].astype(int))
+            key = jax.random.fold_in(key, batch_in_step)
+
+        def objective(trainable: dict[str, Array]) -> tuple[Array, Any]:
+            operators = Operators(self.spec, training=True, key=key)
+            logits = self.graph.evaluate(operators, variables | trainable, inputs)
+            likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
+            loss = -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean()
+            return self.updater.objective(variables, loss), (loss, logits, operators.statistics)
+
+        trainable = {name: variables[name] for name in self.graph.trainable}
+        gradients, (loss, logits, statistics) = jax.grad(objective, has_aux=True)(trainable)
+        if carried is not None:
+            gradients = jax.tree.map(jnp.add, carried, gradients)
+        variables = variables | statistics
+        logits = logits if self.spec.train_accuracy else None
+        if rate is None:
+            return variables, gradients, loss, logits
+        return (
+            variables | dict(self.updater.changes(variables, gradients, rate)),
+            None,
+            loss,
+            logits,
+        )
+
+    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+        self.variables, self._carried, loss, logits = self._step(
+            self.variables, self._carried, inputs, labels, rate, self._batch_in_step
+        )
+        self._batch_in_step = self._batch_in_step + 1 if rate is None else 0
+        return self._queued(loss), logits
+
+    def forward(self, inputs: Array) -> Array:
+        weights = {name: self.variables[name] for name in self.graph.parameters}
+        return self._queued(self._infer(weights, inputs))
+
+    def _queued(self, result: Array) -> Array:
+        self._last = result
+        if not self.on_gpu:
+            self.wait()
+        return result
+
+    def wait(self) -> None:
+        jax.block_until_ready((self._last, self.variables[UPDATES]))  # type: ignore[no-untyped-call]
+
+    def place_inputs(self, inputs: NDArray[Any]) -> Array:
+        return self._scale_pixels(inputs) if inputs.dtype == np.uint8 else self.place_labels(inputs)
+
+    def place_labels(self, labels: NDArray[np.int64]) -> Array:
+        return jax.device_put(labels.astype(np.int32))
+
+    def read(self, arrays: Sequence[Array]) -> NDArray[Any]:
+        return np.array(jax.device_get(list(arrays)), np.float32)
+
+    def new_variable(self, value: NDArray[Any]) -> Array:
+        return jax.device_put(value, may_alias=False)
+
+    def read_variable(self, key: str) -> NDArray[Any]:
+        return np.asarray(self.variables[key])
+
+    def write_variable(self, key: str, value: NDArray[Any]) -> None:
+        self.variables[key] = self.new_variable(value.astype(self.variables[key].dtype))
+
+    def layer_outputs(self, inputs: Array) -> list[NDArray[Any]]:
+        return [self.read([each])[0] for each in self._outputs(self.variables, inputs)]
+
+    @contextlib.contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, create_perfetto_trace=True):
+                yield
+            trace = next(Path(folder).rglob("perfetto_trace.json.gz"))
+            path.write_bytes(gzip.decompress(trace.read_bytes()))

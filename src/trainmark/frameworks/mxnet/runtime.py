@@ -1,0 +1,36 @@
+"""MXNet's versions, device and presets."""
+
+import dataclasses
+from typing import Any
+
+import mxnet as mx
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.mxnet.operators import Operators
+from trainmark.frameworks.mxnet.trainer import MXNetTrainer
+from trainmark.frameworks.runtime import Runtime
+from trainmark.models import Graph
+
+
+class MXNetRuntime(Runtime):
+    def versions(self) -> dict[str, Any]:
+        return {"framework_version": mx.__version__}
+
+    def sees_gpu(self) -> bool:
+        return bool(mx.context.num_gpus())
+
+    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
+        if spec.compile is False:
+            raise UsageError("MXNet is always measured hybridized. Drop --no-compile.")
+        return dataclasses.replace(self.only_layout(spec, "channels_first"), compile=True)
+
+    def trainer(self, spec: TrainSpec, graph: Graph) -> MXNetTrainer:
+        for layer in graph.layers:
+            if not Operators.can_run(layer):
+                raise UsageError(
+                    f"MXNet cannot run {layer.name} of {spec.model}: it has no transformer layers "
+                    "here. Use --framework torch, jax or tensorflow."
+                )
+        return MXNetTrainer(spec, graph)

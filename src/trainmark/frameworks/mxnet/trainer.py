@@ -1,0 +1,140 @@
+"""Training in MXNet: a cached graph with static memory, which is what Gluon's hybridize makes."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.graph_trainer import GraphTrainer
+from trainmark.frameworks.mxnet.operators import Operators, Symbol
+from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
+from trainmark.models import Graph
+from trainmark.training.trainer import PIXEL_SCALE
+from trainmark.training.update import UPDATES
+
+Array = Any
+
+
+class MXNetTrainer(GraphTrainer):
+    filters_last = False
+
+    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
+        self._context = mx.gpu() if spec.device == "gpu" else mx.cpu()
+        super().__init__(spec, graph, ARRAYS)
+        self._optimizer = Optimizer(self.updater, self.variables)
+        static = spec.preset == "tuned"
+        self._flags = [("static_alloc", static), ("static_shape", static)]
+        self.settings |= {
+            "fused_optimizer": spec.trains and self._optimizer.fused,
+            **dict(self._flags),
+        }
+        # On a CPU MXNet averages the biased variance. That is ours times a constant.
+        self._variance_factors = {
+            layer.weights["variance"]: 1
+            - 1 / ((spec.batch_size or 1) * math.prod(layer.shape[:-1]))
+            for layer in graph.layers
+            if layer.kind == "batch_norm" and spec.trains and not self.on_gpu
+        }
+        for key, factor in self._variance_factors.items():
+            self.variables[key] *= factor
+        for name in graph.trainable if spec.trains else ():
+            self.variables[name].attach_grad("add" if spec.accumulate > 1 else "write")
+        self._build_graphs()
+        self._batches, self._drops = 0, graph.has("dropout")
+
+    def _build_graphs(self) -> None:
+        operators = Operators("float16" if self.spec.precision == "fp16" else "float32")
+        weights = {name: mx.sym.var(name) for name in self.graph.parameters}
+        outputs = self.graph.all_outputs(operators, weights, mx.sym.var("inputs"))
+        logits = outputs[-1].astype("float32")
+        loss = -mx.sym.pick(mx.sym.log_softmax(logits), mx.sym.var("labels")).mean()
+        self._loss = self._cached([loss, mx.sym.BlockGrad(logits)])
+        self._logits = self._cached([logits])
+        self._outputs = self._cached([mx.sym.identity(each) for each in outputs])
+
+    def _cached(self, outputs: list[Symbol]) -> Callable[..., Any]:
+        symbol = mx.sym.Group(outputs)
+        names = symbol.list_inputs()
+        fed = [index for index, name in enumerate(names) if name in ("inputs", "labels")]
+        held = [index for index in range(len(names)) if index not in fed]
+        operator = mx.nd.CachedOp(
+            symbol, [("data_indices", fed), ("param_indices", held), *self._flags]
+        )
+        variables = self.variables
+        return lambda **given: operator(*(given[n] if n in given else variables[n] for n in names))
+
+    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+        if self._drops:  # from the count alone, so that a resume repeats it
+            mx.random.seed((self.spec.seed * 1_000_003 + self._batches) % 2**31, self._context)
+        self._batches += 1
+        with mx.autograd.record():
+            loss, logits = self._loss(inputs=inputs, labels=labels)
+            objective = self.updater.objective(self.variables, loss)
+        objective.backward()
+        if rate is not None:
+            gradients = {name: self.variables[name].grad for name in self.updater.decay}
+            self._optimizer.step(gradients, rate)
+            for gradient in gradients.values() if self.spec.accumulate > 1 else ():
+                gradient[:] = 0
+        return self._queued((loss.detach(), logits.detach() if self.spec.train_accuracy else None))
+
+    def forward(self, inputs: Array) -> Array:
+        unbiased = {key: self.variables[key] / each for key, each in self._variance_factors.items()}
+        return self._queued(self._logits(inputs=inputs, **unbiased))
+
+    def _queued(self, result: Any) -> Any:
+        if not self.on_gpu:
+            self.wait()
+        return result
+
+    def wait(self) -> None:
+        mx.nd.waitall()
+
+    def place_inputs(self, inputs: NDArray[Any]) -> Array:
+        images = self.new_variable(inputs).transpose((0, 3, 1, 2))
+        return images.astype("float32") * PIXEL_SCALE - 1
+
+    def place_labels(self, labels: NDArray[np.int64]) -> Array:
+        return self.new_variable(labels.astype(np.float32))
+
+    def read(self, arrays: Sequence[Array]) -> NDArray[Any]:
+        return np.array([each.asnumpy() for each in arrays], np.float32)
+
+    def new_variable(self, value: NDArray[Any]) -> Array:
+        return mx.nd.array(np.atleast_1d(value), self._context, value.dtype)
+
+    def _factor(self, key: str) -> float:
+        """What is stored, over its common form."""
+        is_velocity = key.startswith("velocity/")
+        return (
+            self._optimizer.velocity_factor if is_velocity else self._variance_factors.get(key, 1)
+        )
+
+    def read_variable(self, key: str) -> NDArray[Any]:
+        value: NDArray[Any] = self.variables[key].asnumpy()
+        value /= self._factor(key)
+        return value.reshape(()) if key.startswith("counter/") else value
+
+    def write_variable(self, key: str, value: NDArray[Any]) -> None:
+        self.variables[key][:] = np.atleast_1d(value * self._factor(key))
+        if key == UPDATES:
+            self._batches = int(value) * self.spec.accumulate
+
+    def layer_outputs(self, inputs: Array) -> list[NDArray[Any]]:
+        with mx.autograd.train_mode():
+            outputs = [each.asnumpy() for each in self._outputs(inputs=inputs)]
+        return [np.moveaxis(each, 1, -1) for each in outputs]
+
+    @contextlib.contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        mx.profiler.set_config(filename=str(path), profile_all=True, continuous_dump=False)
+        mx.profiler.set_state("run")
+        yield
+        mx.profiler.set_state("stop")
+        mx.profiler.dump()

@@ -1,0 +1,123 @@
+"""A framework once it is imported: its device, its versions, and its trainer."""
+
+import dataclasses
+import os
+import pkgutil
+import platform
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
+from trainmark.machine.cuda_driver import Gpu, first_cuda_device
+from trainmark.machine.limits import allowed_cpus
+from trainmark.models import Graph
+from trainmark.training.trainer import Trainer
+
+S = TypeVar("S", bound=Spec)
+
+
+class Runtime(ABC):
+    gpu: Gpu | None = None
+
+    def __init__(self, spec: Spec) -> None:
+        self.framework = FRAMEWORKS[spec.framework]
+
+    @abstractmethod
+    def versions(self) -> dict[str, Any]:
+        """`framework_version`, and those of the libraries under it."""
+
+    @abstractmethod
+    def sees_gpu(self) -> bool: ...
+
+    @abstractmethod
+    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
+        """Choose `layout` and `compile` where the user did not, and refuse what cannot be done."""
+
+    @abstractmethod
+    def trainer(self, spec: TrainSpec, graph: Graph) -> Trainer: ...
+
+    def describe_gpu(self) -> Gpu:
+        return first_cuda_device()
+
+    def threads(self) -> int:
+        # OpenMP allows a list, of which the first is the outer level.
+        given = os.environ.get(self.framework.thread_variables[0], "").partition(",")[0]
+        return (int(given) if given.isdigit() else 0) or len(allowed_cpus())
+
+    def only_layout(self, spec: TrainSpec, layout: Any) -> TrainSpec:
+        if spec.layout not in ("auto", layout):
+            raise UsageError(f"{self.framework.title} runs with --layout {layout} alone.")
+        return dataclasses.replace(spec, layout=layout)
+
+    def choose_precision(self, spec: TrainSpec) -> Any:
+        offered = self.framework.precisions[spec.device]
+        if self.gpu and self.gpu.compute_capability < 8:
+            offered = tuple(each for each in offered if each not in ("tf32", "bf16"))
+        precision = spec.precision or ("bf16" if self.gpu and "bf16" in offered else "fp32")
+        if precision not in offered:
+            where = self.gpu.name if self.gpu else "a CPU"
+            raise UsageError(
+                f"{self.framework.title} has no {precision} on {where}. "
+                f"Use --precision {' or '.join(offered)}."
+            )
+        _refuse_overrides(precision, spec.device)
+        return precision
+
+
+def start_runtime(spec: S, report: Reporter) -> tuple[Runtime, S]:
+    """Import the framework, choose the device, and report what was found."""
+    framework = FRAMEWORKS[spec.framework]
+    report.progress(f"Loading {framework.title}")
+    try:
+        runtime: Runtime = pkgutil.resolve_name(framework.runtime)(spec)
+    except ModuleNotFoundError as error:
+        if error.name != spec.framework:
+            raise
+        raise UsageError(
+            f"{framework.title} is not installed for {sys.executable}. Run `{framework.install}` "
+            f"there, or add `--with {spec.framework}` to measure it in an environment of its own."
+        ) from None
+    if spec.device != "cpu" and runtime.sees_gpu():
+        runtime.gpu = runtime.describe_gpu()
+    elif spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
+        wanted = "--device gpu was asked for" if spec.device == "gpu" else "This machine has a GPU"
+        raise UsageError(
+            f"{wanted}, but {framework.title} finds no usable GPU. `trainmark info` shows what is "
+            "missing; `--device cpu` measures the CPU."
+        )
+    report.emit(
+        "facts",
+        software=python_facts() | {"framework": spec.framework} | runtime.versions(),
+        machine={"gpu": runtime.gpu._asdict() if runtime.gpu else None},
+    )
+    device: Any = "gpu" if runtime.gpu else "cpu"
+    return runtime, dataclasses.replace(spec, device=device, threads=runtime.threads())
+
+
+def python_facts() -> dict[str, Any]:
+    return {"python": platform.python_version(), "numpy": np.__version__}
+
+
+def _refuse_overrides(precision: str, device: str) -> None:
+    """Some images set variables that change the arithmetic behind the framework's back."""
+    allowed = {
+        ("cpu", "fp32"): {
+            "ONEDNN_DEFAULT_FPMATH_MODE": "strict",
+            "DNNL_DEFAULT_FPMATH_MODE": "strict",
+        },
+        ("gpu", "fp32"): {"NVIDIA_TF32_OVERRIDE": "0"},
+        ("gpu", "tf32"): {"NVIDIA_TF32_OVERRIDE": "1"},
+    }
+    for name, value in allowed.get((device, precision), {}).items():
+        if (os.environ.get(name) or value).lower() != value:
+            raise UsageError(
+                f"{name}={os.environ[name]} would make {precision} something else. "
+                f"Add `--env {name}={value}`, or ask for the precision that you mean."
+            )

@@ -1,0 +1,115 @@
+"""Training in TensorFlow: one `tf.function`, under XLA if asked."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.graph_trainer import GraphTrainer
+from trainmark.frameworks.tensorflow.operators import Operators, Tensor
+from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
+from trainmark.models import Graph
+from trainmark.training.trainer import PIXEL_SCALE
+from trainmark.training.update import UPDATES
+
+
+class TensorFlowTrainer(GraphTrainer):
+    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
+        tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
+        super().__init__(spec, graph, ARRAYS)
+        self.settings["fused_optimizer"] = spec.trains and has_fused_kernel(self.updater)
+        self._sums = {
+            name: tf.Variable(tf.zeros_like(self.variables[name]))
+            for name in (graph.trainable if spec.accumulate > 1 else ())
+        }
+        self._batch_in_step = 0
+        self._accumulate = self._traced(self._compute_step)
+        self._step = self._traced(self._compute_step)
+        self._infer = self._traced(self._compute_logits)
+        self._outputs = self._traced(self._compute_outputs)
+        self._scale_pixels = self._traced(lambda x: tf.cast(x, tf.float32) * PIXEL_SCALE - 1)
+
+    def _traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        traced: Callable[..., Any] = tf.function(
+            function, autograph=False, jit_compile=self.spec.compile
+        )
+        return traced
+
+    def _compute_logits(self, inputs: Tensor) -> Tensor:
+        return self.graph.evaluate(Operators(self.spec, training=False), self.variables, inputs)
+
+    def _compute_outputs(self, inputs: Tensor) -> list[Tensor]:
+        return self.graph.all_outputs(Operators(self.spec, training=True), self.variables, inputs)
+
+    def _compute_step(
+        self, inputs: Tensor, labels: Tensor, batch_in_step: Tensor, rate: Tensor = None
+    ) -> tuple[Tensor, Tensor]:
+        variables, spec = self.variables, self.spec
+        # From the counts alone, so that a resume repeats it.
+        batch = tf.cast(variables[UPDATES], tf.int64) * spec.accumulate + batch_in_step
+        operators = Operators(spec, training=True, seed=tf.stack([spec.seed << 20, batch]))
+        with tf.GradientTape() as tape:
+            logits = self.graph.evaluate(operators, variables, inputs)
+            wide = tf.cast(logits, tf.float32)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, wide))
+            objective = self.updater.objective(variables, loss)
+        found = tape.gradient(objective, {name: variables[name] for name in self.graph.trainable})
+        gradients = {name: tf.convert_to_tensor(each) for name, each in found.items()}
+        for name, value in operators.statistics.items():
+            variables[name].assign(value)
+        for name, total in self._sums.items():
+            gradients[name] += total
+            total.assign(gradients[name] if rate is None else tf.zeros_like(total))
+        if rate is not None:
+            apply_gradients(self.updater, variables, gradients, rate)
+        return loss, logits if spec.train_accuracy else None
+
+    def train(self, inputs: Tensor, labels: Tensor, rate: float | None) -> Any:
+        batch = (inputs, labels, tf.constant(self._batch_in_step, tf.int64))
+        self._batch_in_step = self._batch_in_step + 1 if rate is None else 0
+        if rate is None:
+            return self._accumulate(*batch)
+        return self._step(*batch, tf.constant(rate, tf.float32))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._infer(inputs)
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            tf.test.experimental.sync_devices()
+
+    def place_inputs(self, inputs: NDArray[Any]) -> Tensor:
+        placed = self.place_labels(inputs)
+        return self._scale_pixels(placed) if inputs.dtype == np.uint8 else placed
+
+    def place_labels(self, labels: NDArray[Any]) -> Tensor:
+        return tf.identity(labels)  # a constant alone would stay on the host
+
+    def read(self, arrays: Sequence[Tensor]) -> NDArray[Any]:
+        return np.array([each.numpy() for each in arrays], np.float32)
+
+    def new_variable(self, value: NDArray[Any]) -> Tensor:
+        return tf.Variable(value)
+
+    def read_variable(self, key: str) -> NDArray[Any]:
+        return np.asarray(self.variables[key].numpy())
+
+    def write_variable(self, key: str, value: NDArray[Any]) -> None:
+        self.variables[key].assign(value.astype(self.variables[key].dtype.as_numpy_dtype))
+
+    def layer_outputs(self, inputs: Tensor) -> list[NDArray[Any]]:
+        return [self.read([each])[0] for each in self._outputs(inputs)]
+
+    @contextlib.contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as folder:
+            with tf.profiler.experimental.Profile(folder):
+                yield
+            shutil.copyfile(next(Path(folder).rglob("*.xplane.pb")), path)

@@ -1,0 +1,109 @@
+"""The layer kinds in PyTorch. Images are (batch, channels, height, width) in either layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainmark.models.graph import Layer
+
+
+class Operators:
+    def __init__(self, training: bool) -> None:
+        self.training = training
+
+    def input(self, layer: Layer, x: Tensor) -> Tensor:
+        return x
+
+    def conv(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        options = layer.options
+        (top, bottom), (left, right) = options["padding"]
+        if (top, left) != (bottom, right):
+            x = functional.pad(x, (0, right - left, 0, bottom - top))
+        return torch.conv2d(x, weight, bias, options["stride"], (top, left), 1, options["groups"])
+
+    def dense(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+    def batch_norm(
+        self,
+        layer: Layer,
+        x: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        weight: Tensor | None = None,
+    ) -> Tensor:
+        # The fast kernels need a scale.
+        weight = torch.ones_like(bias) if weight is None else weight
+        momentum, epsilon = 1 - layer.options["decay"], layer.options["epsilon"]
+        return functional.batch_norm(
+            x, mean, variance, weight, bias, self.training, momentum, epsilon
+        )
+
+    def layer_norm(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.layer_norm(x, layer.shape[-1:], weight, bias, layer.options["epsilon"])
+
+    def lrn(self, layer: Layer, x: Tensor) -> Tensor:
+        size = 2 * layer.options["radius"] + 1
+        alpha, beta = layer.options["alpha"] * size, layer.options["beta"]
+        return functional.local_response_norm(x, size, alpha, beta)
+
+    def activation(self, layer: Layer, x: Tensor) -> Tensor:
+        function = layer.options["function"]
+        if function == "relu":
+            return x.relu_() if layer.may_overwrite_input else x.relu()
+        if function == "relu6":
+            # In place, autograd would copy the input first.
+            return functional.relu6(x, inplace=layer.may_overwrite_input and not self.training)
+        return functional.gelu(x, approximate="tanh" if function == "gelu_tanh" else "none")
+
+    def dropout(self, layer: Layer, x: Tensor) -> Tensor:
+        return functional.dropout(x, layer.options["rate"], self.training)
+
+    def pool(self, layer: Layer, x: Tensor) -> Tensor:
+        options = layer.options
+        (top, bottom), (left, right) = options["padding"]
+        window = (options["kernel"], options["stride"], (top, left))
+        # Rounding up adds the one window that reaches into an odd pixel of padding.
+        uneven = (top, left) != (bottom, right)
+        if options["function"] == "max":
+            return functional.max_pool2d(x, *window, ceil_mode=uneven)
+        return functional.avg_pool2d(x, *window, ceil_mode=uneven, count_include_pad=False)
+
+    def global_average(self, layer: Layer, x: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool2d(x, 1).flatten(1)
+
+    def flatten(self, layer: Layer, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).reshape(x.shape[0], *layer.shape)
+
+    def shortcut(self, layer: Layer, x: Tensor) -> Tensor:
+        stride, extra = layer.options["stride"], layer.options["extra"]
+        return functional.pad(x[:, :, ::stride, ::stride], (0, 0, 0, 0, extra, extra))
+
+    def add(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(y) if layer.may_overwrite_input and x.dtype == y.dtype else x + y
+
+    def concat(self, layer: Layer, *xs: Tensor) -> Tensor:
+        return torch.cat(xs, 1 if len(layer.shape) == 3 else -1)
+
+    def embedding(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.embedding(x, weight)
+
+    def positions(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        return x + weight[: layer.shape[0]]
+
+    def class_token(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.cat([weight.to(x.dtype).expand(x.shape[0], 1, -1), x], 1)
+
+    def first_token(self, layer: Layer, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+    def attention(self, layer: Layer, x: Tensor) -> Tensor:
+        heads: Any = x.unflatten(2, (3, layer.options["heads"], -1)).unbind(2)  # type: ignore[no-untyped-call]
+        query, key, value = (each.transpose(1, 2) for each in heads)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=layer.options["causal"]
+        )
+        return mixed.transpose(1, 2).flatten(2)

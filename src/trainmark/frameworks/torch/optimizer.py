@@ -1,0 +1,128 @@
+"""The weight update in PyTorch: its own kernels where they compute our formula."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
+from torch.optim.sgd import sgd
+
+from trainmark.training.rules import Arrays
+from trainmark.training.update import LOSS_SCALE, UPDATES, Updater, Variables
+
+ARRAYS = Arrays(
+    torch.sqrt, torch.sum, torch.clamp, torch.where, torch.isfinite, Tensor.to, torch.float32
+)
+
+
+class Optimizer:
+    """Calls the functions under `torch.optim`, whose classes would load the compiler (2 s)."""
+
+    def __init__(self, updater: Updater, variables: dict[str, Tensor]) -> None:
+        self._updater, self._variables, self._spec = updater, variables, updater.spec
+        spec = self._spec
+        self._weights = {name: variables[name] for name in updater.decay}
+        builtin = (
+            spec.optimizer != "lars"
+            and spec.epsilon_placement == "torch"
+            and all(weight.dtype == torch.float32 for weight in self._weights.values())
+        )
+        # Only the fused kernels can skip a step without telling the host.
+        wants_fused = spec.preset == "tuned" or updater.scales_loss
+        self.fused = builtin and wants_fused and spec.optimizer != "rmsprop"
+        self._builtin = builtin and (self.fused or not updater.scales_loss)
+        self._rate = torch.zeros((), device=variables[UPDATES].device)
+        self._formulas: Callable[[Variables], None] = self._apply_formulas
+        if spec.compile and not self._builtin:
+            self._formulas = torch.compile(self._apply_formulas)
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        gradients = {name: w.grad for name, w in self._weights.items() if w.grad is not None}
+        if self._builtin:
+            self._apply_builtin(gradients, rate)
+        else:
+            self._rate.fill_(rate)
+            self._formulas(gradients)
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def _apply_formulas(self, gradients: Variables) -> None:
+        for key, value in self._updater.changes(self._variables, gradients, self._rate):
+            self._variables[key].copy_(value)
+
+    def _apply_builtin(self, gradients: Variables, rate: float) -> None:
+        updater, variables, spec = self._updater, self._variables, self._spec
+        scaling: dict[str, Any] = {}
+        if updater.scales_loss and not (spec.clip_norm or spec.clip_value):
+            # The kernel unscales as it goes, which saves several passes over the gradients.
+            finite = torch.nn.utils.get_total_norm(gradients.values()).isfinite()
+            scaling["grad_scale"] = variables[LOSS_SCALE]
+        else:
+            gradients, finite = updater.prepare(variables, gradients)
+        if finite is not None:
+            scaling["found_inf"] = (~finite).float()
+        for decay in {updater.decay[name] for name in gradients}:
+            group = {name: g for name, g in gradients.items() if updater.decay[name] == decay}
+            self._update_group(group, lr=rate, weight_decay=decay, maximize=False, **scaling)
+        for key, value in updater.counters(variables, finite).items():
+            variables[key].copy_(value)
+
+    def _update_group(self, gradients: Variables, **common: Any) -> None:
+        spec, variables = self._spec, self._variables
+        tensors = [variables[name] for name in gradients], list(gradients.values())
+        slots = {
+            slot: [variables[f"{slot}/{name}"] for name in gradients]
+            for slot in self._updater.rule.slots
+        }
+        if self.fused:
+            common["fused"] = True
+        if spec.optimizer in ("sgd", "momentum"):
+            velocities: Any = slots.get("velocity", [None] * len(gradients))
+            momentum = spec.momentum if slots else 0.0
+            sgd(
+                *tensors,
+                velocities,
+                momentum=momentum,
+                dampening=0,
+                nesterov=spec.nesterov,
+                **common,
+            )
+            return
+        # These kernels count for each tensor, and only the fused ones do so on the device.
+        count = variables[UPDATES] if self.fused else self._host_count()
+        counts = list(count.repeat(len(gradients)).unbind())
+        if spec.optimizer == "rmsprop":
+            rmsprop(
+                *tensors,
+                slots["square"],
+                [],
+                slots["velocity"],
+                counts,
+                alpha=spec.rmsprop_decay,
+                eps=spec.epsilon,
+                momentum=spec.momentum,
+                centered=False,
+                **common,
+            )
+        else:
+            adam(
+                *tensors,
+                slots["mean"],
+                slots["square"],
+                [],
+                counts,
+                decoupled_weight_decay=spec.optimizer == "adamw",
+                amsgrad=False,
+                beta1=spec.beta1,
+                beta2=spec.beta2,
+                eps=spec.epsilon,
+                **common,
+            )
+
+    def _host_count(self) -> Tensor:
+        """Unfused kernels never skip, so the count can move to the host for good."""
+        self._variables[UPDATES] = self._variables[UPDATES].cpu()
+        return self._variables[UPDATES]

@@ -1,0 +1,82 @@
+"""PyTorch's versions, device and presets."""
+
+import dataclasses
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.torch.network import GraphNetwork
+from trainmark.frameworks.torch.trainer import TorchTrainer
+from trainmark.machine.cuda_driver import Gpu
+from trainmark.models import Graph
+
+
+class TorchRuntime(Runtime):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        torch.manual_seed(spec.seed)  # a user's module draws its own weights
+
+    def versions(self) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "framework_version": str(torch.__version__),
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "cuda": torch.version.cuda,
+            "hip": torch.version.hip,
+            "cudnn": None,
+            "nccl": None,
+        }
+        if self.gpu:
+            found["cudnn"] = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+            if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+                found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+        return found
+
+    def sees_gpu(self) -> bool:
+        return torch.cuda.is_available()
+
+    def describe_gpu(self) -> Gpu:
+        card = torch.cuda.get_device_properties(0)
+        return Gpu(card.name, f"GPU-{card.uuid}", card.total_memory, card.major)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
+        tuned, compile_step = spec.preset == "tuned", spec.compile
+        wanted = compile_step or (compile_step is None and tuned and self.gpu is not None)
+        missing = self._missing_for_compiling() if wanted else None
+        if missing and compile_step:
+            raise UsageError(f"--compile cannot work here: {missing}.")
+        if missing:
+            report.note(f"torch.compile is off: {missing}.")
+        layout: Any = "channels_last" if tuned else "channels_first"
+        return dataclasses.replace(
+            spec,
+            compile=wanted and not missing,
+            layout=layout if spec.layout == "auto" else spec.layout,
+        )
+
+    def trainer(self, spec: TrainSpec, graph: Graph) -> TorchTrainer:
+        return TorchTrainer(spec, GraphNetwork(graph, spec))
+
+    def _missing_for_compiling(self) -> str | None:
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+            return "TORCHDYNAMO_DISABLE is set"
+        variable, names = ("CC", ["gcc", "clang"]) if self.gpu else ("CXX", ["g++", "clang++"])
+        if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
+            return f"there is no compiler ({os.environ.get(variable) or ' or '.join(names)})"
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "Python's header files are missing"
+        if self.gpu and (self.gpu.compute_capability < 7 or not importlib.util.find_spec("triton")):
+            return "Triton is missing, or too new for this GPU"
+        return None

@@ -1,0 +1,187 @@
+"""Training any PyTorch module."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.torch.cuda import EventClock, Uploader
+from trainmark.frameworks.torch.optimizer import ARRAYS, Optimizer
+from trainmark.models.graph import Layer
+from trainmark.timing.clocks import Clock, HostClock
+from trainmark.training.trainer import PIXEL_SCALE, State, Trainer
+from trainmark.training.update import Updater, weight_name
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+
+class TorchTrainer(Trainer):
+    def __init__(self, spec: TrainSpec, module: nn.Module, loss: Loss = cross_entropy) -> None:
+        super().__init__(spec)
+        self.device = torch.device("cuda" if self.on_gpu else "cpu")
+        channels_last = spec.layout == "channels_last"
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.module, self._loss = module.to(self.device).train(spec.trains), loss
+        self._half = HALF_TYPES.get(spec.precision or "")
+        self._uploader = Uploader() if self.on_gpu else None
+        self._generator = torch.default_generator
+        if self.on_gpu:
+            self._generator = torch.cuda.default_generators[0]
+            self._configure_gpu()
+        self._generator.manual_seed(spec.seed)
+        self._create_variables()
+        self._optimizer = Optimizer(self.updater, self.variables)
+        self.settings["fused_optimizer"] = self._optimizer.fused and spec.trains
+        self._loss_and_logits: Callable[..., tuple[Tensor, Any]] = self._compute_loss
+        self._logits: Callable[..., Any] = self._compute_logits
+        self._replays = False
+        if spec.compile:
+            self._compile()
+
+    def _configure_gpu(self) -> None:
+        spec, backends = self.spec, torch.backends
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = spec.precision == "tf32"
+        self.settings["allow_tf32"] = spec.precision == "tf32"
+        if spec.preset == "tuned":
+            backends.cudnn.benchmark = self.settings["cudnn_benchmark"] = True
+
+    def _create_variables(self) -> None:
+        is_norm = {}
+        for name, weight in self.module.named_parameters():
+            owner = self.module.get_submodule(name.rpartition(".")[0])
+            norm = "Norm" in type(owner).__name__
+            if weight.ndim == 4:
+                weight.data = weight.data.to(memory_format=self.layout)
+            if self.spec.fp16_variables and not norm:
+                weight.data = weight.data.half()
+            if weight.requires_grad:
+                is_norm[name] = norm
+        self.updater = Updater(ARRAYS, self.spec, is_norm)
+        variables: dict[str, Tensor] = dict(self.module.named_parameters())
+        saved = self.module.state_dict().keys()
+        variables |= {name: each for name, each in self.module.named_buffers() if name in saved}
+        for key, fill in self.updater.first_slots().items():
+            variables[key] = torch.full_like(variables[weight_name(key)], fill, dtype=torch.float32)
+        for key, value in self.updater.first_counters().items():
+            variables[key] = torch.tensor(value, dtype=torch.float32, device=self.device)
+        self.variables = variables
+
+    def _compile(self) -> None:
+        # A replayed graph writes over its last gradients, which accumulation must keep.
+        self._replays = self.on_gpu and self.spec.preset == "tuned" and self.spec.accumulate == 1
+        mode = "reduce-overhead" if self._replays else None
+        self._loss_and_logits = torch.compile(self._compute_loss, mode=mode, dynamic=False)
+        self._logits = torch.compile(self._compute_logits, mode=mode, dynamic=False)
+        self.settings["cuda_graphs"] = self._replays
+        if self._replays:
+            self.compile_steps = 3  # compile, record, first replay
+
+    def call(self, inputs: Any) -> Any:
+        return self.module(inputs)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self._half is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._half)
+
+    def _compute_logits(self, inputs: Any) -> Any:
+        with self._autocast():
+            return self.call(inputs)
+
+    def _compute_loss(self, inputs: Any, labels: Any) -> tuple[Tensor, Any]:
+        with self._autocast():
+            logits = self.call(inputs)
+            return self._loss(logits, labels), logits.detach() if self.spec.train_accuracy else None
+
+    def place_inputs(self, inputs: NDArray[Any]) -> Any:
+        tensor = self.place_labels(inputs)
+        if tensor.dtype != torch.uint8:
+            return tensor
+        images = tensor.permute(0, 3, 1, 2).to(torch.float32, memory_format=self.layout)
+        return images.mul_(PIXEL_SCALE).sub_(1)
+
+    def place_labels(self, labels: NDArray[Any]) -> Any:
+        return self._uploader.upload(labels) if self._uploader else torch.from_numpy(labels)
+
+    def allocate_images(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        return self._uploader.allocate(shape) if self._uploader else np.empty(shape, np.uint8)
+
+    def _begin(self, training: bool) -> None:
+        if self.module.training != training:
+            self.module.train(training)
+        if self._replays:
+            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+
+    def train(self, inputs: Any, labels: Any, rate: float | None) -> tuple[Tensor, Any]:
+        self._begin(training=True)
+        loss, logits = self._loss_and_logits(inputs, labels)
+        self.updater.objective(self.variables, loss).backward()
+        if rate is not None:
+            self._optimizer.step(rate)
+        if self._replays:  # the next replay writes over these
+            return loss.detach().clone(), None if logits is None else logits.clone()
+        return loss.detach(), logits
+
+    def forward(self, inputs: Any) -> Any:
+        self._begin(training=False)
+        with torch.no_grad():
+            return self._logits(inputs)
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def new_clock(self) -> Clock:
+        return EventClock() if self.on_gpu else HostClock()
+
+    def read(self, arrays: Sequence[Tensor]) -> NDArray[Any]:
+        return torch.stack(list(arrays)).detach().float().cpu().numpy()
+
+    def export(self, key: str) -> NDArray[Any]:
+        tensor = self.variables[key].detach()
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        copy: Tensor = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        return copy.numpy()
+
+    def assign(self, key: str, value: NDArray[Any]) -> None:
+        self.variables[key].detach().copy_(torch.from_numpy(value))
+
+    @property
+    def _random_key(self) -> str:
+        return f"random/torch.{self.device.type}"
+
+    def state(self) -> State:
+        return super().state() | {self._random_key: self._generator.get_state().numpy()}
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        if self._random_key in state:
+            self._generator.set_state(torch.from_numpy(state[self._random_key]))
+
+    def layer_outputs(self, inputs: Tensor) -> list[NDArray[Any]]:
+        outputs = []
+
+        def observe(layer: Layer, value: Tensor) -> None:
+            outputs.append(self.read([value.movedim(1, -1) if value.ndim == 4 else value])[0])
+
+        with torch.no_grad(), self._autocast():
+            self.module.train()(inputs, observe)
+        return outputs
+
+    @contextlib.contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            yield
+        profile.export_chrome_trace(str(path))

@@ -1,0 +1,88 @@
+"""The Python that a worker runs in: ours, the user's, or a cached one that uv builds."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.paths import cache_dir
+from trainmark.core.secrets import without_credentials
+from trainmark.core.specs.base import Spec
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.machine.private_packages import build_once, run_uv
+
+_VERSIONS = (
+    "import sys; print(*sys.version_info[:2], flush=True); import numpy; print(numpy.__version__)"
+)
+
+
+def worker_python(spec: Spec, on_gpu: bool, report: Reporter) -> str:
+    framework = FRAMEWORKS[spec.framework]
+    given = _find(spec.python) if spec.python else None
+    if spec.with_ or (framework.python and not given):
+        base = given or framework.python or sys.executable
+        return _cached_environment(base, _requirements(spec, on_gpu), report)
+    if given:
+        _check_versions(given)
+    return given or sys.executable
+
+
+def _find(python: str) -> str:
+    path = Path(python).expanduser()
+    found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(python))  # noqa: PTH111
+    if not found:
+        raise UsageError(f"--python: {python} is neither an interpreter nor an environment.")
+    return str(Path(found).absolute())  # following a link would leave its environment
+
+
+def _check_versions(python: str) -> None:
+    command = [python, "-B", "-c", _VERSIONS]
+    try:
+        printed = subprocess.run(
+            command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True
+        ).stdout
+    except OSError as error:
+        raise UsageError(f"--python: cannot run {python}: {error.strerror}.") from None
+    found = re.search(r"^(\d+) (\d+)\n(?:(\d+)\.(\d+))?", printed, re.M)
+    if not found or (int(found[1]), int(found[2])) < (3, 10):
+        raise UsageError(f"--python: {python} is not Python 3.10 or newer.")
+    if not found[3] or (int(found[3]), int(found[4])) < (1, 23):
+        raise UsageError(f"{python} lacks NumPy 1.23 or newer. Run `pip install numpy` there.")
+
+
+def _requirements(spec: Spec, on_gpu: bool) -> list[str]:
+    framework = FRAMEWORKS[spec.framework]
+    names = [re.split(r"[^\w.-]", each)[0].lower().replace("_", "-") for each in spec.with_]
+    requirements = [*spec.with_, "numpy>=1.23", *framework.constraints]
+    if not any(re.fullmatch(framework.provided_by, name) for name in names):
+        requirements.append(framework.requirement["gpu" if on_gpu else "cpu"])
+    library, colon, _ = (getattr(spec, "model", None) or "").partition(":")
+    if colon and library in ("torchvision", "timm"):
+        requirements.append(library)
+    return sorted(set(requirements))
+
+
+def _cached_environment(base: str, requirements: list[str], report: Reporter) -> str:
+    # A local wheel or project is what it holds now, not what its path held last time.
+    files = [Path(each) for each in requirements if "/" in each or each.endswith(".whl")]
+    local = [
+        (str(file.resolve()), file.stat().st_mtime_ns) for file in files if os.path.exists(file)
+    ]  # noqa: PTH110
+    key = hashlib.sha256(json.dumps([base, requirements, local]).encode()).hexdigest()[:16]
+    folder = cache_dir() / "environments" / key
+    python = folder / "bin" / "python"
+
+    def build() -> None:
+        purpose = without_credentials(f"build an environment with {', '.join(requirements)}")
+        report.progress(f"Waiting for uv to {purpose} (only once)")
+        run_uv(purpose, "venv", "--no-project", "--python", base, folder)
+        run_uv(purpose, "pip", "install", "--python", python, "--", *requirements)
+
+    build_once(folder, build)
+    return str(python)

@@ -1,0 +1,38 @@
+"""The environment variables that a worker starts with."""
+
+import platform
+from collections.abc import Mapping
+
+from trainmark.core.specs.base import Spec
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.machine.limits import usable_physical_cores
+
+# Training frees and takes back the same large arrays in every step. By default glibc returns
+# them to the kernel each time, and the page faults cost a fifth of the step or more.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> dict[str, str]:
+    """What trainmark sets. Options override the environment; the tuned preset never does."""
+    framework, tuned = FRAMEWORKS[spec.framework], {}
+    if spec.preset == "tuned":
+        tuned.update(framework.tuned_environment)
+        if not any(name in inherited for name in framework.thread_variables):
+            tuned.update(dict.fromkeys(framework.thread_variables, str(usable_physical_cores())))
+        if not on_gpu and spec.trains and platform.libc_ver()[0] == "glibc":
+            tuned.update(KEEP_FREED_MEMORY)
+    default = None if "bf16" in framework.precisions["gpu"] else "fp32"
+    if on_gpu and (getattr(spec, "precision", None) or default) == "fp32":
+        tuned["NVIDIA_TF32_OVERRIDE"] = "0"  # no NVIDIA library may round fp32 to TF32
+    added = {name: value for name, value in tuned.items() if name not in inherited}
+    if spec.threads:
+        added.update(dict.fromkeys(framework.thread_variables, str(spec.threads)))
+    if spec.device == "cpu":
+        added["CUDA_VISIBLE_DEVICES"] = ""
+        if spec.framework == "jax":
+            added["JAX_PLATFORMS"] = "cpu"
+    return added

@@ -1,0 +1,77 @@
+"""Ends the agent's whole process tree when the launcher goes, or when time runs out."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+
+from trainmark.core.specs.base import Spec
+
+HEARTBEAT_SECONDS = 5.0
+HEARTBEAT_LIMIT = 30.0
+_POLL_SECONDS = 0.25
+
+
+class Watchdog:
+    def __init__(self, spec: Spec) -> None:
+        self.verdict: tuple[str, str] | None = None  # a status, and its cause
+        self._spec = spec
+        self._worker: int | None = None
+        self._started = self.last_progress = self._last_heartbeat = time.monotonic()
+        self._input_ended = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def watch_worker(self, pid: int) -> None:
+        self._started = self.last_progress = time.monotonic()
+        self._worker = pid
+
+    def forget_worker(self) -> None:
+        self._worker = None
+
+    def _listen(self) -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            self._last_heartbeat = time.monotonic()
+        self._input_ended.set()
+
+    def _watch(self) -> None:
+        while not (verdict := self._judge()):
+            self._input_ended.wait(_POLL_SECONDS)
+        self.verdict = verdict
+        if self._worker and verdict[0] == "timeout":
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._worker, signal.SIGUSR1)  # it prints its stack
+            time.sleep(0.3)
+        while True:  # the main thread may be about to start another process
+            kill_descendants()
+            time.sleep(_POLL_SECONDS)
+
+    def _judge(self) -> tuple[str, str] | None:
+        now, spec = time.monotonic(), self._spec
+        if self._input_ended.is_set():
+            return "interrupted", "The run was interrupted."
+        if now - self._last_heartbeat > HEARTBEAT_LIMIT:
+            return "incomplete", f"The launcher was silent for {HEARTBEAT_LIMIT:g} s."
+        if self._worker and spec.timeout and now - self._started > spec.timeout:
+            return "timeout", f"The run took longer than --timeout, {spec.timeout:g} s."
+        if self._worker and now - self.last_progress > spec.stall_timeout:
+            return "timeout", f"The worker hung: no progress for {spec.stall_timeout:g} s."
+        return None
+
+
+def kill_descendants() -> None:
+    """Until none lives, since one may fork while we kill another."""
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        living = False
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                living |= child.status() != psutil.STATUS_ZOMBIE
+                child.kill()
+        if not living:
+            return
+        time.sleep(0.01)

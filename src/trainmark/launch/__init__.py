@@ -1,0 +1,1 @@
+"""Starting an agent, and hearing its events."""

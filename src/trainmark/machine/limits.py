@@ -1,0 +1,71 @@
+"""The cores and memory that this process may really use. Needs no third-party package."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def read_words(path: Path) -> list[str]:
+    """The words of a kernel file; none if this kernel lacks it."""
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Our group and its ancestors, under cgroup v1 or v2: a limit on any of them binds us."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / each for each in (group, *group.parents))
+
+
+def cpu_quota() -> float | None:
+    """In cores."""
+    quotas = []
+    for folder in _cgroup_folders("cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = [word for name in files for word in read_words(folder / name)]
+        if words and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def memory_limit() -> int | None:
+    """In bytes."""
+    files = ("memory.max", "memory.limit_in_bytes")
+    words = [
+        w for folder in _cgroup_folders("memory") for f in files for w in read_words(folder / f)
+    ]
+    # cgroup v1 writes "no limit" as a number near 2**63.
+    return min((int(word) for word in words if word.isdigit() and int(word) < 2**60), default=None)
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Logical cores, under affinity and quota."""
+    return max(1, math.floor(min(len(allowed_cpus()), cpu_quota() or math.inf)))
+
+
+def usable_physical_cores() -> int:
+    """Two threads of one core share its vector units, so they count once."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {" ".join(read_words(Path(siblings.format(cpu)))) or cpu for cpu in allowed_cpus()}
+    return min(len(cores), usable_cores())
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory since it started."""
+    words = read_words(Path("/proc/vmstat"))
+    return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0

@@ -1,0 +1,6 @@
+"""Models, each written once as a layer graph that every framework trains."""
+
+from trainmark.models.builder import Node, concat, images, tokens
+from trainmark.models.graph import Graph
+
+__all__ = ["Graph", "Node", "concat", "images", "tokens"]

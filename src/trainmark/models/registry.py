@@ -1,0 +1,113 @@
+"""The built-in models, and the data sets whose shapes they are made for."""
+
+import pkgutil
+from typing import Any, NamedTuple
+
+from trainmark.core.errors import UsageError, unknown_name
+from trainmark.models.builder import images, tokens
+from trainmark.models.graph import Graph
+
+
+class Examples(NamedTuple):
+    """The shape of a data set. Without channels, `size` counts tokens."""
+
+    size: int
+    channels: int | None
+    classes: int
+    count: int | None  # training examples in an epoch
+
+
+DATASETS = {
+    "imagenet": Examples(224, 3, 1000, 1_281_167),
+    "cifar10": Examples(32, 3, 10, 50_000),
+    "mnist": Examples(28, 1, 10, 60_000),
+    "text": Examples(1024, None, 50_257, None),
+}
+
+
+class Model(NamedTuple):
+    name: str
+    dataset: str
+    build: str  # "file:function" in `zoo`; called with the input, the class count and `arguments`
+    arguments: tuple[Any, ...] = ()
+    size: int | None = None  # of its input, where that is not the data set's
+    cpu_batch: int = 8
+    gpu_batch: int = 256  # on 40 GB or more, in 16 bits
+    learning_rate: float = 0.01  # stable under momentum at batches of 32 and more
+
+    def graph(self, examples: Examples | None = None) -> Graph:
+        size, channels, classes, _ = examples or self.examples
+        build = pkgutil.resolve_name(f"trainmark.models.zoo.{self.build}")
+        try:
+            source = images(size, channels) if channels else tokens(size)
+            return Graph.ending_in(build(source, classes, *self.arguments))
+        except UsageError as error:
+            raise UsageError(f"{self.name} does not fit an input of size {size}. {error}") from None
+
+    @property
+    def examples(self) -> Examples:
+        examples = DATASETS[self.dataset]
+        return examples._replace(size=self.size or examples.size)
+
+
+def _imagenet(name: str, build: str, *arguments: Any, **rest: Any) -> Model:
+    return Model(name, "imagenet", build, arguments, **rest)
+
+
+def _cifar10(name: str, build: str, *arguments: Any, **rest: Any) -> Model:
+    return Model(name, "cifar10", build, arguments, **{"cpu_batch": 64, "gpu_batch": 512} | rest)
+
+
+# Without normalisation layers, a deep network needs a gentler rate.
+_PLAIN: dict[str, Any] = {"learning_rate": 0.001}
+_RESNET_VERSIONS = {"": "v1.5", "_v1": "v1", "_v2": "v2"}
+
+# Where a name has several entries, the first is its default.
+MODELS = [
+    _imagenet("trivial", "classic:trivial", size=227, cpu_batch=32, learning_rate=0.0001),
+    _imagenet("lenet", "classic:lenet", size=28, cpu_batch=64, gpu_batch=512),
+    _imagenet("alexnet", "classic:alexnet", size=227, cpu_batch=16, gpu_batch=512, **_PLAIN),
+    _imagenet("overfeat", "classic:overfeat", size=231, **_PLAIN),
+    *(
+        _imagenet(f"vgg{depth}", "classic:vgg", depth, cpu_batch=2, gpu_batch=128, **_PLAIN)
+        for depth in (11, 16, 19)
+    ),
+    _imagenet("googlenet", "inception:googlenet", **_PLAIN),
+    _imagenet("inception3", "inception:inception3", size=299, cpu_batch=4),
+    _imagenet("inception4", "inception:inception4", size=299, cpu_batch=2, gpu_batch=128),
+    *(
+        _imagenet(f"resnet{depth}{suffix}", "resnet:resnet", depth, version, **batches)
+        for depth, batches in {
+            18: {"cpu_batch": 16},
+            34: {},
+            50: {},
+            101: {"cpu_batch": 4},
+            152: {"cpu_batch": 4, "gpu_batch": 128},
+        }.items()
+        for suffix, version in _RESNET_VERSIONS.items()
+    ),
+    _imagenet("mobilenet_v2", "mobilenet:mobilenet_v2", cpu_batch=16),
+    _imagenet("vit_s16", "transformer:vit", 384, 6, **_PLAIN),
+    _imagenet("vit_b16", "transformer:vit", 768, 12, cpu_batch=2, gpu_batch=128, **_PLAIN),
+    Model("gpt2", "text", "transformer:gpt2", cpu_batch=1, gpu_batch=16),
+    _cifar10("trivial", "classic:trivial", learning_rate=0.001),
+    _cifar10("alexnet", "classic:cifar_alexnet", **_PLAIN),
+    *(
+        _cifar10(f"resnet{depth}{suffix}", "resnet:cifar_resnet", depth, version)
+        for depth in (20, 32, 44, 56, 110)
+        for suffix, version in {"": "v1", "_v2": "v2"}.items()
+    ),
+    _cifar10("resnet18_v2", "resnet:resnet", 18, "v2"),
+    *(
+        _cifar10(f"densenet{depth}_k{k}", "densenet:densenet", depth, k, cpu_batch=8, gpu_batch=128)
+        for depth, k in ((40, 12), (100, 12), (100, 24))
+    ),
+]
+
+
+def find_model(name: str, dataset: str | None = None) -> Model:
+    """The entry made for `dataset`, or else the name's default one."""
+    entries = [model for model in MODELS if model.name == name.lower()]
+    if not entries:
+        raise unknown_name("model", name, {model.name for model in MODELS})
+    return next((model for model in entries if model.dataset == dataset), entries[0])

@@ -1,0 +1,1 @@
+"""The built-in layer graphs, one file per family."""

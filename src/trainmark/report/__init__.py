@@ -1,0 +1,1 @@
+"""Showing Results and progress to people."""

@@ -1,0 +1,137 @@
+"""A Result in a few lines, and a list of Results as a table."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from trainmark.core.result import Result
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.report.text import duration, number, printable, size, table
+
+PRECISIONS = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
+
+
+def print_summary(out: Console, result: Result, folder: Path) -> None:
+    def line(text: str, style: str = "") -> None:
+        out.print(Text(printable(text), style), soft_wrap=True)
+
+    line(_work(result), "bold")
+    line(_where(result))
+    out.print()
+    if result.status != "ok":
+        line(f"{result.status.upper().replace('_', ' ')}: {result.error}", "bold red")
+        out.print()
+    if result.value("throughput"):
+        ok = result.status == "ok"
+        line(
+            f"  {_headline(result)}" + ("" if ok else "; not a valid result"),
+            "bold green" if ok else "dim",
+        )
+        out.print()
+    for name, text in _details(result):
+        line(f"  {name:<12}{text}")
+    for note in result.notes:
+        line(f"  - {note}")
+    line(f"\nStored in {folder}", "dim")
+
+
+def print_list(out: Console, results: Sequence[Result]) -> None:
+    headers = ["Run", "Status", "Model", "Framework", "Device", "Precision", "Batch", "Throughput"]
+    rows: list[list[object]] = [
+        [
+            result.id,
+            result.status,
+            result.spec.get("model") if result.benchmark == "train" else f"({result.benchmark})",
+            *(result.spec.get(key) for key in ("framework", "device", "precision", "batch_size")),
+            _rate(result) if result.status == "ok" else None,
+            " ".join(f"{key}={value}" for key, value in result.labels.items()),
+        ]
+        for result in results
+    ]
+    out.print(table([*headers, "Labels"], rows, right=("Batch", "Throughput")))
+
+
+def _work(result: Result) -> str:
+    spec = result.spec
+    if spec["data"]:
+        data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
+    else:
+        data = f"synthetic {spec['dataset'] or 'data'}"
+    if result.benchmark == "input":
+        parts = [f"{spec['loader']} loader on {data}", spec["model"] and f"feeding {spec['model']}"]
+    else:
+        mode = "evaluation" if spec["eval"] else "inference" if spec["forward_only"] else "training"
+        parts = [
+            f"{spec['model']} {mode} on {data}",
+            PRECISIONS.get(spec["precision"], spec["precision"]),
+        ]
+    batches = f" × {spec['accumulate']} accumulated" if spec.get("accumulate", 1) > 1 else ""
+    return ", ".join(
+        filter(None, [*parts, spec["batch_size"] and f"batch {spec['batch_size']}{batches}"])
+    )
+
+
+def _where(result: Result) -> str:
+    spec, machine, software = result.spec, result.machine, result.software
+    parts = []
+    if "framework" in software:
+        title = FRAMEWORKS[software["framework"]].title
+        style = spec["preset"] + (", compiled" if spec.get("compile") else "")
+        parts.append(f"{title} {software['framework_version']} ({style})")
+    if machine.get("gpu"):
+        parts.append(f"{machine['gpu']['name']} (1 of {max(1, len(machine['gpus']))} GPUs)")
+    elif machine:
+        threads = spec["threads"] or spec["loader_threads"]
+        parts.append(machine["cpu_model"] + (f" ({threads} CPU threads)" if threads else ""))
+    return " on ".join(parts)
+
+
+def _rate(result: Result) -> str:
+    rate = result.metrics["throughput"]
+    return f"{number(rate.value)} {rate.unit}"
+
+
+def _headline(result: Result) -> str:
+    rate = result.metrics["throughput"]
+    if rate.value is None or rate.low is None or rate.high is None:
+        return f"{_rate(result)}   no interval"
+    within = rate.interval == "within_run"
+    kind = "within this run" if within else f"between {len(result.repeats)} processes"
+    bounds = f"{number(rate.low)} to {number(rate.high)}"
+    return f"{_rate(result)} ±{rate.high / rate.value - 1:.1%}   95% interval {kind}: {bounds}"
+
+
+def _details(result: Result) -> Iterator[tuple[str, str]]:
+    value = result.value
+    if value("steps"):
+        work = f"{number(value('samples'))} {result.metrics['samples'].unit}"
+        steps = f"{number(value('steps'))} steps after {number(value('warmup_steps'))} of warm-up"
+        yield "Measured", f"{work} in {duration(value('seconds'))}; {steps}"
+    if len(result.repeats) > 1:
+        yield "Processes", ", ".join(number(each["throughput"]) for each in result.repeats)
+    if median := value("step_time_median"):
+        yield "Step time", f"median {duration(median)}, p99 {duration(value('step_time_p99'))}"
+    if first := value("time_to_first_step"):
+        extra = value("compile_time")
+        compiling = "" if extra is None else f", of which {duration(extra)} compiling and set-up"
+        yield "First step", f"done after {duration(first)}{compiling}"
+    if (passes := value("data_passes")) is not None:
+        wait = (
+            "" if (share := value("input_wait")) is None else f"{share:.1%} of the time waiting; "
+        )
+        yield "Input", f"{wait}{number(passes)} passes, {size(value('storage_bytes'))} from storage"
+    if "loss" in result.metrics:
+        skipped = f"; {number(count)} steps skipped" if (count := value("skipped_steps")) else ""
+        yield "Loss", ("not finite" if value("loss") is None else number(value("loss"))) + skipped
+    for name, prefix in (("On training", "train_"), ("Accuracy", "")):
+        if (top_1 := value(f"{prefix}top_1_accuracy")) is not None:
+            yield name, f"top-1 {top_1:.2%}, top-5 {value(f'{prefix}top_5_accuracy'):.2%}"
+    if seconds := value("time_to_accuracy"):
+        yield "Target", f"{result.spec['target_accuracy']:.2%} reached after {duration(seconds)}"
+    if saved := value("checkpoints"):
+        stall = duration(value("checkpoint_stall_time"))
+        yield "Checkpoints", f"{number(saved)} saved, each pausing training for {stall}"
+    if value("steps") and (peak := value("peak_memory")):
+        yield "Memory", f"{size(peak)} at the host's peak"

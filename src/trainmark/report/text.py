@@ -1,0 +1,66 @@
+"""Figures as people read them, and a console on which users' text stays text."""
+
+import math
+import re
+import sys
+
+from rich.console import Console
+from rich.table import Table
+
+UNKNOWN = "-"
+
+
+def console(*, errors: bool = False) -> Console:
+    stream = sys.stderr if errors else sys.stdout
+    terminal = stream.isatty()
+    # Into a file or a pipe, nothing is wrapped and there are no control codes.
+    return Console(
+        file=stream,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_terminal=terminal,
+        force_jupyter=False,
+        width=None if terminal else 10_000,
+    )
+
+
+def printable(text: object) -> str:
+    """Control codes in a label or a log must not reach the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
+
+
+def table(headers: list[str], rows: list[list[object]], right: tuple[str, ...] = ()) -> Table:
+    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
+    for header in headers:
+        made.add_column(header, justify="right" if header in right else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(UNKNOWN if cell is None else printable(cell) for cell in row))
+    return made
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """At least `digits` significant ones, and never an exponent for a large figure."""
+    if value is None:
+        return UNKNOWN
+    if isinstance(value, int) or value == 0:
+        return f"{value:,.0f}"
+    if abs(value) < 1e-4 or not math.isfinite(value):
+        return f"{value:.{digits}g}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    scale, unit = (
+        (1, "s") if seconds >= 1 or not seconds else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    )
+    return f"{number(float(seconds * scale))} {unit}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return UNKNOWN
+    scale, unit = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB")
+    return f"{number(count / scale)} {unit}"

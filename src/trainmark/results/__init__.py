@@ -1,0 +1,1 @@
+"""From events to a Result, and the store that keeps both."""

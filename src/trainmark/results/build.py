@@ -1,0 +1,74 @@
+"""A Result from the events of one or more processes."""
+
+import dataclasses
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from trainmark.core.events import REFUSED, Event
+from trainmark.core.result import Metric, Result
+from trainmark.results.process import Process
+from trainmark.timing.intervals import MIN_BLOCKS, between_runs_factor
+
+_SECTIONS = ("spec", "machine", "software", "settings", "data")
+_SUMMED = ("samples", "seconds", "steps", "warmup_steps", "skipped_steps", "cpu_time")
+_EVALUATION_KEYS = ("repeat", "step", "epoch", "top_1", "top_5", "examples", "seconds")
+
+
+def build_result(blank: Result, events: list[Event]) -> Result:
+    """Fill in `blank`, which holds the id and the request."""
+    sections: dict[str, Any] = {name: dict(getattr(blank, name)) for name in _SECTIONS}
+    by_repeat = defaultdict(list)
+    for event in events:
+        by_repeat[event["repeat"]].append(event)
+        for name in _SECTIONS if event["event"] == "facts" else ():
+            sections[name] |= event.get(name, {})
+    sections["spec"] = {key: sections["spec"][key] for key in blank.requested}
+    processes = [Process(own) for own in by_repeat.values()] or [Process([])]
+    status, error = next((p.failure for p in processes if p.failure), ("ok", None))
+    each = [process.metrics() for process in processes]
+    if len(each) == 1 and processes[0].stop and "warmup_steps" in each[0]:
+        sections["spec"]["warmup"] = each[0]["warmup_steps"].value
+    metrics = each[0] if len(each) == 1 else _across_processes(each, status == "ok")
+    notes = [note for process in processes if (note := process.stop_note())]
+    notes += [note for process in processes for note in process.notes()]
+    if metrics["throughput"].value and metrics["throughput"].low is None and len(each) == 1:
+        notes.append(f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks.")
+    notes += [event["text"] for event in events if event["event"] == "note"]
+    outcome: dict[str, Any] = {"status": "failed" if status == REFUSED else status, "error": error}
+    return dataclasses.replace(
+        blank,
+        **sections,
+        **outcome,
+        metrics=metrics,
+        repeats=[
+            {"stop": process.stop} | {name: metric.value for name, metric in own.items()}
+            for process, own in zip(processes, each, strict=True)
+        ],
+        evaluations=[
+            {key: event[key] for key in _EVALUATION_KEYS}
+            for event in events
+            if event["event"] == "evaluation"
+        ],
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, Metric]:
+    combined: dict[str, Metric] = {}
+    for name, first in {name: m for own in reversed(each) for name, m in own.items()}.items():
+        values = [value for own in each if name in own and (value := own[name].value) is not None]
+        combine: Any = sum if name in _SUMMED else max if name == "peak_memory" else statistics.mean
+        # A mean of only the processes that reached a target would flatter it.
+        known = values and (len(values) == len(each) or not whole)
+        combined[name] = Metric(combine(values) if known else None, first.unit, first.better)
+    rates = [rate for own in each if (rate := own["throughput"].value)]
+    if rates:
+        rate = (combined["samples"].value or 0) / (combined["seconds"].value or 1)
+        throughput = dataclasses.replace(combined["throughput"], value=rate)
+        if len(rates) > 1:
+            factor = between_runs_factor(rates)
+            bounds: Any = {"low": rate / factor, "high": rate * factor, "interval": "between_runs"}
+            throughput = dataclasses.replace(throughput, **bounds)
+        combined["throughput"] = throughput
+    return combined

@@ -1,0 +1,138 @@
+"""What one process measured, worked out from its events."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainmark.core.events import Event
+from trainmark.core.result import Metric
+from trainmark.timing.meter import COMPILE, Meter, Reading
+from trainmark.timing.pacer import TARGET_MARGIN
+
+
+class Process:
+    def __init__(self, events: list[Event]) -> None:
+        self._events: dict[str, list[Event]] = defaultdict(list)
+        for event in events:
+            self._events[event["event"]].append(event)
+        self._blocks = self._events["block"]
+        self.reading = self._read()
+        cut = self.reading.warmup_blocks if self.reading else len(self._blocks)
+        self._warmup, self._measured = self._blocks[:cut], self._blocks[cut:]
+        self.unit = self._last("work").get("unit", "samples")
+        self.stop = self._last("stop").get("reason")
+
+    def _last(self, kind: str) -> Event:
+        return self._events[kind][-1] if self._events[kind] else {}
+
+    def _read(self) -> Reading | None:
+        meter, cut, left = Meter(), 0, self._last("stop").get("warmup_steps")
+        for block in self._blocks:
+            meter.add(block["work"], block["seconds"], block["phase"])
+            if left is not None and block["steps"] <= left:
+                cut, left = cut + 1, left - block["steps"]
+            elif left is not None:
+                left = -1
+        return meter.read(None if left is None else cut)
+
+    @property
+    def failure(self) -> tuple[str, str] | None:
+        """The status and its cause, unless all went well. The first failure is the real one."""
+        if failures := self._events["failure"]:
+            return failures[0]["status"], failures[0]["message"]
+        if not self._events["done"]:
+            return "incomplete", "The run has not ended, or its command was killed."
+        skipped, steps = _total(self._measured, "skipped"), _total(self._measured, "steps")
+        if skipped > steps / 2:
+            return (
+                "invalid",
+                f"fp16 gradients overflowed in {skipped:,} of the {steps:,} timed steps.",
+            )
+        return None
+
+    def metrics(self) -> dict[str, Metric]:
+        found = dict(self._speed()) | dict(self._start_up()) | dict(self._learning())
+        for event in self._events["metric"]:
+            found[event["name"]] = Metric(event["value"], event["unit"], event["better"])
+        if ending := self._last("exit"):
+            found["peak_memory"] = Metric(ending["peak_memory"], "bytes", "lower")
+            found["cpu_time"] = Metric(ending["cpu_time"], "s")
+        return found
+
+    def _speed(self) -> Iterator[tuple[str, Metric]]:
+        reading, unit, blocks = self.reading, f"{self.unit}/s", self._measured
+        if not reading:
+            yield "throughput", Metric(None, unit, "higher")
+            return
+        low, high = reading.interval or (None, None)
+        yield (
+            "throughput",
+            Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None),
+        )
+        yield "samples", Metric(round(reading.work), self.unit)
+        yield "seconds", Metric(reading.seconds, "s")
+        yield "steps", Metric(_total(blocks, "steps"), "steps")
+        yield "warmup_steps", Metric(_total(self._warmup, "steps"), "steps")
+        times = [lap for block in blocks for lap in block.get("step_ns", [])]
+        whole = len(times) == _total(blocks, "steps")
+        for name, share in (("median", 0.5), ("p99", 0.99)):
+            value = float(np.quantile(times, share)) / 1e9 if whole else None
+            yield f"step_time_{name}", Metric(value, "s", "lower")
+        if all("input_wait" in block for block in blocks):
+            yield (
+                "input_wait",
+                Metric(_total(blocks, "input_wait") / reading.seconds, "fraction", "lower"),
+            )
+
+    def _start_up(self) -> Iterator[tuple[str, Metric]]:
+        first = next((block for block in self._blocks if block["steps"]), None)
+        if first and self._events["start"]:
+            yield (
+                "time_to_first_step",
+                Metric(first["time"] - self._last("start")["time"], "s", "lower"),
+            )
+        compiling = [block for block in self._warmup if block["phase"] == COMPILE]
+        if self.reading and _total(compiling, "steps"):
+            extra = _total(compiling, "seconds") - _total(compiling, "work") / self.reading.rate
+            yield "compile_time", Metric(max(extra, 0.0), "s", "lower")
+
+    def _learning(self) -> Iterator[tuple[str, Metric]]:
+        trained = [block for block in self._blocks if "losses" in block]
+        if trained:
+            yield "loss", Metric(trained[-1]["losses"][-1], "nats", "lower")
+        if trained and "loss_scale" in trained[-1]:
+            yield "loss_scale", Metric(trained[-1]["loss_scale"], "factor")
+            yield "skipped_steps", Metric(_total(trained, "skipped"), "steps", "lower")
+        scored = [block for block in self._measured if "hits" in block]
+        for index, top in enumerate((1, 5)):
+            if scored:
+                share = sum(block["hits"][index] for block in scored) / _total(scored, "work")
+                yield f"train_top_{top}_accuracy", Metric(share, "fraction", "higher")
+            if evaluation := self._last("evaluation"):
+                yield f"top_{top}_accuracy", Metric(evaluation[f"top_{top}"], "fraction", "higher")
+
+    def notes(self) -> Iterator[str]:
+        """On how far this process's rate can be trusted."""
+        reading = self.reading
+        if not reading:
+            return
+        if reading.drift:
+            change = "rose" if reading.drift > 0 else "fell"
+            yield f"Not steady: the speed {change} by {abs(reading.drift):.0%} while it was measured."
+        if any(block["steps"] for block in self._blocks) and not _total(self._warmup, "steps"):
+            yield "There was no warm-up, so the rate includes the first step and any compilation."
+
+    def stop_note(self) -> str | None:
+        target = f"±{TARGET_MARGIN:.0%}"
+        return {
+            "precision": f"Stopped on reaching {target}.",
+            "max_time": f"Stopped at --max-time, before a steady {target} was certain.",
+            "length": "Stopped after the steps or epochs asked for.",
+            "target": "Stopped on reaching the target accuracy.",
+        }.get(self.stop or "")
+
+
+def _total(blocks: list[Event], key: str) -> float:
+    total: float = sum(block.get(key, 0) for block in blocks)
+    return total

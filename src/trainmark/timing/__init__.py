@@ -1,0 +1,1 @@
+"""The one timing loop, and the meter that reads its blocks."""

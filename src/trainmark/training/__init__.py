@@ -1,0 +1,1 @@
+"""The parts of training that are written once for every framework."""

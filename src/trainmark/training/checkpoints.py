@@ -1,0 +1,90 @@
+"""A folder of checkpoints: one safetensors file each, in a form that every framework reads."""
+
+import dataclasses
+import fcntl
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from trainmark.core.errors import UsageError
+from trainmark.core.files import PARTIAL, replacing
+from trainmark.training.trainer import State
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(r"step-(\d+)\.safetensors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """What a checkpoint says of itself, as JSON under the metadata key `trainmark`."""
+
+    format_version: int = FORMAT_VERSION
+    model: str
+    fingerprint: str
+    optimizer: str
+    seed: int
+    batch_size: int
+    step: int = 0
+    examples: int = 0
+    seconds: float = 0.0
+
+
+class CheckpointFolder:
+    def __init__(self, path: str, ours: Header) -> None:
+        self.path, self.ours = Path(path).expanduser(), ours
+
+    def claim(self) -> None:
+        """Become the folder's only writer until this process ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another run is writing checkpoints to {self.path}.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write checkpoints to {self.path}: {error}") from None
+        for leftover in self.path.glob(f".step-*{PARTIAL}"):
+            leftover.unlink()
+        for file in self.files():  # any of them may be deleted to make room
+            self._read(file, tensors=False)
+
+    def files(self) -> list[Path]:
+        """Oldest first."""
+        matches = [(_NAME.fullmatch(file.name), file) for file in self.path.glob("step-*")]
+        return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
+
+    def load(self, file: Path) -> tuple[Header, State]:
+        return self._read(file, tensors=True)
+
+    def save(self, header: Header, state: State, keep: int) -> None:
+        broken = next((key for key, value in state.items() if not np.isfinite(value).all()), None)
+        if broken:
+            raise FloatingPointError(f"{broken} is not finite at step {header.step}: not saved.")
+        metadata = {"trainmark": json.dumps(dataclasses.asdict(header))}
+        with replacing(self.path / f"step-{header.step:09d}.safetensors") as partial:
+            safetensors.numpy.save_file(state, partial, metadata)
+        for old in self.files()[:-keep]:
+            old.unlink()
+
+    def _read(self, file: Path, tensors: bool) -> tuple[Header, State]:
+        try:
+            with safetensors.safe_open(file, "numpy") as opened:  # type: ignore[no-untyped-call,unused-ignore]
+                fields = json.loads((opened.metadata() or {})["trainmark"])
+                if fields["format_version"] > FORMAT_VERSION:
+                    raise UsageError(f"{file} was written by a newer trainmark.")
+                header = Header(**fields)
+                if header.fingerprint != self.ours.fingerprint:
+                    raise UsageError(
+                        f"{file} is of a different model: {header.model}, where this run has "
+                        f"{self.ours.model}. Choose another --checkpoint-dir."
+                    )
+                keys = opened.keys() if tensors else []
+                return header, {key: opened.get_tensor(key) for key in keys}
+        except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+            raise UsageError(f"{file} is damaged, or not a trainmark checkpoint: {error}") from None

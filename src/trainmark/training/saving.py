@@ -1,0 +1,82 @@
+"""Resuming from a checkpoint, and the hook that saves them."""
+
+import dataclasses
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+
+from trainmark.training.position import Periodic, Position
+from trainmark.training.trainer import State, Trainer
+from trainmark.training.update import LOSS_SCALE
+
+if TYPE_CHECKING:
+    from trainmark.training.checkpoints import CheckpointFolder
+
+
+def resume(folder: "CheckpointFolder", trainer: Trainer, report: Reporter) -> Position:
+    folder.claim()
+    if not (files := folder.files()):
+        return Position()
+    header, state = folder.load(files[-1])
+    if header.optimizer != folder.ours.optimizer:
+        raise UsageError(f"{files[-1]} holds the state of the optimizer {header.optimizer}.")
+    if trainer.spec.loss_scale is not None:
+        state.pop(LOSS_SCALE, None)
+    trainer.load_state(state)
+    report.note(f"Resumed from step {header.step:,}.")
+    if (header.seed, header.batch_size) != (folder.ours.seed, folder.ours.batch_size):
+        report.note("The seed or batch size has changed, so the data goes on in another order.")
+    return Position(header.step, header.examples, header.seconds)
+
+
+class Saver(Periodic):
+    def __init__(
+        self, folder: "CheckpointFolder", trainer: Trainer, position: Position, period: float | None
+    ) -> None:
+        super().__init__(position, period)
+        self._folder, self._trainer, self._spec = folder, trainer, trainer.spec
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._saved_time = time.perf_counter()
+        self._stalls: list[float] = []
+        self._writes: list[float] = []
+
+    def is_due(self) -> bool:
+        seconds = self._spec.checkpoint_seconds or float("inf")
+        return super().is_due() or time.perf_counter() - self._saved_time >= seconds
+
+    def run(self) -> None:
+        start, at = time.perf_counter(), self.position
+        self._finish_writing()  # so at most one copy of the state waits in memory
+        header = dataclasses.replace(
+            self._folder.ours, step=at.step, examples=at.examples, seconds=at.seconds
+        )
+
+        def write(state: State) -> None:
+            began = time.perf_counter()
+            self._folder.save(header, state, self._spec.checkpoint_keep)
+            self._writes.append(time.perf_counter() - began)
+
+        self._writing = self._writer.submit(write, self._trainer.state())
+        if self._spec.checkpoint_mode == "blocking":
+            self._finish_writing()
+        self.mark_done()
+        self._saved_time = time.perf_counter()
+        self._stalls.append(self._saved_time - start)
+
+    def finish(self, report: Reporter, save: bool) -> None:
+        if save and self.done_at != self.position.step:
+            report.progress("Saving a checkpoint")
+            self.run()
+        self._finish_writing()
+        report.metric("checkpoints", len(self._stalls), "files")
+        for name, times in (("stall", self._stalls), ("write", self._writes)):
+            mean = sum(times) / len(times) if times else None
+            report.metric(f"checkpoint_{name}_time", mean, "s", "lower")
+
+    def _finish_writing(self) -> None:
+        if self._writing:
+            self._writing.result()

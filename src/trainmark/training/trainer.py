@@ -1,0 +1,89 @@
+"""What a framework supplies: a training step, a forward pass, a wait, and its state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.timing.clocks import Clock, HostClock, NoClock
+from trainmark.training.rules import Array
+from trainmark.training.update import Updater
+
+State = dict[str, NDArray[Any]]
+
+# Images reach the device as bytes, and become pixel * PIXEL_SCALE - 1 there.
+PIXEL_SCALE = 1 / 127.5
+
+
+class Trainer(ABC):
+    """One model on one device. On a CPU a step has ended when it returns; on a GPU it is queued.
+
+    `variables` holds the framework's own arrays, named as in `trainmark.training.update`.
+    """
+
+    compile_steps = 1
+    variables: dict[str, Array]
+    updater: Updater
+
+    def __init__(self, spec: TrainSpec) -> None:
+        self.spec = spec
+        self.on_gpu = spec.device == "gpu"
+        self.settings: dict[str, Any] = {}
+
+    @abstractmethod
+    def place_inputs(self, inputs: NDArray[Any]) -> Array:
+        """Move uint8 images (batch, height, width, channels) or tokens to the device."""
+
+    @abstractmethod
+    def place_labels(self, labels: NDArray[np.int64]) -> Array: ...
+
+    @abstractmethod
+    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+        """Add one batch's gradients and, given a rate, update. The answer is loss and logits."""
+
+    @abstractmethod
+    def forward(self, inputs: Array) -> Array:
+        """Logits for inference."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def read(self, arrays: Sequence[Array]) -> NDArray[Any]:
+        """Arrays of one shape, stacked on the host in fp32."""
+
+    @abstractmethod
+    def export(self, key: str) -> NDArray[Any]:
+        """A copy of a variable in the common form: (outputs, inputs, ...) and C order."""
+
+    @abstractmethod
+    def assign(self, key: str, value: NDArray[Any]) -> None:
+        """Set a variable from the common form."""
+
+    @abstractmethod
+    def layer_outputs(self, inputs: Array) -> Iterable[NDArray[Any]]:
+        """Each layer's output in training mode, with channels last."""
+
+    @abstractmethod
+    def tracing(self, path: Path) -> AbstractContextManager[None]:
+        """Profile what runs inside, and write the profile to `path`."""
+
+    def new_clock(self) -> Clock:
+        return NoClock() if self.on_gpu else HostClock()
+
+    def allocate_images(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Host memory from which `place_inputs` copies fastest."""
+        return np.empty(shape, np.uint8)
+
+    def state(self) -> State:
+        return {key: self.export(key) for key in self.variables}
+
+    def load_state(self, state: State) -> None:
+        """Variables that `state` lacks keep their values."""
+        for key in self.variables.keys() & state.keys():
+            self.assign(key, state[key])

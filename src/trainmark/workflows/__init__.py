@@ -1,0 +1,1 @@
+"""Whatever takes one or more whole runs."""

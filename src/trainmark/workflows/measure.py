@@ -1,0 +1,71 @@
+"""Run a Spec in fresh processes, and store its Result."""
+
+import os
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import REFUSED, Event
+from trainmark.core.result import Result
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.launch.link import Listener, run_agent
+from trainmark.models.registry import find_model
+from trainmark.results import mlperf
+from trainmark.results.build import build_result
+from trainmark.results.process import Process
+from trainmark.results.store import RunFolder, Store
+
+
+def measure(spec: Spec, store: Store, show: Listener) -> Result:
+    """Ctrl-C gives a Result too, with the status `interrupted`. Bad input raises UsageError."""
+    check_before_launch(spec)
+    folder = store.begin(spec)
+    try:
+        _run_processes(spec, folder, show)
+    finally:
+        folder.close()
+    kinds = {event["event"] for event in folder.events}
+    refusal = next((e["message"] for e in folder.events if e.get("status") == REFUSED), None)
+    if refusal and "block" not in kinds:
+        folder.discard()
+        raise UsageError(refusal)
+    result = build_result(folder.blank, folder.events)
+    folder.write(result)
+    if isinstance(spec, TrainSpec) and spec.mlperf_log and "work" in kinds:
+        mlperf.write_mlperf_log(Path(spec.mlperf_log).expanduser(), result, folder.events)
+    if refusal:
+        raise UsageError(refusal)
+    return result
+
+
+def check_before_launch(spec: Spec) -> None:
+    """Find now what would otherwise cost a framework's start-up, or a whole run."""
+    if not isinstance(spec, TrainSpec):
+        return
+    if spec.graph is None and ":" not in spec.model and not spec.model.endswith(".py"):
+        find_model(spec.model)
+    if spec.mlperf_log:
+        mlperf.require_mlperf_logging()
+    for file in filter(None, (spec.trace, spec.mlperf_log)):
+        path = Path(file).expanduser()
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise UsageError(f"Cannot write {file}: it must be a file in a folder that exists.")
+
+
+def _run_processes(spec: Spec, folder: RunFolder, show: Listener) -> None:
+    def listen(event: Event) -> None:
+        folder.record(event)
+        show(event)
+
+    repeat = 0
+    try:
+        for repeat in range(spec.repeats):
+            earlier = len(folder.events)
+            run_agent(spec, repeat, listen)
+            if Process(folder.events[earlier:]).failure:
+                return
+    except KeyboardInterrupt:
+        message = "The run was interrupted."
+        folder.record(
+            {"event": "failure", "status": "interrupted", "message": message, "repeat": repeat}
+        )
