@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from trainmark.core.specs.train import TrainSpec
@@ -20,6 +21,7 @@ class Operators:
     def __init__(self, spec: TrainSpec, training: bool, key: Array = None) -> None:
         self.statistics: dict[str, Array] = {}
         self._spec, self._training, self._key = spec, training, key
+        self._tuned_for_cpu = spec.preset == "tuned" and spec.device == "cpu"
         self._dtype = DTYPES.get(spec.precision or "", jnp.float32)
 
     def input(self, layer: Layer, x: Array) -> Array:
@@ -27,14 +29,19 @@ class Operators:
 
     def conv(self, layer: Layer, x: Array, weight: Array, bias: Array = None) -> Array:
         options, weight = layer.options, weight.astype(x.dtype)
-        y = lax.conv_general_dilated(
-            x,
-            weight,
-            options["stride"],
-            [tuple(pair) for pair in options["padding"]],
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=options["groups"],
-        )
+        pointwise = weight.shape[:3] == (1, 1, x.shape[-1]) and not np.any(options["padding"])
+        if pointwise and self._tuned_for_cpu:  # the same sums, but XLA's matrix product is faster
+            rows = _every(x, options["stride"][0]).reshape(-1, x.shape[-1])
+            y = (rows @ weight[0, 0]).reshape(-1, *layer.shape)
+        else:
+            y = lax.conv_general_dilated(
+                x,
+                weight,
+                options["stride"],
+                [tuple(pair) for pair in options["padding"]],
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                feature_group_count=options["groups"],
+            )
         return y if bias is None else y + bias.astype(y.dtype)
 
     def dense(self, layer: Layer, x: Array, weight: Array, bias: Array = None) -> Array:

@@ -19,7 +19,7 @@ class GraphNetwork(nn.Module):
     def __init__(self, graph: Graph, spec: TrainSpec) -> None:
         super().__init__()
         self.graph = graph
-        self._operators = {training: Operators(training) for training in (False, True)}
+        self._operators = {training: Operators(spec, training) for training in (False, True)}
         self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, values in initial_weights(graph, spec.seed):
             layer, role = name.split(".")

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainmark.core.specs.train import TrainSpec
 from trainmark.models.graph import Layer
+
+# From this many weights on, a 1×1 convolution's gradient is faster as the matrix product that it is.
+WIDE_POINTWISE = 256 * 512
 
 
 class Operators:
-    def __init__(self, training: bool) -> None:
+    def __init__(self, spec: TrainSpec, training: bool) -> None:
         self.training = training
+        chosen = (spec.preset, spec.device, spec.precision, spec.layout)
+        self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
 
     def input(self, layer: Layer, x: Tensor) -> Tensor:
         return x
@@ -19,6 +25,11 @@ class Operators:
     def conv(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         options = layer.options
         (top, bottom), (left, right) = options["padding"]
+        pointwise = weight.shape[1:] == (x.shape[1], 1, 1) and not (top or left or bias is not None)
+        if self._multiplies and pointwise and weight.numel() >= WIDE_POINTWISE:
+            stride = options["stride"][0]
+            pixels = x.permute(0, 2, 3, 1)[:, ::stride, ::stride]
+            return functional.linear(pixels, weight.flatten(1)).permute(0, 3, 1, 2)
         if (top, left) != (bottom, right):
             x = functional.pad(x, (0, right - left, 0, bottom - top))
         return torch.conv2d(x, weight, bias, options["stride"], (top, left), 1, options["groups"])

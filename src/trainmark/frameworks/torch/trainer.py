@@ -182,6 +182,6 @@ class TorchTrainer(Trainer):
 
     @contextlib.contextmanager
     def tracing(self, path: Path) -> Iterator[None]:
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with torch.profiler.profile() as profile:
             yield
         profile.export_chrome_trace(str(path))

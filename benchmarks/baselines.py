@@ -1,0 +1,99 @@
+"""Each framework's usual training code, untuned: `baselines.py NAME MODEL BATCH STEPS`.
+
+All train in fp32 with momentum on one synthetic batch, and time STEPS after two of warm-up.
+"""
+
+import json
+import resource
+import sys
+import time
+
+import numpy as np
+
+WARMUP = 2
+CLASSES = 1000
+
+
+def batch_of(size, side=224):
+    rng = np.random.default_rng(0)
+    images = rng.uniform(-1, 1, (size, side, side, 3)).astype(np.float32)
+    return images, rng.integers(CLASSES, size=size)
+
+
+def steps_per_second(step, steps):
+    for _ in range(WARMUP):
+        step()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    return steps / (time.perf_counter() - start)
+
+
+def pytorch(name, size, steps):
+    import torch
+    import torchvision
+
+    model = torchvision.models.get_model(name).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
+    images, labels = map(torch.from_numpy, batch_of(size))
+    images = images.permute(0, 3, 1, 2).contiguous()
+
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    return steps_per_second(step, steps)
+
+
+def keras(name, size, steps):
+    """`fit` on Keras's own application, on the backend that KERAS_BACKEND names."""
+    import keras
+
+    model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.001, momentum=0.9), loss)
+    images, labels = batch_of(size, model.input_shape[1])
+    ends = []
+
+    def on_end(batch, logs):
+        float(logs["loss"])  # waits for the step
+        ends.append(time.perf_counter())
+
+    count = WARMUP + steps
+    model.fit(
+        np.tile(images, (count, 1, 1, 1)),
+        np.tile(labels, count),
+        batch_size=size,
+        verbose=0,
+        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=on_end)],
+    )
+    return steps / (ends[-1] - ends[WARMUP - 1])
+
+
+def gluon(name, size, steps):
+    import mxnet as mx
+
+    model = mx.gluon.model_zoo.vision.get_model(name)
+    model.initialize(mx.init.Xavier())
+    model.hybridize(static_alloc=True, static_shape=True)
+    options = {"learning_rate": 0.001, "momentum": 0.9}
+    trainer = mx.gluon.Trainer(model.collect_params(), "sgd", options)
+    loss_of = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+    images, labels = batch_of(size, 299 if name == "inceptionv3" else 224)
+    images, labels = mx.nd.array(images.transpose(0, 3, 1, 2)), mx.nd.array(labels)
+
+    def step():
+        with mx.autograd.record():
+            loss = loss_of(model(images), labels)
+        loss.backward()
+        trainer.step(size)
+        mx.nd.waitall()
+
+    return steps_per_second(step, steps)
+
+
+if __name__ == "__main__":
+    function, model_name, batch_size, step_count = sys.argv[1:]
+    rate = globals()[function](model_name, int(batch_size), int(step_count)) * int(batch_size)
+    print(json.dumps([rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]))
