@@ -73,7 +73,7 @@ def _cached_environment(base: str, requirements: list[str], report: Reporter) ->
     files = [Path(each) for each in requirements if "/" in each or each.endswith(".whl")]
     local = [
         (str(file.resolve()), file.stat().st_mtime_ns) for file in files if os.path.exists(file)
-    ]  # noqa: PTH110
+    ]
     key = hashlib.sha256(json.dumps([base, requirements, local]).encode()).hexdigest()[:16]
     folder = cache_dir() / "environments" / key
     python = folder / "bin" / "python"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import State, Trainer
 from trainmark.training.update import LOSS_SCALE

@@ -1,0 +1,43 @@
+import io
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import uv
+
+import trainmark
+from trainmark.core.events import Reporter
+from trainmark.core.specs.train import TrainSpec
+from trainmark.host.interpreters import worker_python
+from trainmark.host.variables import added_variables
+from trainmark.machine.private_packages import UV_VARIABLE
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    """Train cases on a framework through driver.py, and give each one's arrays."""
+    monkeypatch.setenv(UV_VARIABLE, uv.find_uv_bin())
+
+    def drive(framework, cases):
+        spec = TrainSpec(framework=framework, device="cpu")
+        python = worker_python(spec, False, Reporter(io.StringIO()))
+        path = {"PYTHONPATH": str(Path(trainmark.__file__).parents[1])}
+        for case in cases.values():
+            case["options"] = case["options"] | {"framework": framework}
+        done = subprocess.run(
+            [python, Path(__file__).with_name("driver.py"), tmp_path],
+            input=json.dumps(cases),
+            env=os.environ | added_variables(spec, os.environ, on_gpu=False) | path,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        found = {name: dict(np.load(tmp_path / f"{name}.npz")) for name in cases}
+        errors = [f"{name}: {each['error']}" for name, each in found.items() if "error" in each]
+        assert not errors, "\n".join(errors)
+        return found
+
+    return drive

@@ -1,0 +1,69 @@
+import io
+import json
+
+import pytest
+
+from trainmark.core.events import Reporter
+from trainmark.results.process import Process
+from trainmark.timing import loop
+from trainmark.timing.clocks import NoClock
+from trainmark.timing.loop import Check, Workload, run_loop
+from trainmark.timing.pacer import Plan
+from trainmark.training.position import Periodic, Position
+
+
+class QueuedDevice:
+    """Like a GPU: a step returns at once, and time passes only while waiting."""
+
+    def __init__(self, monkeypatch):
+        self.now = self.queued = 0.0
+        self.waits, self.position = 0, Position()
+        monkeypatch.setattr(loop, "time", self)
+
+    def perf_counter(self):
+        return self.now
+
+    def step(self):
+        self.position.step += 1
+        self.queued += 60 if self.position.step == 1 else 0.01
+
+    def wait(self):
+        self.now, self.queued, self.waits = self.now + self.queued, 0.0, self.waits + 1
+
+    def run(self, plan, hooks=(), check=lambda: Check({})):
+        channel = io.StringIO()
+        work = Workload(
+            step=self.step, wait=self.wait, check=check, work_per_step=32, clock=NoClock()
+        )
+        run_loop(work, plan, Reporter(channel), hooks)
+        return Process([json.loads(line) for line in channel.getvalue().splitlines()])
+
+
+def test_queued_work_is_waited_for_at_block_ends_alone(monkeypatch):
+    device = QueuedDevice(monkeypatch)
+    metrics = device.run(Plan(min_time=10, max_time=30, queued_device=True)).metrics()
+    assert metrics["throughput"].value == pytest.approx(3200)
+    assert metrics["compile_time"].value == pytest.approx(59.99)
+    assert metrics["step_time_median"].value is None
+    assert device.waits < device.position.step / 8
+
+
+def test_hooks_run_on_their_steps_and_outside_the_timing(monkeypatch):
+    device, ran = QueuedDevice(monkeypatch), []
+
+    class Slow(Periodic):
+        def run(self):
+            ran.append(self.position.step)
+            device.queued += 100
+            self.mark_done()
+
+    process = device.run(Plan(steps=95, warmup=5), [Slow(device.position, 100 / 3)])
+    assert ran == [34, 67, 100]
+    assert process.metrics()["throughput"].value == pytest.approx(3200)
+
+
+def test_a_failed_check_ends_the_run_as_invalid(monkeypatch):
+    device = QueuedDevice(monkeypatch)
+    process = device.run(Plan(steps=10**6), check=lambda: Check({}, "wrong"))
+    assert process.failure == ("invalid", "wrong")
+    assert device.position.step == 1

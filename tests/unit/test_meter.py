@@ -1,0 +1,111 @@
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from trainmark.timing.intervals import between_runs_factor, t_95
+from trainmark.timing.meter import COMPILE, Meter
+from trainmark.timing.pacer import Pacer, Plan
+
+
+def read(times):
+    meter = Meter()
+    for seconds in times:
+        meter.add(1, seconds)
+    return meter.read()
+
+
+def noise(count, spread=0.01, seed=0):
+    return 1 + spread * np.random.default_rng(seed).standard_normal(count)
+
+
+def pace(times, plan):
+    pacer = Pacer(plan)
+    while True:
+        done, steps = pacer.steps_done, pacer.next_length()
+        if reason := pacer.add(steps, steps, float(np.sum(times[done : done + steps]))):
+            return reason, pacer
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 5, 9, 19, 200])
+def test_students_t(degrees):
+    assert t_95(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=3e-4)
+
+
+def test_the_interval_between_processes_is_a_t_interval_on_logs():
+    logs = np.log([100, 104, 97, 101])
+    low, high = stats.t.interval(0.95, 3, logs.mean(), stats.sem(logs))
+    assert between_runs_factor(np.exp(logs)) == pytest.approx(np.exp((high - low) / 2), rel=1e-4)
+
+
+def test_the_rate_is_total_work_over_total_time():
+    assert read([0.001, 1.999] * 20).rate == pytest.approx(1)
+
+
+def test_a_lone_stall_counts():
+    times = noise(100)
+    times[30] = 101
+    assert read(times).rate == pytest.approx(0.5, rel=0.05)
+
+
+def test_a_slow_start_does_not_count():
+    times = noise(100)
+    times[:12] *= 3
+    assert read(times).rate == pytest.approx(1, rel=0.01)
+
+
+def test_compilation_never_counts():
+    meter = Meter()
+    meter.add(1, 500, COMPILE)
+    assert meter.read() is None
+    meter.add(1, 2)
+    assert meter.read().rate == 0.5
+
+
+def test_too_few_blocks_give_no_interval():
+    assert read(noise(9)).interval is None
+
+
+def test_a_device_that_slows_is_not_steady():
+    assert read(noise(200) * np.linspace(1, 1.3, 200)).drift < -0.05
+    assert read(noise(200)).drift == 0
+
+
+def test_a_quiet_run_stops_on_precision_but_not_before_min_time():
+    reason, pacer = pace(0.05 * noise(9000), Plan(min_time=10, max_time=30))
+    assert reason == "precision"
+    assert 10 <= pacer.reading.seconds < 15
+    assert pacer.reading.margin <= 0.02
+
+
+def test_a_noisy_run_stops_at_max_time():
+    reason, pacer = pace(0.5 * np.abs(noise(9000, spread=0.5)), Plan(max_time=30))
+    assert reason == "max_time"
+    assert 30 <= pacer.reading.seconds < 33
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_fixed_counts_are_exact(seed):
+    rng = np.random.default_rng(seed)
+    steps, warmup = int(rng.integers(1, 500)), int(rng.integers(0, 30))
+    plan = Plan(steps=steps, warmup=warmup, compile_steps=3, queued_device=bool(seed % 2))
+    reason, pacer = pace(rng.uniform(0.001, 0.1, 600), plan)
+    assert (reason, pacer.warmup_steps, pacer.reading.work) == ("length", warmup, steps)
+
+
+def test_fixed_steps_still_leave_out_a_plainly_slow_start():
+    _, pacer = pace(np.r_[[1.0] * 8, 0.1 * noise(100)], Plan(steps=40))
+    assert pacer.reading.work == 40
+    assert pacer.reading.rate == pytest.approx(10, rel=0.02)
+
+
+def test_intervals_cover_the_truth_through_the_stopping_rule():
+    path = Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"
+    module = importlib.util.module_from_spec(
+        spec := importlib.util.spec_from_file_location("c", path)
+    )
+    spec.loader.exec_module(module)
+    covered, total = module.coverage(series=400, seed=1)["all"]
+    assert 0.92 <= covered / total <= 0.99
