@@ -5,6 +5,8 @@ from functools import partial
 
 from harness import alternate, baseline, ours, print_header, print_row
 
+from trainmark.machine.limits import usable_physical_cores
+
 # Our --model: the batch, the timed steps, Keras's name and Gluon's.
 CASES = {
     "resnet50_v1": (16, 2, "ResNet50", "resnet50_v1"),
@@ -23,6 +25,8 @@ def contenders(model, framework, mxnet_python):
     if USUAL[framework] == "Keras":
         found["usual"] = partial(usual, "keras", keras, batch, steps)
     elif USUAL[framework] == "Gluon" and mxnet_python:
+        # By default MXNet would use half the cores.
+        environment["OMP_NUM_THREADS"] = str(usable_physical_cores())
         found["usual"] = partial(usual, "gluon", gluon, batch, steps, python=mxnet_python)
     return found
 
