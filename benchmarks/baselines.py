@@ -29,11 +29,11 @@ def steps_per_second(step, steps):
     return steps / (time.perf_counter() - start)
 
 
-def pytorch(name, size, steps):
+def pytorch(name, size, steps, wrap=lambda model: model):
     import torch
     import torchvision
 
-    model = torchvision.models.get_model(name).train()
+    model = wrap(torchvision.models.get_model(name).train())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
     images, labels = map(torch.from_numpy, batch_of(size))
     images = images.permute(0, 3, 1, 2).contiguous()
@@ -44,6 +44,17 @@ def pytorch(name, size, steps):
         optimizer.step()
 
     return steps_per_second(step, steps)
+
+
+def distributed(name, size, steps):
+    """The same loop as one rank of DistributedDataParallel, under torchrun."""
+    import torch
+
+    torch.distributed.init_process_group("gloo")
+    rate = pytorch(name, size, steps, wrap=torch.nn.parallel.DistributedDataParallel)
+    ranks, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    torch.distributed.destroy_process_group()
+    return rate * ranks if rank == 0 else sys.exit()
 
 
 def keras(name, size, steps):

@@ -21,9 +21,9 @@ def ours(**options):
     return result.value("throughput"), result.value("peak_memory")
 
 
-def baseline(name, *arguments, python=sys.executable, environment=None):
+def baseline(name, *arguments, python=sys.executable, launcher=(), environment=None):
     """The rate and the peak memory of a function in baselines.py."""
-    command = [python, BASELINES, name, *map(str, arguments)]
+    command = [python, *launcher, BASELINES, name, *map(str, arguments)]
     done = subprocess.run(
         command, env=os.environ | (environment or {}), capture_output=True, text=True
     )

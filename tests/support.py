@@ -1,5 +1,7 @@
 """Ways to run trainmark from tests."""
 
+import contextlib
+import psutil
 import json
 import subprocess
 import sys
@@ -48,6 +50,12 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def module_with(statement):

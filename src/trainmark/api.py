@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-from trainmark.core.result import Result
 from trainmark.core.specs import make_spec
 from trainmark.models import Graph, Node
 from trainmark.report.progress import showing_progress
 from trainmark.results.store import Store
-from trainmark.workflows.measure import measure
+from trainmark.workflows.measure import measure_points
 
 
 def run(
@@ -17,8 +16,8 @@ def run(
     results: str | os.PathLike[str] | None = None,
     quiet: bool = False,
     **options: Any,
-) -> Result:
-    """Run a benchmark, store its Result in `results`, and return it.
+) -> Any:
+    """Run a benchmark, store its Result in `results`, and return it; for a sweep, a list.
 
     Keywords are the command line's flags with underscores (`with_` for `--with`), and `model`
     may be a layer graph. Bad options or input raise UsageError; any other failure is the
@@ -30,7 +29,7 @@ def run(
         options |= {"model": f"graph-{graph.fingerprint[:8]}", "graph": graph.data}
     spec = make_spec(benchmark, options)
     with showing_progress(spec.repeats, quiet) as show:
-        result = measure(spec, Store(results), show)
-    if result.status == "interrupted":
+        found = measure_points(spec, Store(results), show)
+    if found[-1].status == "interrupted":
         raise KeyboardInterrupt
-    return result
+    return found if spec.is_sweep else found[0]

@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from support import TINY_FLAGS, cli, events_of, module_with, start, wait_until
+from support import TINY_FLAGS, cli, events_of, is_alive, module_with, start, wait_until
 
 
 @pytest.mark.parametrize(
@@ -69,12 +69,6 @@ def test_timeout_ends_a_healthy_run():
     done = cli("run", *TINY_FLAGS, "--steps", 10**9, "--timeout", 1)
     assert done.returncode == 3
     assert "TIMEOUT: The run took longer than --timeout" in done.stdout
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ class QueuedDevice:
 
 def test_queued_work_is_waited_for_at_block_ends_alone(monkeypatch):
     device = QueuedDevice(monkeypatch)
-    metrics = device.run(Plan(min_time=10, max_time=30, queued_device=True)).metrics()
+    metrics = device.run(
+        Plan(min_time=10, max_time=30, block_seconds=0.25, costly_ends=True)
+    ).metrics()
     assert metrics["throughput"].value == pytest.approx(3200)
     assert metrics["compile_time"].value == pytest.approx(59.99)
     assert metrics["step_time_median"].value is None

@@ -90,7 +90,7 @@ def test_a_noisy_run_stops_at_max_time():
 def test_fixed_counts_are_exact(seed):
     rng = np.random.default_rng(seed)
     steps, warmup = int(rng.integers(1, 500)), int(rng.integers(0, 30))
-    plan = Plan(steps=steps, warmup=warmup, compile_steps=3, queued_device=bool(seed % 2))
+    plan = Plan(steps=steps, warmup=warmup, compile_steps=3, costly_ends=bool(seed % 2))
     reason, pacer = pace(rng.uniform(0.001, 0.1, 600), plan)
     assert (reason, pacer.warmup_steps, pacer.reading.work) == ("length", warmup, steps)
 

@@ -22,6 +22,11 @@ def with_time_limits(spec: S) -> S:
 
 
 def plan_for(spec: Spec, compile_steps: int = 1, total_steps: int | None = None) -> Plan:
+    costly = spec.device == "gpu" or getattr(spec, "needs_team", False)
+    # Asynchronous workers drift apart only within a block, so theirs are long.
+    seconds = (
+        2.0 if getattr(spec, "asynchronous", False) else 0.25 if costly else Plan.block_seconds
+    )
     return Plan(
         steps=spec.steps,
         total_steps=total_steps,
@@ -29,5 +34,6 @@ def plan_for(spec: Spec, compile_steps: int = 1, total_steps: int | None = None)
         min_time=spec.min_time or 0.0,
         max_time=spec.max_time,
         compile_steps=compile_steps,
-        queued_device=spec.device == "gpu",
+        block_seconds=seconds,
+        costly_ends=costly,
     )

@@ -1,6 +1,7 @@
 """Opening `--data`, and reporting how it was read."""
 
 import dataclasses
+import importlib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.private_packages import supplying_packages
+from trainmark.timing.team import SOLO, Team
 
 S = TypeVar("S", TrainSpec, InputSpec)
 
@@ -69,16 +71,21 @@ def pipeline_options(spec: TrainSpec | InputSpec, **rest: Any) -> PipelineOption
 def open_pipeline(
     dataset: Dataset, options: PipelineOptions, report: Reporter, allocate: Any = None
 ) -> Pipeline:
+    if dataset.image_size is None:  # loader threads import it only when they meet a rare format
+        supplying_packages(lambda: importlib.import_module("PIL"))
     return supplying_packages(
         lambda: Pipeline(dataset, options, allocate=allocate, progress=report.progress)
     )
 
 
-def report_reading(report: Reporter, *parts: PipelineStats) -> None:
-    """Totals over pipelines that ran one after another."""
-    read, skipped = sum(part.bytes_read for part in parts), max(part.skipped for part in parts)
+def report_reading(report: Reporter, own: list[PipelineStats], team: Team = SOLO) -> None:
+    """Totals over each rank's pipelines, which ran one after another."""
+    ranks = team.exchange([dataclasses.asdict(part) for part in own])
+    parts = [PipelineStats(**part) for theirs in ranks for part in theirs]
+    read = sum(part.bytes_read for part in parts)
+    skipped = sum(max(part["skipped"] for part in theirs) for theirs in ranks)
     fetched = [part.storage_bytes for part in parts if part.storage_bytes is not None]
-    report.metric("data_passes", sum(part.passes for part in parts), "passes")
+    report.metric("data_passes", sum(part.passes for part in own), "passes")
     report.metric("bytes_read", read, "bytes")
     report.metric("storage_bytes", sum(fetched) if fetched else None, "bytes")
     report.metric("skipped_examples", skipped, "examples")

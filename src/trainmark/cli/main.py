@@ -11,7 +11,7 @@ from trainmark.core.errors import RunError, UsageError
 
 # Import strings, so that a command loads only what it needs.
 COMMANDS = {
-    "run": "Run a benchmark: train (the default) or input.",
+    "run": "Run a benchmark: train (the default), input or allreduce.",
     "verify": "Show that several frameworks train the same network.",
     "results": "List and show stored runs.",
     "models": "List the built-in models.",

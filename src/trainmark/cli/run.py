@@ -1,37 +1,50 @@
 """`trainmark run`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cyclopts import App
 
 from trainmark.cli.common import INTERRUPTED, NOT_OK, Json, Results, add_flags, print_json
 from trainmark.core.options import options_of
+from trainmark.core.result import Result
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
 
 
 def _command_for(benchmark: str) -> Callable[..., int]:
     def run(*, json: Json = False, results: Results = None, **options: Any) -> int:
         from trainmark.report.progress import showing_progress
-        from trainmark.report.summary import print_summary
-        from trainmark.report.text import console, printable
         from trainmark.results.store import Store
-        from trainmark.workflows.measure import measure
+        from trainmark.workflows.measure import measure_points
 
         spec, store = make_spec(benchmark, options), Store(results)
         with showing_progress(spec.repeats) as show:
-            result = measure(spec, store, show)
-        if json:
-            print_json(result.to_dict())
-            if result.error:
-                console(errors=True).print(printable(f"trainmark: {result.status}: {result.error}"))
-        else:
-            print_summary(console(), result, store.path / result.id)
-        return {"ok": 0, "interrupted": INTERRUPTED}.get(result.status, NOT_OK)
+            found = measure_points(spec, store, show)
+        _show(found, store.path, spec.is_sweep, json)
+        statuses = {result.status for result in found}
+        return INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"ok"} else NOT_OK
 
     run.__doc__ = spec_type(benchmark).__doc__
     add_flags(run, [each for each in options_of(spec_type(benchmark)) if not each.hidden])
     return run
+
+
+def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
+    from trainmark.report.summary import print_summary, print_sweep
+    from trainmark.report.text import console, printable
+
+    # Other hosts print nothing, so that a launcher's merged output is one Result.
+    leads = not found[0].spec.get("host_rank")
+    for result in found:
+        if result.error and (json or is_sweep or not leads):
+            console(errors=True).print(printable(f"trainmark: {result.status}: {result.error}"))
+    if leads and json:
+        print_json([result.to_dict() for result in found] if is_sweep else found[0].to_dict())
+    elif leads and is_sweep:
+        print_sweep(console(), found, store)
+    elif leads:
+        print_summary(console(), found[0], store / found[0].id)
 
 
 command = App(name="run")

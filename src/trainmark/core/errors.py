@@ -1,7 +1,7 @@
 """The errors that users see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class UsageError(ValueError):
@@ -18,3 +18,12 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     near = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
     hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(names)}."
     return UsageError(f"Unknown {what} {name!r}. {hint}")
+
+
+def refuse_differences(everyone: Sequence[Mapping[str, object]], whose: str) -> None:
+    """The hosts of a job must all be asked for the same thing."""
+    for index, theirs in enumerate(everyone):
+        for key in sorted(everyone[0].keys() | theirs.keys()):
+            if (value := theirs.get(key)) != (wanted := everyone[0].get(key)):
+                where = f"{wanted} on {whose} 0, but {value} on {whose} {index}"
+                raise UsageError(f"The hosts differ: {key} is {where}.")

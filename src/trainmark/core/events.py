@@ -4,7 +4,9 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
 
     start       the agent is starting the worker
     facts       any of `spec`, `machine`, `software`, `settings` and `data`, to be merged
-    work        the `unit` of work, just before the first step
+    work        the `unit` of work, and any `multiples` of the rate to report, before the first step
+    ranks       the `ranks` of a job, and where each runs
+    alive       all that a rank other than 0 says, short of a failure
     progress    `text`, with `done` and `total` where known
     block       `steps`, `work`, `seconds`, `step_ns` for each step, and what its check saw
     estimate    the meter's `rate` and `margin` so far, for display
@@ -26,6 +28,7 @@ import time
 from typing import IO, Any
 
 Event = dict[str, Any]
+Failure = tuple[str, str]  # a status, and its cause
 
 REFUSED = "refused"
 
@@ -56,6 +59,8 @@ class Reporter:
         self._lock = threading.Lock()
 
     def emit(self, event: str, **fields: Any) -> None:
+        if self._source["rank"] and event != "failure":  # rank 0 speaks for the job
+            event, fields = "alive", {}
         header = {"event": event, "time": time.time(), **self._source, "phase": self.phase}
         self.forward(encode(header | fields))
 

@@ -36,6 +36,7 @@ class Result:
     labels: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, Metric] = field(default_factory=dict)
     repeats: list[dict[str, Any]] = field(default_factory=list)  # each process's own values
+    ranks: list[dict[str, Any]] = field(default_factory=list)  # each rank's place and step time
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)  # what --data turned out to hold
     settings: dict[str, Any] = field(default_factory=dict)  # what trainmark changed

@@ -18,6 +18,7 @@ class Framework(NamedTuple):
     constraints: tuple[str, ...] = ()
     python: str | None = None  # if set, it always gets an environment of its own, on this Python
     tuned_environment: Mapping[str, str] = {}
+    threads_per_device: bool = False  # or its CPU devices share one pool
 
 
 _ALL = {"cpu": ("fp32", "bf16", "fp16"), "gpu": ("fp32", "tf32", "bf16", "fp16")}
@@ -31,6 +32,7 @@ FRAMEWORKS = {
         "pip install torch",
         {"cpu": "torch", "gpu": "torch"},
         "torch",
+        threads_per_device=True,
     ),
     "jax": Framework(
         "JAX",
@@ -61,5 +63,6 @@ FRAMEWORKS = {
         r"mxnet(-cu\d+|-native|-mkl)?",
         constraints=("numpy>=1.23,<1.24",),
         python=">=3.10,<3.12",
+        threads_per_device=True,
     ),
 }

@@ -18,6 +18,7 @@ from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.machine.cuda_driver import Gpu, first_cuda_device
 from trainmark.machine.limits import allowed_cpus
 from trainmark.models import Graph
+from trainmark.timing.team import SOLO, Team
 from trainmark.training.trainer import Trainer
 
 S = TypeVar("S", bound=Spec)
@@ -26,8 +27,9 @@ S = TypeVar("S", bound=Spec)
 class Runtime(ABC):
     gpu: Gpu | None = None
 
-    def __init__(self, spec: Spec) -> None:
-        self.framework = FRAMEWORKS[spec.framework]
+    def __init__(self, spec: Spec, team: Team) -> None:
+        self.framework, self.team = FRAMEWORKS[spec.framework], team
+        self.device_count: int = getattr(spec, "device_count", 1)
 
     @abstractmethod
     def versions(self) -> dict[str, Any]:
@@ -71,12 +73,10 @@ class Runtime(ABC):
         return precision
 
 
-def start_runtime(spec: S, report: Reporter) -> tuple[Runtime, S]:
-    """Import the framework, choose the device, and report what was found."""
+def import_runtime(spec: Spec) -> type[Runtime]:
     framework = FRAMEWORKS[spec.framework]
-    report.progress(f"Loading {framework.title}")
     try:
-        runtime: Runtime = pkgutil.resolve_name(framework.runtime)(spec)
+        found: type[Runtime] = pkgutil.resolve_name(framework.runtime)
     except ModuleNotFoundError as error:
         if error.name != spec.framework:
             raise
@@ -84,6 +84,14 @@ def start_runtime(spec: S, report: Reporter) -> tuple[Runtime, S]:
             f"{framework.title} is not installed for {sys.executable}. Run `{framework.install}` "
             f"there, or add `--with {spec.framework}` to measure it in an environment of its own."
         ) from None
+    return found
+
+
+def start_runtime(spec: S, report: Reporter, team: Team = SOLO) -> tuple[Runtime, S]:
+    """Import the framework, choose the device, and report what was found."""
+    framework = FRAMEWORKS[spec.framework]
+    report.progress(f"Loading {framework.title}")
+    runtime = import_runtime(spec)(spec, team)
     if spec.device != "cpu" and runtime.sees_gpu():
         runtime.gpu = runtime.describe_gpu()
     elif spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):

@@ -1,9 +1,11 @@
 """The kernel's help in leaving no process behind. Elsewhere, the process group alone serves."""
 
 import ctypes
+import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -27,3 +29,10 @@ def volunteer_for_out_of_memory_kill() -> None:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def exit_now() -> NoReturn:
+    """A framework's own shutdown takes up to seconds, and may hang."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

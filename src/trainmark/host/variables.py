@@ -4,7 +4,9 @@ import platform
 from collections.abc import Mapping
 
 from trainmark.core.specs.base import Spec
+from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import FRAMEWORKS
+from trainmark.host.devices import cores_of_this_task
 from trainmark.machine.limits import usable_physical_cores
 
 # Training frees and takes back the same large arrays in every step. By default glibc returns
@@ -18,11 +20,13 @@ KEEP_FREED_MEMORY = {
 
 def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> dict[str, str]:
     """What trainmark sets. Options override the environment; the tuned preset never does."""
-    framework, tuned = FRAMEWORKS[spec.framework], {}
+    framework, tuned = FRAMEWORKS[spec.framework], dict[str, str]()
+    threads, shared = _threads_of_a_rank(spec)
+    named = any(name in inherited for name in framework.thread_variables)
+    if (spec.preset == "tuned" or shared) and not named:
+        tuned.update(dict.fromkeys(framework.thread_variables, str(threads)))
     if spec.preset == "tuned":
         tuned.update(framework.tuned_environment)
-        if not any(name in inherited for name in framework.thread_variables):
-            tuned.update(dict.fromkeys(framework.thread_variables, str(usable_physical_cores())))
         if not on_gpu and spec.trains and platform.libc_ver()[0] == "glibc":
             tuned.update(KEEP_FREED_MEMORY)
     default = None if "bf16" in framework.precisions["gpu"] else "fp32"
@@ -36,3 +40,11 @@ def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> d
         if spec.framework == "jax":
             added["JAX_PLATFORMS"] = "cpu"
     return added
+
+
+def _threads_of_a_rank(spec: Spec) -> tuple[int, bool]:
+    """And whether it shares the cores with other ranks."""
+    if not isinstance(spec, DistributedSpec):
+        return usable_physical_cores(), False
+    ranks = spec.device_count if FRAMEWORKS[spec.framework].threads_per_device else 1
+    return max(1, cores_of_this_task(spec) // ranks), ranks * spec.local_size > 1

@@ -43,8 +43,9 @@ class Watchdog:
             self._input_ended.wait(_POLL_SECONDS)
         self.verdict = verdict
         if self._worker and verdict[0] == "timeout":
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._worker, signal.SIGUSR1)  # it prints its stack
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.send_signal(signal.SIGUSR1)  # a worker prints its stack
             time.sleep(0.3)
         while True:  # the main thread may be about to start another process
             kill_descendants()

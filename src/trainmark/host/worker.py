@@ -4,21 +4,15 @@ import faulthandler
 import json
 import os
 import pkgutil
-import re
 import signal
 import sys
-import traceback
+from pathlib import Path
 
-from trainmark.core.errors import UsageError
-from trainmark.core.events import REFUSED, Reporter
+from trainmark.core.events import Reporter
 from trainmark.core.specs import BENCHMARKS, make_spec
-from trainmark.host import linux
-
-_OUT_OF_MEMORY = re.compile(
-    r"OutOfMemory|MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|out of memory|bad_alloc"
-    r"|(can't|cannot|failed to) allocate (CPU )?memory|CUBLAS_STATUS_ALLOC_FAILED",
-    re.I,
-)
+from trainmark.core.specs.distributed import DistributedSpec
+from trainmark.frameworks.runtime import import_runtime
+from trainmark.host import endings, linux
 
 
 def main() -> None:
@@ -26,23 +20,31 @@ def main() -> None:
     linux.volunteer_for_out_of_memory_kill()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the agent asks where we are before it ends a hang
-    channel = int(sys.argv.pop(1))
-    os.set_inheritable(channel, False)
     order = json.load(sys.stdin)
-    report = Reporter(os.fdopen(channel, "w"), order["repeat"])
+    for descriptor in order["channels"]:
+        os.set_inheritable(descriptor, False)
+    own, *for_ranks = (os.fdopen(descriptor, "w") for descriptor in order["channels"])
+    report = Reporter(own, order["repeat"], None if for_ranks else 0)
     try:
         spec = make_spec(order["benchmark"], order["options"])
-        pkgutil.resolve_name(BENCHMARKS[spec.benchmark].run)(spec, report)
-        report.emit("done")
-    except UsageError as error:
-        report.emit("failure", status=REFUSED, message=str(error))
-    except FloatingPointError as error:
-        report.emit("failure", status="invalid", message=str(error))
+        run = pkgutil.resolve_name(BENCHMARKS[spec.benchmark].run)
+        if isinstance(spec, DistributedSpec) and spec.needs_team:
+            report.progress("Loading PyTorch")
+            import_runtime(spec)
+            from trainmark.host.crew import Crew
+
+            reporters = [
+                Reporter(c, order["repeat"], r)
+                for c, r in zip(for_ranks, spec.local_ranks, strict=True)
+            ]
+            failure = Crew(spec, run, reporters, Path(order["scratch"])).see_out(report)
+        else:
+            run(spec, report)
+            failure = None
     except BaseException as error:
-        traceback.print_exc()
-        message = "".join(traceback.format_exception_only(error)).strip()
-        status = "out_of_memory" if _OUT_OF_MEMORY.search(message) else "failed"
-        report.emit("failure", status=status, message=message)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # a framework's own shutdown takes up to seconds, and may hang
+        failure = endings.of_exception(error)
+    if failure:
+        report.emit("failure", status=failure[0], message=failure[1])
+    else:
+        report.emit("done")
+    linux.exit_now()

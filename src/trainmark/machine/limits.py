@@ -58,11 +58,18 @@ def usable_cores() -> int:
     return max(1, math.floor(min(len(allowed_cpus()), cpu_quota() or math.inf)))
 
 
+def physical_cores() -> list[set[int]]:
+    """The allowed logical cores, grouped by the physical core that they are threads of."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores: dict[object, set[int]] = {}
+    for cpu in sorted(allowed_cpus()):
+        cores.setdefault(" ".join(read_words(Path(siblings.format(cpu)))) or cpu, set()).add(cpu)
+    return list(cores.values())
+
+
 def usable_physical_cores() -> int:
     """Two threads of one core share its vector units, so they count once."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {" ".join(read_words(Path(siblings.format(cpu)))) or cpu for cpu in allowed_cpus()}
-    return min(len(cores), usable_cores())
+    return min(len(physical_cores()), usable_cores())
 
 
 def out_of_memory_kills() -> int:

@@ -26,6 +26,7 @@ class Layer:
     input_shape: Shape
     shape: Shape
     weights: Mapping[str, str]  # role, such as "bias", to the parameter's name
+    owner: str  # the layer whose weights these are: itself, unless it is tied to another
     last_reader_of: tuple[int, ...]
     may_overwrite_input: bool
 
@@ -67,6 +68,7 @@ class Graph:
                 input_shape=shapes[0] if shapes else shape,
                 shape=shape,
                 weights=weights,
+                owner=owner,
                 last_reader_of=tuple({source for source in inputs if readers[source][-1] == index}),
                 may_overwrite_input=kinds[first] in _OVERWRITABLE and len(readers[first]) == 1,
             )
@@ -141,11 +143,24 @@ class Graph:
         observe: Callable[[Layer, Any], None] | None = None,
     ) -> Any:
         """Run the layers through a framework's `operators`, which has a method for each kind."""
+
+        def run(layer: Layer, *arguments: Any) -> Any:
+            own = {role: weights[name] for role, name in layer.weights.items()}
+            return getattr(operators, layer.kind)(layer, *arguments, **own)
+
+        return self.walk(run, inputs, observe)
+
+    def walk(
+        self,
+        run: Callable[..., Any],
+        inputs: Any,
+        observe: Callable[[Layer, Any], None] | None = None,
+    ) -> Any:
+        """Call `run(layer, *its inputs)` in order, and let go of each output after its last use."""
         values: dict[int, Any] = {}
         for index, layer in enumerate(self.layers):
             arguments = [values[source] for source in layer.inputs] if index else [inputs]
-            own = {role: weights[name] for role, name in layer.weights.items()}
-            values[index] = getattr(operators, layer.kind)(layer, *arguments, **own)
+            values[index] = run(layer, *arguments)
             if observe:
                 observe(layer, values[index])
             for source in layer.last_reader_of:

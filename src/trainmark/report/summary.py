@@ -53,8 +53,29 @@ def print_list(out: Console, results: Sequence[Result]) -> None:
     out.print(table([*headers, "Labels"], rows, right=("Batch", "Throughput")))
 
 
-def _work(result: Result) -> str:
+def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
+    out.print(printable(_work(results[0], whole_sweep=True)), style="bold")
+    out.print(printable(_where(results[0])) + "\n", soft_wrap=True)
+    rows: list[list[object]] = []
+    for result in results:
+        ok, gpu = result.status == "ok", result.machine.get("gpu")
+        device = f"{result.spec['device_index']}" + (f" {gpu['uuid']}" if gpu else "")
+        point = f"{result.spec['size'][0]:,}" if result.benchmark == "allreduce" else device
+        figures = [duration(result.value("step_time_mean")), _rate(result) + _margin(result)]
+        bus = [number(result.value("bus_bandwidth")) + " GB/s"] * (result.benchmark == "allreduce")
+        rows.append([point, result.status, *(figures + bus if ok else [])])
+    reduces = results[0].benchmark == "allreduce"
+    headers = ["Bytes" if reduces else "Device", "Status", "Step", "Throughput"] + ["Bus"] * reduces
+    out.print(table(headers, rows, right=("Bytes", "Step", "Throughput", "Bus")))
+    out.print(printable(f"\nStored in {store}"), style="dim")
+
+
+def _work(result: Result, whole_sweep: bool = False) -> str:
     spec = result.spec
+    if result.benchmark == "allreduce":
+        tensors = f"{spec['size'][0]:,} bytes" if spec["size"] else f"{spec['model']}'s gradients"
+        way = "hierarchical copy" if spec["hierarchical_copy"] else spec["all_reduce_spec"]
+        return f"all-reduce{'' if whole_sweep else ' of ' + tensors}, {way or 'collective'}, {spec['transfer']}"
     if spec["data"]:
         data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
     else:
@@ -67,7 +88,11 @@ def _work(result: Result) -> str:
             f"{spec['model']} {mode} on {data}",
             PRECISIONS.get(spec["precision"], spec["precision"]),
         ]
+    workers = (spec.get("devices") if isinstance(spec.get("devices"), int) else 1) * spec.get(
+        "hosts_count", 1
+    )
     batches = f" × {spec['accumulate']} accumulated" if spec.get("accumulate", 1) > 1 else ""
+    batches += f" × {workers} devices" if workers > 1 else ""
     return ", ".join(
         filter(None, [*parts, spec["batch_size"] and f"batch {spec['batch_size']}{batches}"])
     )
@@ -80,12 +105,27 @@ def _where(result: Result) -> str:
         title = FRAMEWORKS[software["framework"]].title
         style = spec["preset"] + (", compiled" if spec.get("compile") else "")
         parts.append(f"{title} {software['framework_version']} ({style})")
+    count, hosts = spec.get("devices") or 1, spec.get("hosts_count", 1)
     if machine.get("gpu"):
-        parts.append(f"{machine['gpu']['name']} (1 of {max(1, len(machine['gpus']))} GPUs)")
+        parts.append(f"{machine['gpu']['name']} ({count} of {len(machine['gpus']) or count} GPUs)")
     elif machine:
-        threads = spec["threads"] or spec["loader_threads"]
-        parts.append(machine["cpu_model"] + (f" ({threads} CPU threads)" if threads else ""))
-    return " on ".join(parts)
+        threads = spec["threads"] or spec.get("loader_threads")
+        details = [
+            count != 1 and f"{count} ranks",
+            threads and f"{threads} CPU thread{'s' * (threads > 1)}",
+        ]
+        each = " of " if FRAMEWORKS[spec["framework"]].threads_per_device else " on "
+        parts.append(f"{machine['cpu_model']} ({each.join(filter(None, details)) or 'CPU'})")
+    extras = [hosts > 1 and f"on each of {hosts} hosts"]
+    if spec.get("strategy") and (count != 1 or hosts > 1 or spec["strategy"] != "allreduce"):
+        extras += [spec["strategy"], spec["servers"] and f"{spec['servers']} server(s)"]
+        extras += [mode for mode in ("asynchronous", "staged") if spec[mode]]
+    return ", ".join(filter(None, [" on ".join(parts), *extras]))
+
+
+def _margin(result: Result) -> str:
+    rate = result.metrics["throughput"]
+    return f" ±{rate.high / rate.value - 1:.1%}" if rate.high and rate.value else ""
 
 
 def _rate(result: Result) -> str:
@@ -100,7 +140,7 @@ def _headline(result: Result) -> str:
     within = rate.interval == "within_run"
     kind = "within this run" if within else f"between {len(result.repeats)} processes"
     bounds = f"{number(rate.low)} to {number(rate.high)}"
-    return f"{_rate(result)} ±{rate.high / rate.value - 1:.1%}   95% interval {kind}: {bounds}"
+    return f"{_rate(result)}{_margin(result)}   95% interval {kind}: {bounds}"
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
@@ -113,6 +153,17 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield "Processes", ", ".join(number(each["throughput"]) for each in result.repeats)
     if median := value("step_time_median"):
         yield "Step time", f"median {duration(median)}, p99 {duration(value('step_time_p99'))}"
+    if bus := value("bus_bandwidth"):
+        yield "Bus", f"{number(bus)} GB/s"
+    if (share := value("exposed_communication")) is not None:
+        yield "Exposed", f"{share:.1%} of the time waiting for communication"
+    if (slowest := value("slowest_rank")) is not None:
+        times = [rank["compute_time"] or rank["step_time"] for rank in result.ranks]
+        spread = f"{duration(max(times))} a step, against {duration(min(times))} on the fastest"
+        yield (
+            "Slowest",
+            f"rank {slowest} on {result.ranks[int(slowest)]['host']} computes for {spread}",
+        )
     if first := value("time_to_first_step"):
         extra = value("compile_time")
         compiling = "" if extra is None else f", of which {duration(extra)} compiling and set-up"

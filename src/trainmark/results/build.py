@@ -30,6 +30,12 @@ def build_result(blank: Result, events: list[Event]) -> Result:
     if len(each) == 1 and processes[0].stop and "warmup_steps" in each[0]:
         sections["spec"]["warmup"] = each[0]["warmup_steps"].value
     metrics = each[0] if len(each) == 1 else _across_processes(each, status == "ok")
+    ranks = _ranks(processes)
+    if ranks and ranks[0]["step_time"]:
+        # Ranks that wait for each other all take as long; the slowest is the one that waits least.
+        known = ranks[0]["compute_time"] or sections["spec"].get("strategy") == "independent"
+        slowest = max(ranks, key=lambda rank: rank["compute_time"] or rank["step_time"])
+        metrics["slowest_rank"] = Metric(slowest["rank"] if known else None, "rank")
     notes = [note for process in processes if (note := process.stop_note())]
     notes += [note for process in processes for note in process.notes()]
     if metrics["throughput"].value and metrics["throughput"].low is None and len(each) == 1:
@@ -45,6 +51,7 @@ def build_result(blank: Result, events: list[Event]) -> Result:
             {"stop": process.stop} | {name: metric.value for name, metric in own.items()}
             for process, own in zip(processes, each, strict=True)
         ],
+        ranks=ranks,
         evaluations=[
             {key: event[key] for key in _EVALUATION_KEYS}
             for event in events
@@ -52,6 +59,16 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         ],
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _ranks(processes: list[Process]) -> list[Event]:
+    """Each rank's times, as means over the repeats that have them."""
+    ranks = processes[0].ranks()
+    for rank in ranks:
+        for key in ("step_time", "compute_time"):
+            known = [own[rank["rank"]][key] for process in processes if (own := process.ranks())]
+            rank[key] = statistics.mean(known) if all(known) else None
+    return ranks
 
 
 def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, Metric]:

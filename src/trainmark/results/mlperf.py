@@ -63,7 +63,8 @@ def _lines(result: Result, events: list[Event]) -> Iterator[Line]:
 
 
 def _settings(result: Result) -> dict[str, Any]:
-    spec, batch = result.spec, result.spec["batch_size"] * result.spec["accumulate"]
+    spec, workers = result.spec, result.spec["devices"] * result.spec["hosts_count"]
+    batch = spec["batch_size"] * spec["accumulate"] * workers
     device = (result.machine["gpu"] or {}).get("name") or result.machine["cpu_model"]
     name = "sgd" if spec["optimizer"] == "momentum" else spec["optimizer"]
     settings = {
@@ -71,7 +72,7 @@ def _settings(result: Result) -> dict[str, Any]:
         "submission_org": spec["mlperf_org"],
         "submission_division": spec["mlperf_division"],
         "submission_status": spec["mlperf_status"],
-        "submission_platform": f"1 x {device}",
+        "submission_platform": f"{workers} x {device}",
         "model_name": spec["model"],
         "seed": spec["seed"],
         "train_samples": result.data["examples"],

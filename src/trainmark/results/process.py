@@ -53,6 +53,7 @@ class Process:
 
     def metrics(self) -> dict[str, Metric]:
         found = dict(self._speed()) | dict(self._start_up()) | dict(self._learning())
+        found |= dict(self._teamwork())
         for event in self._events["metric"]:
             found[event["name"]] = Metric(event["value"], event["unit"], event["better"])
         if ending := self._last("exit"):
@@ -70,7 +71,14 @@ class Process:
             "throughput",
             Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None),
         )
-        yield "samples", Metric(round(reading.work), self.unit)
+        yield (
+            "samples",
+            Metric(int(reading.work) if reading.work.is_integer() else reading.work, self.unit),
+        )
+        for name, factor in self._last("work").get("multiples", {}).items():
+            bounds = [bound and bound * factor for bound in (low, high)]
+            yield name, Metric(reading.rate * factor, unit, "higher", *bounds, low and "within_run")
+        yield "step_time_mean", Metric(reading.seconds / _total(blocks, "steps"), "s", "lower")
         yield "seconds", Metric(reading.seconds, "s")
         yield "steps", Metric(_total(blocks, "steps"), "steps")
         yield "warmup_steps", Metric(_total(self._warmup, "steps"), "steps")
@@ -84,6 +92,28 @@ class Process:
                 "input_wait",
                 Metric(_total(blocks, "input_wait") / reading.seconds, "fraction", "lower"),
             )
+
+    def ranks(self) -> list[Event]:
+        """Where each rank ran, its mean step time, and that less its waits for communication."""
+        steps, totals = _total(self._measured, "steps"), self._rank_totals("rank_seconds")
+        waits = self._rank_totals("communication")
+        return [
+            place
+            | {
+                "step_time": totals[rank] / steps if totals else None,
+                "compute_time": (totals[rank] - waits[rank]) / steps if totals and waits else None,
+            }
+            for rank, place in enumerate(self._last("ranks").get("ranks", []))
+        ]
+
+    def _rank_totals(self, key: str) -> list[float]:
+        rows = [block[key] for block in self._measured if key in block]
+        return np.sum(rows, axis=0).tolist() if rows and len(rows) == len(self._measured) else []
+
+    def _teamwork(self) -> Iterator[tuple[str, Metric]]:
+        if self.reading and (waits := self._rank_totals("communication")):
+            share = float(np.mean(waits)) / self.reading.seconds
+            yield "exposed_communication", Metric(share, "fraction", "lower")
 
     def _start_up(self) -> Iterator[tuple[str, Metric]]:
         first = next((block for block in self._blocks if block["steps"]), None)

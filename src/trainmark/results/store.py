@@ -79,7 +79,7 @@ class RunFolder:
         if event["event"] == "log":
             with (self.path / f"worker-{event['repeat']}.log").open("a", encoding="utf-8") as log:
                 log.write(event["text"])
-        elif event["event"] not in ("progress", "estimate"):
+        elif event["event"] not in ("progress", "estimate", "alive"):
             self.events.append(event)
             self._file.write(encode(event))
 

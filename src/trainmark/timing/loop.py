@@ -3,17 +3,21 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from trainmark.core.events import Reporter
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.pacer import Pacer, Plan
+from trainmark.timing.team import SOLO, Team
+
+Seen = dict[str, Any]
 
 
 class Check(NamedTuple):
     """What a benchmark saw in the block just run, and what is wrong with it, if anything."""
 
-    seen: dict[str, Any]
+    seen: Seen
     fault: str | None = None
 
 
@@ -22,8 +26,9 @@ class Workload:
     step: Callable[[], object]
     wait: Callable[[], object]
     check: Callable[[], Check]
-    work_per_step: float
+    work_per_step: float  # of the whole job
     clock: Clock = field(default_factory=HostClock)
+    merge: Callable[[list[Seen]], Seen] = itemgetter(0)  # what the ranks saw, as one
 
 
 class Hook(Protocol):
@@ -38,46 +43,76 @@ class Hook(Protocol):
         """Do the work; the answer is a reason to stop, if there is one."""
 
 
-def run_loop(workload: Workload, plan: Plan, report: Reporter, hooks: Sequence[Hook] = ()) -> str:
-    """Run and report blocks of steps until the plan says stop; the answer is the reason."""
+def run_loop(
+    workload: Workload, plan: Plan, report: Reporter, hooks: Sequence[Hook] = (), team: Team = SOLO
+) -> str:
+    """Run and report blocks of steps until rank 0's plan says stop; the answer is the reason."""
     pacer = Pacer(plan)
     step, mark = workload.step, workload.clock.mark
     reason: str | None = None
+    length = pacer.next_length()
     report.phase = pacer.phase
     report.progress("First step, with any compilation")
-    workload.wait()
-    start = time.perf_counter()
+    start = _start_together(workload, team)
     while reason is None:
-        report.phase = pacer.phase
-        due = [steps for hook in hooks if (steps := hook.steps_until_due())]
-        steps = min([pacer.next_length(), *due])
+        steps = min([length, *(due for hook in hooks if (due := hook.steps_until_due()))])
         mark()
         for _ in range(steps):
             step()
             mark()
         workload.wait()
+        own = time.perf_counter() - start
+        laps = workload.clock.laps() or ([own] if steps == 1 else [])
+        ranks = team.exchange([own, *workload.check()])
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
-        work, seconds, start = steps * workload.work_per_step, end - start, end
-
-        laps = workload.clock.laps() or ([seconds] if steps == 1 else [])
-        seen, fault = workload.check()
-        nanoseconds = [int(lap * 1e9) for lap in laps]
-        report.emit("block", steps=steps, work=work, seconds=seconds, step_ns=nanoseconds, **seen)
-        shown = pacer.reading
-        reason = pacer.add(steps, work, seconds)
-        if pacer.reading and pacer.reading is not shown:
-            rate, margin = pacer.reading.rate, pacer.reading.margin
-            report.emit("estimate", rate=rate, margin=margin, last_step=pacer.last_step)
-        if fault:
+        seconds, start = end - start, end
+        if team.rank == 0:
+            reason = _account(workload, pacer, report, steps, seconds, laps, ranks)
+        else:
+            report.emit("alive")
+        if fault := next((fault for *_, fault in ranks if fault), None):
             report.emit("failure", status="invalid", message=fault)
             reason = "invalid"
-        for hook in hooks:
-            if not fault and hook.is_due():
+            break
+        decision = [reason, pacer.next_length(), [hook.is_due() for hook in hooks]]
+        reason, length, due_now = team.exchange(decision)[0]
+        for hook, is_due in zip(hooks, due_now, strict=True):
+            if is_due:
                 reason = hook.run() or reason
-                workload.wait()
-                start = time.perf_counter()
+                start = _start_together(workload, team)
     if pacer.reading:
         pacer.look()
     report.emit("stop", reason=reason, warmup_steps=pacer.warmup_steps)
+    return reason
+
+
+def _start_together(workload: Workload, team: Team) -> float:
+    workload.wait()
+    team.exchange(None)
+    return time.perf_counter()
+
+
+def _account(
+    workload: Workload,
+    pacer: Pacer,
+    report: Reporter,
+    steps: int,
+    seconds: float,
+    laps: list[float],
+    ranks: list[Any],
+) -> str | None:
+    """Report a block, and give the reason to stop, if there is one."""
+    rank_seconds, sights, _ = zip(*ranks, strict=True)
+    work, seen = steps * workload.work_per_step, workload.merge(list(sights))
+    if len(ranks) > 1:
+        seen["rank_seconds"] = rank_seconds
+    nanoseconds = [int(lap * 1e9) for lap in laps]
+    report.emit("block", steps=steps, work=work, seconds=seconds, step_ns=nanoseconds, **seen)
+    shown = pacer.reading
+    reason = pacer.add(steps, work, seconds)
+    if pacer.reading and pacer.reading is not shown:
+        rate, margin = pacer.reading.rate, pacer.reading.margin
+        report.emit("estimate", rate=rate, margin=margin, last_step=pacer.last_step)
+    report.phase = pacer.phase
     return reason

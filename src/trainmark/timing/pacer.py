@@ -21,12 +21,9 @@ class Plan:
     min_time: float = 0.0
     max_time: float | None = None
     compile_steps: int = 1
-    # Waiting for a GPU empties its queue, so its blocks stay long even in a short run.
-    queued_device: bool = False
-
-    @property
-    def block_seconds(self) -> float:
-        return 0.25 if self.queued_device else 0.05
+    block_seconds: float = 0.05
+    # Ending a block empties a GPU's queue, or makes ranks meet: then even short runs keep long ones.
+    costly_ends: bool = False
 
 
 class Pacer:
@@ -73,7 +70,7 @@ class Pacer:
             return min(self._length, self._untimed - self.steps_done)
         if self.last_step is None:
             return self._length
-        short_enough = self._length if self.plan.queued_device else max(1, self.last_step // 60)
+        short_enough = self._length if self.plan.costly_ends else max(1, self.last_step // 60)
         return min(self._length, short_enough, self.last_step - self.steps_done)
 
     def add(self, steps: int, work: float, seconds: float) -> str | None:

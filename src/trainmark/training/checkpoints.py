@@ -1,5 +1,6 @@
 """A folder of checkpoints: one safetensors file each, in a form that every framework reads."""
 
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -13,7 +14,9 @@ import safetensors.numpy
 
 from trainmark.core.errors import UsageError
 from trainmark.core.files import PARTIAL, replacing
+from trainmark.timing.team import Team
 from trainmark.training.trainer import State
+from trainmark.training.update import LATE
 
 FORMAT_VERSION = 1
 
@@ -59,15 +62,24 @@ class CheckpointFolder:
         matches = [(_NAME.fullmatch(file.name), file) for file in self.path.glob("step-*")]
         return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
 
-    def load(self, file: Path) -> tuple[Header, State]:
-        return self._read(file, tensors=True)
+    def share_newest(self, team: Team, seen: int | None = None) -> tuple[Header, State] | None:
+        """The newest checkpoint, unless it is of step `seen`. Only rank 0 needs the folder."""
+        header, state = None, {}
+        while team.rank == 0 and header is None and (files := self.files()):
+            if files[-1].name == _file_name(seen or -1):
+                break
+            with contextlib.suppress(FileNotFoundError):  # a trainer has just replaced it
+                header, state = self._read(files[-1], tensors=True)
+        fields = team.exchange(header and dataclasses.asdict(header))[0]
+        return (Header(**fields), team.share_arrays(state)) if fields else None
 
     def save(self, header: Header, state: State, keep: int) -> None:
-        broken = next((key for key, value in state.items() if not np.isfinite(value).all()), None)
+        kept = (key for key in state if not key.startswith(LATE))  # one that overflowed is skipped
+        broken = next((key for key in kept if not np.isfinite(state[key]).all()), None)
         if broken:
             raise FloatingPointError(f"{broken} is not finite at step {header.step}: not saved.")
         metadata = {"trainmark": json.dumps(dataclasses.asdict(header))}
-        with replacing(self.path / f"step-{header.step:09d}.safetensors") as partial:
+        with replacing(self.path / _file_name(header.step)) as partial:
             safetensors.numpy.save_file(state, partial, metadata)
         for old in self.files()[:-keep]:
             old.unlink()
@@ -88,3 +100,7 @@ class CheckpointFolder:
                 return header, {key: opened.get_tensor(key) for key in keys}
         except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise UsageError(f"{file} is damaged, or not a trainmark checkpoint: {error}") from None
+
+
+def _file_name(step: int) -> str:
+    return f"step-{step:09d}.safetensors"

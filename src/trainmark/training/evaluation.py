@@ -1,7 +1,8 @@
 """Top-1 and top-5 accuracy over exactly one pass, and the hook that scores during training."""
 
+import itertools
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE
+from trainmark.timing.team import Team
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import Trainer
 
-Batches = Callable[[], Generator[tuple[NDArray[np.uint8], NDArray[np.int64]], None, None]]
+Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
 
 
 def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -24,43 +26,62 @@ def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.in
 
 
 class Evaluator:
-    def __init__(self, trainer: Trainer, batches: Batches, size: int, report: Reporter) -> None:
-        self._trainer, self._batches, self._size, self._report = trainer, batches, size, report
+    """Each rank scores its own `batches`, all of `shape` but perhaps the last."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        team: Team,
+        batches: Batches,
+        shape: tuple[int, ...],
+        size: int,
+        report: Reporter,
+    ) -> None:
+        self._trainer, self._team, self._report = trainer, team, report
+        self._batches, self._shape, self._size = batches, shape, size
         self._compiled = False
 
     def score(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
         """Report one pass, and give its top-1. If `timed`, each batch is a block for the meter."""
-        trainer, report, full = self._trainer, self._report, self._trainer.spec.batch_size
-        assert full
+        report = self._report
         phase, report.phase = report.phase, "evaluation"
-        hits, examples = np.zeros(2, np.int64), 0
+        totals = np.zeros(3, np.int64)
         start = lap = shown = time.perf_counter()
-        for images, labels in self._batches():
-            count = len(labels)
-            if count < full:  # another shape would compile again
-                images = np.resize(images, (full, *images.shape[1:]))
-            logits = trainer.read([trainer.forward(trainer.place_inputs(images))])[0, :count]
-            if not np.isfinite(logits).all():
-                raise FloatingPointError(
-                    f"The outputs in evaluation at step {step} are not finite."
-                )
-            hits += count_hits(logits, labels)
-            examples += count
+        for counts in self._count_batches():
+            totals += counts
             before, lap = lap, time.perf_counter()
             if timed:
                 kind = MEASURE if self._compiled else COMPILE
-                report.emit("block", phase=kind, steps=1, work=count, seconds=lap - before)
+                report.emit("block", phase=kind, steps=1, work=int(counts[0]), seconds=lap - before)
             self._compiled = True
             if lap - shown > 0.5:
                 shown = lap
-                report.progress("Evaluating", examples, self._size)
-        if not examples:
+                report.progress("Evaluating", int(totals[0]), self._size)
+        if not (examples := int(totals[0])):
             raise UsageError("No example of the evaluation split could be read.")
-        top_1, top_5 = (hits / examples).tolist()
+        if examples < self._size:
+            report.note(f"Accuracy leaves out {self._size - examples:,} damaged example(s).")
+        top_1, top_5 = (totals[1:] / examples).tolist()
         scores = {"top_1": top_1, "top_5": top_5, "examples": examples, "seconds": lap - start}
         report.emit("evaluation", step=step, epoch=epoch, **scores)
         report.phase = phase
         return float(top_1)
+
+    def _count_batches(self) -> Iterator[NDArray[np.int64]]:
+        """Examples, top-1 hits and top-5 hits, over all ranks, which must keep in step."""
+        trainer = self._trainer
+        nothing = np.zeros((0, *self._shape[1:]), np.uint8), np.zeros(0, np.int64)
+        with trainer.evaluating():
+            for images, labels in itertools.chain(self._batches(), itertools.repeat(nothing)):
+                if not any(self._team.exchange(len(labels))):
+                    return
+                if images.shape != self._shape:  # another shape would compile again
+                    images = np.resize(images, self._shape)
+                logits = trainer.read([trainer.forward(trainer.place_inputs(images))])[0]
+                if not np.isfinite(logits := logits[: len(labels)]).all():
+                    raise FloatingPointError("The model's outputs in evaluation are not finite.")
+                counts = [len(labels), *count_hits(logits, labels).tolist()]
+                yield np.sum(self._team.exchange(counts), axis=0)
 
 
 class Scorer(Periodic):

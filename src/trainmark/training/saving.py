@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
+from trainmark.timing.team import Team
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import State, Trainer
 from trainmark.training.update import LOSS_SCALE
@@ -15,13 +16,14 @@ if TYPE_CHECKING:
     from trainmark.training.checkpoints import CheckpointFolder
 
 
-def resume(folder: "CheckpointFolder", trainer: Trainer, report: Reporter) -> Position:
-    folder.claim()
-    if not (files := folder.files()):
+def resume(folder: "CheckpointFolder", trainer: Trainer, team: Team, report: Reporter) -> Position:
+    if team.rank == 0:
+        folder.claim()
+    if not (newest := folder.share_newest(team)):
         return Position()
-    header, state = folder.load(files[-1])
+    header, state = newest
     if header.optimizer != folder.ours.optimizer:
-        raise UsageError(f"{files[-1]} holds the state of the optimizer {header.optimizer}.")
+        raise UsageError(f"{folder.path} holds the state of the optimizer {header.optimizer}.")
     if trainer.spec.loss_scale is not None:
         state.pop(LOSS_SCALE, None)
     trainer.load_state(state)
@@ -33,10 +35,16 @@ def resume(folder: "CheckpointFolder", trainer: Trainer, report: Reporter) -> Po
 
 class Saver(Periodic):
     def __init__(
-        self, folder: "CheckpointFolder", trainer: Trainer, position: Position, period: float | None
+        self,
+        folder: "CheckpointFolder",
+        trainer: Trainer,
+        team: Team,
+        position: Position,
+        period: float | None,
     ) -> None:
         super().__init__(position, period)
         self._folder, self._trainer, self._spec = folder, trainer, trainer.spec
+        self._writes_files = team.rank == 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_time = time.perf_counter()
@@ -59,7 +67,9 @@ class Saver(Periodic):
             self._folder.save(header, state, self._spec.checkpoint_keep)
             self._writes.append(time.perf_counter() - began)
 
-        self._writing = self._writer.submit(write, self._trainer.state())
+        state = self._trainer.state()  # which every rank has a part in
+        if self._writes_files:
+            self._writing = self._writer.submit(write, state)
         if self._spec.checkpoint_mode == "blocking":
             self._finish_writing()
         self.mark_done()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ PIXEL_SCALE = 1 / 127.5
 
 
 class Trainer(ABC):
-    """One model on one device. On a CPU a step has ended when it returns; on a GPU it is queued.
+    """One process's part in training. On a CPU a step has ended when it returns; on a GPU it is
+    queued. A process with several devices takes and gives their batches joined.
 
     `variables` holds the framework's own arrays, named as in `trainmark.training.update`.
     """
@@ -34,6 +35,7 @@ class Trainer(ABC):
         self.spec = spec
         self.on_gpu = spec.device == "gpu"
         self.settings: dict[str, Any] = {}
+        self.communication: Clock = NoClock()  # every other lap is a wait for other ranks
 
     @abstractmethod
     def place_inputs(self, inputs: NDArray[Any]) -> Array:
@@ -72,6 +74,13 @@ class Trainer(ABC):
     @abstractmethod
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profile what runs inside, and write the profile to `path`."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Inside, every device holds the one model that a checkpoint would."""
+        return nullcontext()
+
+    def finish(self) -> None:  # noqa: B027
+        """Let go of any servers."""
 
     def new_clock(self) -> Clock:
         return NoClock() if self.on_gpu else HostClock()

@@ -6,7 +6,7 @@ Variables have one flat naming in every framework and in checkpoints: `conv_1.we
 `velocity/conv_1.weight` for its optimizer slot, and `counter/updates` for a counter.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from trainmark.core.specs.train import TrainSpec
 from trainmark.training.rules import RULES, Array, Arrays, Step
@@ -15,6 +15,9 @@ UPDATES = "counter/updates"
 LOSS_SCALE = "counter/loss_scale"
 CLEAN_STEPS = "counter/clean_steps"
 SKIPPED_STEPS = "counter/skipped_steps"
+
+# In checkpoints: a gradient that waits to be applied, and the weights that a worker trails with.
+LATE, STAGED = "late/", "staged/"
 
 # Low enough that a run of a few steps does not spend them all on finding the scale.
 FIRST_LOSS_SCALE = 1024.0
@@ -33,6 +36,9 @@ class Updater:
         """`is_norm` names every trainable weight, and says whether it is a normalisation's."""
         self.xp, self.spec, self.rule = xp, spec, RULES[spec.optimizer]
         self.decay = {name: 0.0 if norm else spec.weight_decay for name, norm in is_norm.items()}
+        self.is_norm = is_norm
+        # Where other processes hold the other weights, this adds their figure to ours.
+        self.over_shards: Callable[[Array], Array] = lambda value: value
         self.scales_loss = spec.precision == "fp16" and spec.trains
 
     def slot_keys(self, name: str) -> list[str]:
@@ -57,20 +63,27 @@ class Updater:
             loss = loss * variables[LOSS_SCALE]
         return loss / self.spec.accumulate if self.spec.accumulate > 1 else loss
 
-    def prepare(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
-        """The unscaled, clipped gradients, and whether they are finite (None unless scaling)."""
-        xp, spec, finite = self.xp, self.spec, None
-        if self.scales_loss:
-            scale = variables[LOSS_SCALE]
-            gradients = {name: xp.cast(g, xp.float32) / scale for name, g in gradients.items()}
-            finite = xp.isfinite(sum(xp.sum(g) for g in gradients.values()))
+    def unscale(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
+        """The true gradients, and whether they are all finite (None without a loss scale)."""
+        if not self.scales_loss:
+            return gradients, None
+        xp, scale = self.xp, variables[LOSS_SCALE]
+        gradients = {name: xp.cast(g, xp.float32) / scale for name, g in gradients.items()}
+        return gradients, xp.isfinite(sum(xp.sum(g) for g in gradients.values()))
+
+    def clip(self, gradients: Variables) -> Variables:
+        xp, spec = self.xp, self.spec
         if bound := spec.clip_value:
             gradients = {name: xp.clip(g, -bound, bound) for name, g in gradients.items()}
         if spec.clip_norm:
-            norm = xp.sqrt(sum(xp.sum(g * g) for g in gradients.values()))
+            norm = xp.sqrt(self.over_shards(sum(xp.sum(g * g) for g in gradients.values())))
             factor = xp.clip(spec.clip_norm / (norm + 1e-6), 0.0, 1.0)
             gradients = {name: g * factor for name, g in gradients.items()}
-        return gradients, finite
+        return gradients
+
+    def prepare(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
+        gradients, finite = self.unscale(variables, gradients)
+        return self.clip(gradients), finite
 
     def changes(
         self, variables: Variables, gradients: Variables, rate: Array

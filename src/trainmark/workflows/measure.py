@@ -1,19 +1,44 @@
 """Run a Spec in fresh processes, and store its Result."""
 
+import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import REFUSED, Event
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
+from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.core.specs.train import TrainSpec
+from trainmark.launch.launchers import launcher_options
 from trainmark.launch.link import Listener, run_agent
 from trainmark.models.registry import find_model
 from trainmark.results import mlperf
 from trainmark.results.build import build_result
 from trainmark.results.process import Process
 from trainmark.results.store import RunFolder, Store
+
+
+def measure_points(spec: Spec, store: Store, show: Listener) -> list[Result]:
+    """One Result for each point of a sweep. A point that fails does not stop the others."""
+    if isinstance(spec, DistributedSpec) and spec.hosts_count == 1:
+        spec = dataclasses.replace(spec, **launcher_options(os.environ, spec.rendezvous))
+    results: list[Result] = []
+    for point in _points(spec, results):
+        results.append(measure(point, store, show))
+        if results[-1].status == "interrupted":
+            break
+    return results
+
+
+def _points(spec: Spec, so_far: list[Result]) -> Iterator[Spec]:
+    if not (isinstance(spec, DistributedSpec) and spec.each_device):
+        yield from spec.points()
+        return
+    # Only the measured host knows how many devices it has, and its first Result says.
+    while not so_far or len(so_far) < so_far[0].machine.get("devices_chosen", 0):
+        yield dataclasses.replace(spec, device_index=len(so_far))
 
 
 def measure(spec: Spec, store: Store, show: Listener) -> Result:
@@ -30,6 +55,9 @@ def measure(spec: Spec, store: Store, show: Listener) -> Result:
         folder.discard()
         raise UsageError(refusal)
     result = build_result(folder.blank, folder.events)
+    if getattr(spec, "host_rank", 0) and result.status == "ok":
+        folder.discard()
+        return dataclasses.replace(result, notes=["The job's Result is on host 0."])
     folder.write(result)
     if isinstance(spec, TrainSpec) and spec.mlperf_log and "work" in kinds:
         mlperf.write_mlperf_log(Path(spec.mlperf_log).expanduser(), result, folder.events)

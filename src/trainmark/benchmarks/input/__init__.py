@@ -51,7 +51,7 @@ def run(spec: InputSpec, report: Reporter) -> None:
     report.emit("work", unit="images")
     run_loop(workload, plan_for(spec, job.trainer.compile_steps if job else 1), report)
     if spec.loader == "trainmark":
-        reading.report_reading(report, *ours.stats())
+        reading.report_reading(report, ours.stats())
 
 
 class OurLoader:

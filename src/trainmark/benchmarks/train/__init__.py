@@ -1,5 +1,6 @@
 """The training benchmark."""
 
+import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from trainmark.core.spans import Span, span_steps, whole_steps
 from trainmark.core.specs.train import TrainSpec
 from trainmark.timing.loop import Workload, run_loop
 from trainmark.timing.pacer import SETTLING_STEPS, Plan
+from trainmark.timing.team import SOLO, Team
 from trainmark.training.evaluation import Scorer
 from trainmark.training.position import Position
 from trainmark.training.saving import Saver, resume
@@ -27,21 +29,20 @@ TRACED_STEPS = 3
 EPOCHS_TO_REACH_TARGET = 100.0
 
 
-def run(spec: TrainSpec, report: Reporter) -> None:
-    job = prepare(spec, report)
+def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
+    job = prepare(spec, report, team)
     if spec.eval:
         score_checkpoints(job, report)
         return
     job = dataclasses.replace(job, spec=_with_length_resolved(job))
     spec, trainer = job.spec, job.trainer
-    assert spec.batch_size
     report.emit("facts", spec=spec.to_record())
 
     position, saver, scorer, pipeline = Position(), None, None, None
     if spec.checkpoint_dir:
         folder = checkpoint_folder(job)
-        position = resume(folder, trainer, report)
-        saver = Saver(folder, trainer, position, _steps_in(spec.checkpoint_every, job))
+        position = resume(folder, trainer, team, report)
+        saver = Saver(folder, trainer, team, position, _steps_in(spec.checkpoint_every, job))
     if spec.scores_while_training:
         scorer = _scorer(job, position, report)
     plan = _plan(job, position)
@@ -53,25 +54,27 @@ def run(spec: TrainSpec, report: Reporter) -> None:
     report.emit(
         "work", unit=job.unit, epoch=position.examples / job.data.size if job.data else None
     )
-    waits, batches_done = trainer.new_clock(), position.examples // spec.batch_size
+    waits, batches_done = trainer.new_clock(), position.examples // spec.global_batch
     if job.data:
-        options = reading.pipeline_options(spec, start=batches_done)
+        shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": team.size}
+        options = reading.pipeline_options(spec, start=batches_done, **shares)
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
     feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
     workload = Steps(job, feed, schedule, position, waits).workload()
     position.began = time.perf_counter()
     hooks = [hook for hook in (saver, scorer) if hook]
-    valid = run_loop(workload, plan, report, hooks) != "invalid"
+    valid = run_loop(workload, plan, report, hooks, team) != "invalid"
 
     report.phase = "finish"
     if pipeline:
-        reading.report_reading(report, pipeline.stats())
+        reading.report_reading(report, [pipeline.stats()], team)
     if saver:
         saver.finish(report, save=valid)
     if scorer and valid:
         scorer.finish(report)
     if spec.trace and valid:
         _trace(job, workload, Path(spec.trace).expanduser(), report)
+    trainer.finish()
 
 
 def _with_length_resolved(job: Job) -> TrainSpec:
@@ -92,8 +95,7 @@ def _steps_per_epoch(job: Job) -> float:
     count = None if job.example_batch else job.examples.count
     if count is None and (spec.epochs or any(isinstance(span, str) for span in spans)):
         raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
-    assert spec.batch_size
-    return (count or 0) / (spec.batch_size * spec.accumulate)
+    return (count or 0) / (spec.global_batch * spec.accumulate)
 
 
 def _steps_in(span: Span | None, job: Job) -> float | None:
@@ -103,8 +105,7 @@ def _steps_in(span: Span | None, job: Job) -> float | None:
 def _plan(job: Job, position: Position) -> Plan:
     spec, remaining = job.spec, None
     if spec.epochs:
-        assert spec.batch_size
-        done = position.examples / (spec.batch_size * spec.accumulate)
+        done = position.examples / (spec.global_batch * spec.accumulate)
         left = spec.epochs * _steps_per_epoch(job) - done
         if round(left, 6) <= 0:
             raise UsageError(f"The checkpoint has had its {spec.epochs:g} epochs. Raise --epochs.")
@@ -134,7 +135,9 @@ def _scorer(job: Job, position: Position, report: Reporter) -> Scorer:
 
 def _trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
     report.progress(f"Tracing {TRACED_STEPS} more steps")
-    with replacing(path) as partial, job.trainer.tracing(partial):
+    with contextlib.ExitStack() as stack:
+        if job.team.rank == 0:
+            stack.enter_context(job.trainer.tracing(stack.enter_context(replacing(path))))
         for _ in range(TRACED_STEPS):
             workload.step()
         workload.wait()

@@ -26,18 +26,27 @@ def synthetic_feed(job: Job, start: int = 0) -> Iterator[Placed]:
     """One batch of noise that stays on the device, under labels that change at each step."""
     if job.example_batch:
         return itertools.repeat(Placed(*job.example_batch))
-    (size, channels, classes, _), trainer, batch = job.examples, job.trainer, job.spec.batch_size
-    assert batch
-    rng = np.random.default_rng([job.spec.seed, 2**31])
+    (size, channels, classes, _), trainer, count = job.examples, job.trainer, job.own_batch
+
+    def draw(stream: int, words: int) -> NDArray[np.uint64]:
+        """This process's rows of the whole job's batch, which is the same at any rank count."""
+        bits = np.random.PCG64([job.spec.seed, 2**31, stream])
+        bits.advance(job.team.rank * count * words)
+        return bits.random_raw((count, words))
+
+    def below_classes(stream: int) -> NDArray[np.int64]:
+        drawn = (draw(stream, 1 if channels else size) % np.uint64(classes)).astype(np.int64)
+        return drawn[:, 0].copy() if channels else drawn
+
     if channels:
+        pixels = size * size * channels
+        noise = draw(LABEL_SETS, -(-pixels // 8)).view(np.uint8)[:, :pixels]
         inputs = trainer.place_inputs(
-            rng.integers(256, size=(batch, size, size, channels), dtype=np.uint8)
+            np.ascontiguousarray(noise).reshape(count, size, size, channels)
         )
     else:
-        inputs = trainer.place_inputs(rng.integers(classes, size=(batch, size)))
-    label_sets = rng.integers(
-        classes, size=(LABEL_SETS, batch) if channels else (LABEL_SETS, batch, size)
-    )
+        inputs = trainer.place_inputs(below_classes(LABEL_SETS))
+    label_sets = map(below_classes, range(LABEL_SETS))
     batches = [Placed(inputs, trainer.place_labels(labels), labels) for labels in label_sets]
     return itertools.islice(itertools.cycle(batches), start % LABEL_SETS, None)
 

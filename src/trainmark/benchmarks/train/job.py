@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.benchmarks.reading import open_split, with_data_resolved
 from trainmark.benchmarks.train.models import Chosen, choose_model
 from trainmark.core.errors import UsageError
@@ -15,6 +16,7 @@ from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.models import Graph
 from trainmark.models.registry import Examples
+from trainmark.timing.team import SOLO, Team
 from trainmark.training.rules import RULES
 from trainmark.training.trainer import Trainer
 
@@ -29,6 +31,7 @@ class Job:
     spec: TrainSpec
     model: "Graph | UserModel"
     trainer: Trainer
+    team: Team
     examples: Examples
     data: Dataset | None
     example_batch: Any = None  # a user's own inputs and targets, on the device
@@ -39,30 +42,38 @@ class Job:
 
     @property
     def work_per_batch(self) -> int:
-        assert self.spec.batch_size
-        return self.spec.batch_size * (self.examples.size if self.unit == "tokens" else 1)
+        return self.spec.global_batch * (self.examples.size if self.unit == "tokens" else 1)
+
+    @property
+    def own_batch(self) -> int:
+        """This process's share of a batch: one device's, or all of them outside PyTorch."""
+        return self.spec.global_batch // self.team.size
 
 
-def prepare(spec: TrainSpec, report: Reporter, *, dropout: bool = True) -> Job:
+def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bool = True) -> Job:
     data = None
     if spec.data:
         data = open_split(spec, spec.split or ("val" if spec.eval else "train"), report)
         spec = with_data_resolved(spec, data, report)
-        spec = dataclasses.replace(spec, loader_threads=spec.loader_threads or usable_cores())
-    runtime, spec = start_runtime(spec, report)
+    runtime, spec = start_runtime(spec, report, team)
+    if data and not spec.loader_threads:
+        spec = dataclasses.replace(
+            spec, loader_threads=spec.threads if team.size > 1 else usable_cores()
+        )
     spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec))
     asked_layout, spec = spec.layout, runtime.resolve(spec, report)
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, data)
     spec = _with_model_resolved(spec, chosen, runtime)
-    report.emit("facts", spec=spec.to_record())
+    terms = {"the count of examples": data and data.size, "the model": chosen.model.fingerprint}
+    agree_and_report(spec, runtime, report, team, **terms)
     if isinstance(chosen.model, Graph):
         graph = chosen.model if dropout else chosen.model.without_dropout()
         _check_batch_norm(graph, spec)
-        job = Job(spec, graph, runtime.trainer(spec, graph), chosen.examples, data)
+        job = Job(spec, graph, runtime.trainer(spec, graph), team, chosen.examples, data)
         report.metric("flops_per_sample", graph.flops, "FLOPs")
     else:
-        job = _user_job(spec, chosen.model, chosen.examples, data, report)
+        job = _user_job(spec, team, chosen.model, chosen.examples, data, report)
         if job.spec.layout != spec.layout:
             problem = f"{spec.model} calls .view() in a way that rules out channels_last"
             if asked_layout != "auto":
@@ -82,9 +93,11 @@ def _with_model_resolved(spec: TrainSpec, chosen: Chosen, runtime: Runtime) -> T
         changes |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
     elif spec.data or spec.train_accuracy:
         raise UsageError(f"{spec.model} has its own batch, so no --data or --train-accuracy.")
+    if spec.has_servers:
+        changes["servers"] = spec.server_count
     if spec.trains and spec.learning_rate is None:
         # Small batches give noisy gradients, which a full rate would blow up.
-        gentler = min(1, batch * spec.accumulate / 32)
+        gentler = min(1, batch * spec.worker_count * spec.accumulate / 32)
         own = RULES[spec.optimizer].default_rate
         changes["learning_rate"] = own or chosen.defaults.learning_rate * gentler
     return dataclasses.replace(spec, **changes)
@@ -108,7 +121,12 @@ def _check_batch_norm(graph: Graph, spec: TrainSpec) -> None:
 
 
 def _user_job(
-    spec: TrainSpec, model: "UserModel", examples: Examples, data: Dataset | None, report: Reporter
+    spec: TrainSpec,
+    team: Team,
+    model: "UserModel",
+    examples: Examples,
+    data: Dataset | None,
+    report: Reporter,
 ) -> Job:
     from trainmark.frameworks.torch.user_models import UserTrainer, probe
 
@@ -116,6 +134,6 @@ def _user_job(
     if data and spec.classes and spec.classes < data.classes:
         raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
     examples = examples._replace(classes=spec.classes or examples.classes)
-    trainer = UserTrainer(spec, model)
+    trainer = UserTrainer(spec, team, model)
     example_batch = trainer.example_batch() if model.example_size else None
-    return Job(spec, model, trainer, examples, data, example_batch)
+    return Job(spec, model, trainer, team, examples, data, example_batch)

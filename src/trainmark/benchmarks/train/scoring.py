@@ -1,7 +1,7 @@
 """Evaluation of a job: its batches, and `--eval`."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
 from trainmark.benchmarks.train.job import Job
@@ -15,15 +15,19 @@ POLL_SECONDS = 0.2
 
 
 def evaluator_for(job: Job, data: Dataset, report: Reporter) -> Evaluator:
-    options = pipeline_options(job.spec, training=False)
+    spec, team = job.spec, job.team
+    # Independent ranks hold different models, and rank 0's is the job's.
+    ranks = 1 if spec.strategy == "independent" else team.size
 
-    def batches() -> Generator[Batch, None, None]:
-        with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
-            yield from pipeline
-            if skipped := pipeline.stats().skipped:
-                report.note(f"Accuracy leaves out {skipped:,} damaged example(s).")
+    def batches() -> Iterator[Batch]:
+        if team.rank < ranks:
+            shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": ranks}
+            options = pipeline_options(spec, training=False, **shares)
+            with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
+                yield from pipeline
 
-    return Evaluator(job.trainer, batches, data.size, report)
+    shape = (job.own_batch, job.examples.size, job.examples.size, data.channels)
+    return Evaluator(job.trainer, team, batches, shape, data.size, report)
 
 
 def score_checkpoints(job: Job, report: Reporter) -> None:
@@ -33,21 +37,14 @@ def score_checkpoints(job: Job, report: Reporter) -> None:
     report.emit("work", unit=job.unit)
     patience, scored, since = job.spec.eval_follow or 0.0, None, time.monotonic()
     while True:
-        newest = next(reversed(folder.files()), None)
-        if newest and newest != scored:
-            try:
-                header, state = folder.load(newest)
-            except FileNotFoundError:  # the trainer has just replaced it
-                continue
+        if newest := folder.share_newest(job.team, scored):
+            header, state = newest
             job.trainer.load_state(state)
             evaluator.score(header.step, timed=True)
-            scored, since = newest, time.monotonic()
-            if not patience:
-                return
-        elif time.monotonic() - since < patience:
-            report.progress("Waiting for a new checkpoint")
-            time.sleep(POLL_SECONDS)
-        elif scored:
-            return
-        else:
-            raise UsageError(f"There is no checkpoint in {folder.path}.")
+            scored, since = header.step, time.monotonic()
+        if job.team.exchange(time.monotonic() - since >= patience)[0]:
+            break
+        report.progress("Waiting for a new checkpoint")
+        time.sleep(POLL_SECONDS)
+    if scored is None:
+        raise UsageError(f"There is no checkpoint in {folder.path}.")

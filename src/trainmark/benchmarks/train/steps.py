@@ -38,6 +38,7 @@ class Steps:
             check=self.check,
             work_per_step=self._job.work_per_batch * self._spec.accumulate,
             clock=self._trainer.new_clock(),
+            merge=_merge,
         )
 
     def train(self) -> None:
@@ -49,7 +50,7 @@ class Steps:
             self._losses.append(loss)
             if spec.train_accuracy:
                 self._predictions.append((logits, batch.host_labels))
-            position.examples += spec.batch_size or 0
+            position.examples += spec.global_batch
         position.step += 1
 
     def infer(self) -> None:
@@ -59,6 +60,8 @@ class Steps:
         seen: dict[str, Any] = {}
         if laps := self._waits.laps():
             seen["input_wait"] = sum(laps[::2])
+        if laps := self._trainer.communication.laps():
+            seen["communication"] = [sum(laps[::2])]
         fault = self._check_outputs()
         return Check(seen, fault or self._check_losses(seen))
 
@@ -95,3 +98,17 @@ class Steps:
     def _counter(self, key: str) -> float:
         variable = self._trainer.variables.get(key)
         return 0.0 if variable is None else float(self._trainer.read([variable]).item())
+
+
+def _merge(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(ranks) == 1:
+        return ranks[0]
+    ways: dict[str, Any] = {
+        "losses": np.mean,
+        "input_wait": np.mean,
+        "hits": np.sum,
+        "skipped": np.max,
+        "communication": np.concatenate,
+    }
+    shared = [key for key in ways if all(key in seen for seen in ranks)]
+    return ranks[0] | {key: ways[key]([seen[key] for seen in ranks], 0).tolist() for key in shared}

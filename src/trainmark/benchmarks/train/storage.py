@@ -16,12 +16,11 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
 
     spec, (size, channels, classes, _) = job.spec, job.examples
     assert spec.checkpoint_dir
-    assert spec.batch_size
     ours = Header(
         model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
         fingerprint=job.model.fingerprint,
         optimizer=spec.optimizer + ("/tensorflow" if spec.epsilon_placement != "torch" else ""),
         seed=spec.seed,
-        batch_size=spec.batch_size,
+        batch_size=spec.global_batch,
     )
     return CheckpointFolder(spec.checkpoint_dir, ours)

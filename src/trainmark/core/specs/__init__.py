@@ -17,6 +17,9 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "train": Benchmark("trainmark.core.specs.train:TrainSpec", "trainmark.benchmarks.train:run"),
     "input": Benchmark("trainmark.core.specs.input:InputSpec", "trainmark.benchmarks.input:run"),
+    "allreduce": Benchmark(
+        "trainmark.core.specs.allreduce:AllReduceSpec", "trainmark.benchmarks.allreduce:run"
+    ),
     "info": Benchmark(
         "trainmark.core.specs.info:InfoSpec", "trainmark.benchmarks.info:run", listed=False
     ),

@@ -133,6 +133,14 @@ class Spec(TimingOptions):
         return self.to_options() | {"env": secrets.masked(self.env), "with": requirements}
 
     @property
+    def is_sweep(self) -> bool:
+        """Whether it gives a list of Results, one for each point."""
+        return False
+
+    def points(self) -> list["Spec"]:
+        return [self]
+
+    @property
     def trains(self) -> bool:
         """Whether steps run a backward pass, whose churn of memory the tuned preset serves."""
         return False

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 from trainmark.core.errors import UsageError
 from trainmark.core.options import POSITIVE, Bounds, Needs, option
 from trainmark.core.spans import Span, parse_span
-from trainmark.core.specs.base import Spec
 from trainmark.core.specs.data import DataOptions
+from trainmark.core.specs.distributed import DistributedSpec, ReductionOptions, StrategyOptions
 from trainmark.core.specs.optimizer import TRAINING, OptimizerOptions, ScheduleOptions
 
 BATCH_SIZES = Bounds(at_least=1, at_most=2**24)
@@ -142,7 +142,9 @@ class TrainSpec(
     CheckpointOptions,
     ScheduleOptions,
     OptimizerOptions,
-    Spec,
+    ReductionOptions,
+    StrategyOptions,
+    DistributedSpec,
     DataOptions,
     ModelOptions,
 ):
@@ -154,7 +156,38 @@ class TrainSpec(
     def trains(self) -> bool:
         return bool(TRAINING.holds(self))
 
+    @property
+    def server_count(self) -> int:
+        if self.servers is not None or not self.has_servers:
+            return self.servers or 0
+        remote = self.hosts_count > 1 or self.asynchronous or self.strategy == "replicated_server"
+        return self.hosts_count if remote else 0
+
+    @property
+    def needs_team(self) -> bool:
+        reduces = self.shapes_reduction or self.late_gradients or self.transfer != "fp32"
+        plain = self.strategy in ("allreduce", "independent") and not reduces
+        return self.framework == "torch" and (self.worker_count > 1 or not plain)
+
+    @property
+    def global_batch(self) -> int:
+        """Samples in one batch of the whole job, once the batch size is resolved."""
+        assert self.batch_size
+        return self.batch_size * self.worker_count
+
+    def _check_strategy(self) -> None:
+        local_server = self.framework == "tensorflow" and self.strategy == "parameter_server"
+        anywhere = self.strategy in ("allreduce", "independent")
+        if self.framework != "torch" and (self.servers or not (anywhere or local_server)):
+            asked = "--servers" if local_server else f"--strategy {self.strategy}"
+            raise UsageError(f"{asked} needs --framework torch.")
+        if self.servers == 0 and (self.asynchronous or self.strategy == "replicated_server"):
+            raise UsageError("That mode needs server processes. Use --servers 1.")
+        if self.strategy == "sharded" and self.fp16_variables:
+            raise UsageError("FSDP needs one type for all weights, so no --fp16-variables.")
+
     def check_together(self) -> None:
+        self._check_strategy()
         excluded = {
             "epochs": ["steps", "min_time"],
             "target_accuracy": ["min_time"],
@@ -168,8 +201,8 @@ class TrainSpec(
                     flags = f"--{name} and --{other}".replace("_", "-")
                     raise UsageError(f"{flags} cannot be used together.")
         written = self.trace or self.mlperf_log or (self.checkpoint_dir and self.trains)
-        if self.repeats > 1 and written:
-            raise UsageError(f"With --repeats, every process would write to {written}.")
+        if (self.repeats > 1 or self.each_device) and written:
+            raise UsageError(f"With several runs, every process would write to {written}.")
         has_end = self.lr_period or self.steps or self.epochs or self.target_accuracy
         if self.schedule in ("polynomial", "cosine") and not has_end:
             raise UsageError(f"--schedule {self.schedule} needs --steps, --epochs or --lr-period.")

@@ -6,13 +6,21 @@ from typing import Any
 import jax
 
 from trainmark.core.events import Reporter
+from trainmark.core.specs.base import Spec
 from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.jax.spread import SpreadTrainer
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
+from trainmark.timing.team import Team
 
 
 class JaxRuntime(Runtime):
+    def __init__(self, spec: Spec, team: Team) -> None:
+        super().__init__(spec, team)
+        if self.device_count > 1:
+            jax.config.update("jax_num_cpu_devices", self.device_count)  # type: ignore[no-untyped-call]
+
     def versions(self) -> dict[str, Any]:
         backend = jax.devices()[0].client.platform_version
         return {
@@ -29,4 +37,4 @@ class JaxRuntime(Runtime):
         return dataclasses.replace(spec, compile=spec.compile is not False)
 
     def trainer(self, spec: TrainSpec, graph: Graph) -> JaxTrainer:
-        return JaxTrainer(spec, graph)
+        return (SpreadTrainer if self.device_count > 1 else JaxTrainer)(spec, graph)

@@ -43,6 +43,12 @@ class JaxTrainer(GraphTrainer):
     def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, **options) if self.spec.compile else function
 
+    def _replica(self) -> Array:
+        return 0
+
+    def _combined(self, gradients: Variables) -> Variables:
+        return gradients
+
     def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
         return self.graph.evaluate(Operators(self.spec, training=False), weights, inputs)
 
@@ -61,7 +67,7 @@ class JaxTrainer(GraphTrainer):
         key = None
         if self.graph.has("dropout"):  # from the counts alone, so that a resume repeats it
             key = jax.random.fold_in(jax.random.key(self.spec.seed), variables[UPDATES].astype(int))
-            key = jax.random.fold_in(key, batch_in_step)
+            key = jax.random.fold_in(key, batch_in_step + self._replica() * self.spec.accumulate)
 
         def objective(trainable: dict[str, Array]) -> tuple[Array, Any]:
             operators = Operators(self.spec, training=True, key=key)
@@ -78,6 +84,7 @@ class JaxTrainer(GraphTrainer):
         logits = logits if self.spec.train_accuracy else None
         if rate is None:
             return variables, gradients, loss, logits
+        gradients = self._combined(gradients)
         return (
             variables | dict(self.updater.changes(variables, gradients, rate)),
             None,

@@ -1,6 +1,8 @@
 """MXNet's versions, device and presets."""
 
 import dataclasses
+import os
+import platform
 from typing import Any
 
 import mxnet as mx
@@ -8,6 +10,7 @@ import mxnet as mx
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.mxnet.kvstore import KVStoreTrainer
 from trainmark.frameworks.mxnet.operators import Operators
 from trainmark.frameworks.mxnet.trainer import MXNetTrainer
 from trainmark.frameworks.runtime import Runtime
@@ -21,6 +24,11 @@ class MXNetRuntime(Runtime):
     def sees_gpu(self) -> bool:
         return bool(mx.context.num_gpus())
 
+    def threads(self) -> int:
+        # Unless told, it takes every x86 core for two threads of one, and uses half.
+        halves = not os.environ.get("OMP_NUM_THREADS") and platform.machine() == "x86_64"
+        return max(1, super().threads() // (2 if halves else 1))
+
     def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
         if spec.compile is False:
             raise UsageError("MXNet is always measured hybridized. Drop --no-compile.")
@@ -33,4 +41,4 @@ class MXNetRuntime(Runtime):
                     f"MXNet cannot run {layer.name} of {spec.model}: it has no transformer layers "
                     "here. Use --framework torch, jax or tensorflow."
                 )
-        return MXNetTrainer(spec, graph)
+        return (KVStoreTrainer if self.device_count > 1 else MXNetTrainer)(spec, graph)

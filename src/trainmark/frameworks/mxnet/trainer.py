@@ -24,8 +24,8 @@ Array = Any
 class MXNetTrainer(GraphTrainer):
     filters_last = False
 
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
-        self._context = mx.gpu() if spec.device == "gpu" else mx.cpu()
+    def __init__(self, spec: TrainSpec, graph: Graph, index: int = 0) -> None:
+        self._context = mx.gpu(index) if spec.device == "gpu" else mx.cpu(index)
         super().__init__(spec, graph, ARRAYS)
         self._optimizer = Optimizer(self.updater, self.variables)
         static = spec.preset == "tuned"
@@ -70,23 +70,41 @@ class MXNetTrainer(GraphTrainer):
         return lambda **given: operator(*(given[n] if n in given else variables[n] for n in names))
 
     def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+        outcome = self.differentiate(inputs, labels)
+        if rate is not None:
+            self.update(rate)
+        self._queued(None)
+        return outcome
+
+    def differentiate(self, inputs: Array, labels: Array, share: float = 1) -> tuple[Array, Array]:
         if self._drops:  # from the count alone, so that a resume repeats it
-            mx.random.seed((self.spec.seed * 1_000_003 + self._batches) % 2**31, self._context)
+            mx.random.seed(
+                (self.spec.seed * 1_000_003 + self._batches * 257 + self._context.device_id)
+                % 2**31,
+                self._context,
+            )
         self._batches += 1
         with mx.autograd.record():
             loss, logits = self._loss(inputs=inputs, labels=labels)
-            objective = self.updater.objective(self.variables, loss)
+            objective = self.updater.objective(self.variables, loss if share == 1 else loss * share)
         objective.backward()
-        if rate is not None:
-            gradients = {name: self.variables[name].grad for name in self.updater.decay}
-            self._optimizer.step(gradients, rate)
-            for gradient in gradients.values() if self.spec.accumulate > 1 else ():
-                gradient[:] = 0
-        return self._queued((loss.detach(), logits.detach() if self.spec.train_accuracy else None))
+        return loss.detach(), logits.detach() if self.spec.train_accuracy else None
+
+    def gradients(self) -> dict[str, Array]:
+        return {name: self.variables[name].grad for name in self.updater.decay}
+
+    def update(self, rate: float) -> None:
+        gradients = self.gradients()
+        self._optimizer.step(gradients, rate)
+        for gradient in gradients.values() if self.spec.accumulate > 1 else ():
+            gradient[:] = 0
 
     def forward(self, inputs: Array) -> Array:
+        return self._queued(self.infer(inputs))
+
+    def infer(self, inputs: Array) -> Array:
         unbiased = {key: self.variables[key] / each for key, each in self._variance_factors.items()}
-        return self._queued(self._logits(inputs=inputs, **unbiased))
+        return self._logits(inputs=inputs, **unbiased)
 
     def _queued(self, result: Any) -> Any:
         if not self.on_gpu:

@@ -5,21 +5,31 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.tensorflow.mirrored import MirroredTrainer
 from trainmark.frameworks.tensorflow.trainer import TensorFlowTrainer
 from trainmark.models import Graph
+from trainmark.timing.team import Team
 
 
 class TensorFlowRuntime(Runtime):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: Spec, team: Team) -> None:
+        super().__init__(spec, team)
         if spec.threads:  # or operators would run side by side, on more threads than that
             tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
         # By default it would take all the memory of every GPU.
-        tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[:1], "GPU")
+        tf.config.set_visible_devices(
+            tf.config.list_physical_devices("GPU")[: self.device_count], "GPU"
+        )
+        if self.device_count > 1:
+            logical = [tf.config.LogicalDeviceConfiguration()] * self.device_count
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0], logical
+            )
 
     def versions(self) -> dict[str, Any]:
         built = tf.sysconfig.get_build_info()
@@ -35,8 +45,11 @@ class TensorFlowRuntime(Runtime):
     def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
         spec = self.only_layout(spec, "channels_last")
         # On a CPU, XLA gives up oneDNN's convolutions and is slower.
-        pays = spec.preset == "tuned" and self.gpu is not None
+        pays = spec.preset == "tuned" and self.gpu is not None and not spec.has_servers
+        if spec.compile and spec.has_servers:
+            raise UsageError("XLA cannot use another device's variables, so no --compile here.")
         return dataclasses.replace(spec, compile=pays if spec.compile is None else spec.compile)
 
     def trainer(self, spec: TrainSpec, graph: Graph) -> TensorFlowTrainer:
-        return TensorFlowTrainer(spec, graph)
+        spread = self.device_count > 1 or spec.has_servers
+        return (MirroredTrainer if spread else TensorFlowTrainer)(spec, graph)

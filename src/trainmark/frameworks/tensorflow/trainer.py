@@ -17,7 +17,9 @@ from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
 from trainmark.models import Graph
 from trainmark.training.trainer import PIXEL_SCALE
-from trainmark.training.update import UPDATES
+from trainmark.training.update import UPDATES, Variables
+
+SUM = "sum/"
 
 
 class TensorFlowTrainer(GraphTrainer):
@@ -25,16 +27,18 @@ class TensorFlowTrainer(GraphTrainer):
         tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
         super().__init__(spec, graph, ARRAYS)
         self.settings["fused_optimizer"] = spec.trains and has_fused_kernel(self.updater)
-        self._sums = {
-            name: tf.Variable(tf.zeros_like(self.variables[name]))
-            for name in (graph.trainable if spec.accumulate > 1 else ())
-        }
+        self.variables_and_sums = self.variables | self._new_sums()
         self._batch_in_step = 0
         self._accumulate = self._traced(self._compute_step)
         self._step = self._traced(self._compute_step)
         self._infer = self._traced(self._compute_logits)
         self._outputs = self._traced(self._compute_outputs)
         self._scale_pixels = self._traced(lambda x: tf.cast(x, tf.float32) * PIXEL_SCALE - 1)
+
+    def _new_sums(self) -> dict[str, Tensor]:
+        """Where the gradients of a step's earlier batches are kept."""
+        names = self.graph.trainable if self.spec.accumulate > 1 else ()
+        return {SUM + name: tf.Variable(tf.zeros_like(self.variables[name])) for name in names}
 
     def _traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
         traced: Callable[..., Any] = tf.function(
@@ -51,10 +55,28 @@ class TensorFlowTrainer(GraphTrainer):
     def _compute_step(
         self, inputs: Tensor, labels: Tensor, batch_in_step: Tensor, rate: Tensor = None
     ) -> tuple[Tensor, Tensor]:
-        variables, spec = self.variables, self.spec
+        variables = self.variables_and_sums
+        loss, logits, gradients = self.differentiate(
+            variables, inputs, labels, batch_in_step, rate is not None
+        )
+        if rate is not None:
+            apply_gradients(self.updater, variables, gradients, rate)
+        return loss, logits
+
+    def differentiate(
+        self,
+        variables: Variables,
+        inputs: Tensor,
+        labels: Tensor,
+        batch_in_step: Tensor,
+        last: bool,
+    ) -> tuple[Tensor, Tensor, Variables]:
+        """The loss, the logits if wanted, and the gradients of the step's batches so far."""
+        spec = self.spec
         # From the counts alone, so that a resume repeats it.
-        batch = tf.cast(variables[UPDATES], tf.int64) * spec.accumulate + batch_in_step
-        operators = Operators(spec, training=True, seed=tf.stack([spec.seed << 20, batch]))
+        batch = tf.cast(variables[UPDATES], tf.int64) * spec.accumulate * spec.device_count
+        seed = tf.stack([spec.seed << 20, batch + batch_in_step])
+        operators = Operators(spec, training=True, seed=seed)
         with tf.GradientTape() as tape:
             logits = self.graph.evaluate(operators, variables, inputs)
             wide = tf.cast(logits, tf.float32)
@@ -64,12 +86,10 @@ class TensorFlowTrainer(GraphTrainer):
         gradients = {name: tf.convert_to_tensor(each) for name, each in found.items()}
         for name, value in operators.statistics.items():
             variables[name].assign(value)
-        for name, total in self._sums.items():
-            gradients[name] += total
-            total.assign(gradients[name] if rate is None else tf.zeros_like(total))
-        if rate is not None:
-            apply_gradients(self.updater, variables, gradients, rate)
-        return loss, logits if spec.train_accuracy else None
+        for name in gradients if spec.accumulate > 1 else ():
+            gradients[name] += (total := variables[SUM + name])
+            total.assign(tf.zeros_like(total) if last else gradients[name])
+        return loss, logits if spec.train_accuracy else None, gradients
 
     def train(self, inputs: Tensor, labels: Tensor, rate: float | None) -> Any:
         batch = (inputs, labels, tf.constant(self._batch_in_step, tf.int64))

@@ -11,8 +11,15 @@ from trainmark.models.graph import Graph, Layer
 from trainmark.models.weights import initial_weights
 
 
-class NormWeights(nn.Module):
-    """Holds the weights of a normalisation layer, which never decay and stay in fp32."""
+class Weighted(nn.Module):
+    """A layer's weights. The layer runs inside its `forward`, where FSDP has gathered them."""
+
+    def forward(self, operator: Callable[..., Tensor], layer: Layer, *inputs: Tensor) -> Tensor:
+        return operator(layer, *inputs, **{role: getattr(self, role) for role in layer.weights})
+
+
+class WeightedNorm(Weighted):
+    """Its weights never decay, and stay in fp32."""
 
 
 class GraphNetwork(nn.Module):
@@ -20,22 +27,32 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.graph = graph
         self._operators = {training: Operators(spec, training) for training in (False, True)}
-        self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, values in initial_weights(graph, spec.seed):
-            layer, role = name.split(".")
+            owner, role = name.split(".")
             use = graph.parameters[name].use
-            if not hasattr(self, layer):
-                self.add_module(layer, nn.Module() if use == "weight" else NormWeights())
-            owner = self.get_submodule(layer)
+            if not hasattr(self, owner):
+                self.add_module(owner, Weighted() if use == "weight" else WeightedNorm())
             # A copy, because PyTorch aligns its own memory for vector instructions.
             tensor = torch.from_numpy(values).clone()
             if use == "statistic":
-                owner.register_buffer(role, tensor)
+                getattr(self, owner).register_buffer(role, tensor)
             else:
-                owner.register_parameter(role, nn.Parameter(tensor))
-            self._owners[name] = (owner, role)
+                getattr(self, owner).register_parameter(role, nn.Parameter(tensor))
 
     def forward(self, x: Tensor, observe: Callable[[Layer, Tensor], None] | None = None) -> Tensor:
-        weights = {name: getattr(owner, role) for name, (owner, role) in self._owners.items()}
-        logits: Tensor = self.graph.evaluate(self._operators[self.training], weights, x, observe)
+        logits: Tensor = self.graph.walk(self._run_layer, x, observe)
         return logits
+
+    def _run_layer(self, layer: Layer, *inputs: Tensor) -> Tensor:
+        operator = getattr(self._operators[self.training], layer.kind)
+        output: Tensor
+        if layer.weights:
+            output = getattr(self, layer.owner)(operator, layer, *inputs)
+        else:
+            output = operator(layer, *inputs)
+        return output
+
+    def separable_layers(self) -> list[nn.Module]:
+        """Those whose weights no other layer uses."""
+        tied = {layer.owner for layer in self.graph.layers if layer.owner != layer.name}
+        return [module for name, module in self.named_children() if name not in tied]

@@ -16,8 +16,12 @@ WIDE_POINTWISE = 256 * 512
 class Operators:
     def __init__(self, spec: TrainSpec, training: bool) -> None:
         self.training = training
+        self._overwrites = spec.strategy != "sharded"  # FSDP hangs its hooks on layers' outputs
         chosen = (spec.preset, spec.device, spec.precision, spec.layout)
         self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
+
+    def _may_overwrite(self, layer: Layer) -> bool:
+        return self._overwrites and layer.may_overwrite_input
 
     def input(self, layer: Layer, x: Tensor) -> Tensor:
         return x
@@ -64,10 +68,10 @@ class Operators:
     def activation(self, layer: Layer, x: Tensor) -> Tensor:
         function = layer.options["function"]
         if function == "relu":
-            return x.relu_() if layer.may_overwrite_input else x.relu()
+            return x.relu_() if self._may_overwrite(layer) else x.relu()
         if function == "relu6":
             # In place, autograd would copy the input first.
-            return functional.relu6(x, inplace=layer.may_overwrite_input and not self.training)
+            return functional.relu6(x, inplace=self._may_overwrite(layer) and not self.training)
         return functional.gelu(x, approximate="tanh" if function == "gelu_tanh" else "none")
 
     def dropout(self, layer: Layer, x: Tensor) -> Tensor:
@@ -94,7 +98,7 @@ class Operators:
         return functional.pad(x[:, :, ::stride, ::stride], (0, 0, 0, 0, extra, extra))
 
     def add(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
-        return x.add_(y) if layer.may_overwrite_input and x.dtype == y.dtype else x + y
+        return x.add_(y) if self._may_overwrite(layer) and x.dtype == y.dtype else x + y
 
     def concat(self, layer: Layer, *xs: Tensor) -> Tensor:
         return torch.cat(xs, 1 if len(layer.shape) == 3 else -1)

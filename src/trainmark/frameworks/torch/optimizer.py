@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from trainmark.core.specs.train import TrainSpec
 from trainmark.training.rules import Arrays
 from trainmark.training.update import LOSS_SCALE, UPDATES, Updater, Variables
 
@@ -17,37 +18,38 @@ ARRAYS = Arrays(
 )
 
 
+def _has_kernel(spec: TrainSpec) -> bool:
+    return (
+        spec.optimizer != "lars" and spec.epsilon_placement == "torch" and not spec.fp16_variables
+    )
+
+
+def uses_fused_kernel(spec: TrainSpec) -> bool:
+    # Only the fused kernels can skip a step without telling the host.
+    wanted = spec.preset == "tuned" or spec.precision == "fp16"
+    return wanted and _has_kernel(spec) and spec.optimizer != "rmsprop"
+
+
 class Optimizer:
     """Calls the functions under `torch.optim`, whose classes would load the compiler (2 s)."""
 
     def __init__(self, updater: Updater, variables: dict[str, Tensor]) -> None:
         self._updater, self._variables, self._spec = updater, variables, updater.spec
         spec = self._spec
-        self._weights = {name: variables[name] for name in updater.decay}
-        builtin = (
-            spec.optimizer != "lars"
-            and spec.epsilon_placement == "torch"
-            and all(weight.dtype == torch.float32 for weight in self._weights.values())
-        )
-        # Only the fused kernels can skip a step without telling the host.
-        wants_fused = spec.preset == "tuned" or updater.scales_loss
-        self.fused = builtin and wants_fused and spec.optimizer != "rmsprop"
-        self._builtin = builtin and (self.fused or not updater.scales_loss)
+        self._fused = uses_fused_kernel(spec)
+        self._builtin = self._fused or (_has_kernel(spec) and not updater.scales_loss)
         self._rate = torch.zeros((), device=variables[UPDATES].device)
         self._formulas: Callable[[Variables], None] = self._apply_formulas
         if spec.compile and not self._builtin:
             self._formulas = torch.compile(self._apply_formulas)
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        gradients = {name: w.grad for name, w in self._weights.items() if w.grad is not None}
+    def step(self, gradients: Variables, rate: float) -> None:
         if self._builtin:
             self._apply_builtin(gradients, rate)
         else:
             self._rate.fill_(rate)
             self._formulas(gradients)
-        for weight in self._weights.values():
-            weight.grad = None
 
     def _apply_formulas(self, gradients: Variables) -> None:
         for key, value in self._updater.changes(self._variables, gradients, self._rate):
@@ -56,7 +58,9 @@ class Optimizer:
     def _apply_builtin(self, gradients: Variables, rate: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._spec
         scaling: dict[str, Any] = {}
-        if updater.scales_loss and not (spec.clip_norm or spec.clip_value):
+        if updater.scales_loss and not (
+            spec.clip_norm or spec.clip_value or spec.strategy == "sharded"
+        ):
             # The kernel unscales as it goes, which saves several passes over the gradients.
             finite = torch.nn.utils.get_total_norm(gradients.values()).isfinite()
             scaling["grad_scale"] = variables[LOSS_SCALE]
@@ -77,7 +81,7 @@ class Optimizer:
             slot: [variables[f"{slot}/{name}"] for name in gradients]
             for slot in self._updater.rule.slots
         }
-        if self.fused:
+        if self._fused:
             common["fused"] = True
         if spec.optimizer in ("sgd", "momentum"):
             velocities: Any = slots.get("velocity", [None] * len(gradients))
@@ -92,7 +96,7 @@ class Optimizer:
             )
             return
         # These kernels count for each tensor, and only the fused ones do so on the device.
-        count = variables[UPDATES] if self.fused else self._host_count()
+        count = variables[UPDATES] if self._fused else self._host_count()
         counts = list(count.repeat(len(gradients)).unbind())
         if spec.optimizer == "rmsprop":
             rmsprop(

@@ -19,11 +19,12 @@ from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer
 from trainmark.machine.cuda_driver import Gpu
 from trainmark.models import Graph
+from trainmark.timing.team import Team
 
 
 class TorchRuntime(Runtime):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: Spec, team: Team) -> None:
+        super().__init__(spec, team)
         torch.manual_seed(spec.seed)  # a user's module draws its own weights
 
     def versions(self) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class TorchRuntime(Runtime):
         return torch.cuda.is_available()
 
     def describe_gpu(self) -> Gpu:
-        card = torch.cuda.get_device_properties(0)
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
         return Gpu(card.name, f"GPU-{card.uuid}", card.total_memory, card.major)
 
     def threads(self) -> int:
@@ -67,7 +68,7 @@ class TorchRuntime(Runtime):
         )
 
     def trainer(self, spec: TrainSpec, graph: Graph) -> TorchTrainer:
-        return TorchTrainer(spec, GraphNetwork(graph, spec))
+        return TorchTrainer(spec, self.team, GraphNetwork(graph, spec))
 
     def _missing_for_compiling(self) -> str | None:
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1":

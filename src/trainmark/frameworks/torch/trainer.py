@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.cuda import EventClock, Uploader
-from trainmark.frameworks.torch.optimizer import ARRAYS, Optimizer
+from trainmark.frameworks.torch.optimizer import ARRAYS, uses_fused_kernel
+from trainmark.frameworks.torch.strategy import choose_strategy
 from trainmark.models.graph import Layer
 from trainmark.timing.clocks import Clock, HostClock
+from trainmark.timing.team import Team
 from trainmark.training.trainer import PIXEL_SCALE, State, Trainer
 from trainmark.training.update import Updater, weight_name
 
@@ -28,22 +30,30 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class TorchTrainer(Trainer):
-    def __init__(self, spec: TrainSpec, module: nn.Module, loss: Loss = cross_entropy) -> None:
+    def __init__(
+        self, spec: TrainSpec, team: Team, module: nn.Module, loss: Loss = cross_entropy
+    ) -> None:
         super().__init__(spec)
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
         channels_last = spec.layout == "channels_last"
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.module, self._loss = module.to(self.device).train(spec.trains), loss
+        self.module, self._loss, self._team = module.to(self.device).train(spec.trains), loss, team
         self._half = HALF_TYPES.get(spec.precision or "")
         self._uploader = Uploader() if self.on_gpu else None
         self._generator = torch.default_generator
         if self.on_gpu:
-            self._generator = torch.cuda.default_generators[0]
+            self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
             self._configure_gpu()
-        self._generator.manual_seed(spec.seed)
-        self._create_variables()
-        self._optimizer = Optimizer(self.updater, self.variables)
-        self.settings["fused_optimizer"] = self._optimizer.fused and spec.trains
+        self._generator.manual_seed(spec.seed + team.rank)
+        self._strategy = choose_strategy(spec, team, self.new_clock())
+        is_norm = self._arrange_weights()
+        self._trained = self._strategy.wrap(module)
+        self.updater = Updater(self._strategy.arrays(ARRAYS), spec, is_norm)
+        self.variables = self._collect_variables()
+        self._strategy.attach(module, self.variables, self.updater)
+        self.communication = self._strategy.waits
+        if spec.trains:
+            self.settings["fused_optimizer"] = uses_fused_kernel(spec)
         self._loss_and_logits: Callable[..., tuple[Tensor, Any]] = self._compute_loss
         self._logits: Callable[..., Any] = self._compute_logits
         self._replays = False
@@ -57,30 +67,36 @@ class TorchTrainer(Trainer):
         if spec.preset == "tuned":
             backends.cudnn.benchmark = self.settings["cudnn_benchmark"] = True
 
-    def _create_variables(self) -> None:
+    def _arrange_weights(self) -> dict[str, bool]:
+        """Set layouts and types, and say of each trainable weight whether it is a norm's."""
         is_norm = {}
+        layout = torch.contiguous_format if self._strategy.splits_weights else self.layout
         for name, weight in self.module.named_parameters():
             owner = self.module.get_submodule(name.rpartition(".")[0])
             norm = "Norm" in type(owner).__name__
             if weight.ndim == 4:
-                weight.data = weight.data.to(memory_format=self.layout)
+                weight.data = weight.data.to(memory_format=layout)
             if self.spec.fp16_variables and not norm:
                 weight.data = weight.data.half()
             if weight.requires_grad:
                 is_norm[name] = norm
-        self.updater = Updater(ARRAYS, self.spec, is_norm)
-        variables: dict[str, Tensor] = dict(self.module.named_parameters())
+        return is_norm
+
+    def _collect_variables(self) -> dict[str, Tensor]:
+        variables = {name: self._strategy.own_part(w) for name, w in self.module.named_parameters()}
         saved = self.module.state_dict().keys()
         variables |= {name: each for name, each in self.module.named_buffers() if name in saved}
-        for key, fill in self.updater.first_slots().items():
+        for key, fill in self.updater.first_slots().items() if self._strategy.holds_slots else ():
             variables[key] = torch.full_like(variables[weight_name(key)], fill, dtype=torch.float32)
         for key, value in self.updater.first_counters().items():
             variables[key] = torch.tensor(value, dtype=torch.float32, device=self.device)
-        self.variables = variables
+        return variables
 
     def _compile(self) -> None:
-        # A replayed graph writes over its last gradients, which accumulation must keep.
-        self._replays = self.on_gpu and self.spec.preset == "tuned" and self.spec.accumulate == 1
+        # A replay writes over its last gradients, which accumulation, DDP and FSDP hold on to.
+        holds = self.spec.accumulate > 1 or self._trained is not self.module
+        holds |= self._strategy.splits_weights
+        self._replays = self.on_gpu and self.spec.preset == "tuned" and not holds
         mode = "reduce-overhead" if self._replays else None
         self._loss_and_logits = torch.compile(self._compute_loss, mode=mode, dynamic=False)
         self._logits = torch.compile(self._compute_logits, mode=mode, dynamic=False)
@@ -88,8 +104,8 @@ class TorchTrainer(Trainer):
         if self._replays:
             self.compile_steps = 3  # compile, record, first replay
 
-    def call(self, inputs: Any) -> Any:
-        return self.module(inputs)
+    def call(self, module: nn.Module, inputs: Any) -> Any:
+        return module(inputs)
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._half is None:
@@ -98,11 +114,11 @@ class TorchTrainer(Trainer):
 
     def _compute_logits(self, inputs: Any) -> Any:
         with self._autocast():
-            return self.call(inputs)
+            return self.call(self.module, inputs)
 
     def _compute_loss(self, inputs: Any, labels: Any) -> tuple[Tensor, Any]:
         with self._autocast():
-            logits = self.call(inputs)
+            logits = self.call(self._trained, inputs)
             return self._loss(logits, labels), logits.detach() if self.spec.train_accuracy else None
 
     def place_inputs(self, inputs: NDArray[Any]) -> Any:
@@ -126,10 +142,11 @@ class TorchTrainer(Trainer):
 
     def train(self, inputs: Any, labels: Any, rate: float | None) -> tuple[Tensor, Any]:
         self._begin(training=True)
-        loss, logits = self._loss_and_logits(inputs, labels)
-        self.updater.objective(self.variables, loss).backward()
+        with self._strategy.accumulating() if rate is None else contextlib.nullcontext():
+            loss, logits = self._loss_and_logits(inputs, labels)
+            self.updater.objective(self.variables, loss).backward()
         if rate is not None:
-            self._optimizer.step(rate)
+            self._strategy.update(rate)
         if self._replays:  # the next replay writes over these
             return loss.detach().clone(), None if logits is None else logits.clone()
         return loss.detach(), logits
@@ -150,25 +167,36 @@ class TorchTrainer(Trainer):
         return torch.stack(list(arrays)).detach().float().cpu().numpy()
 
     def export(self, key: str) -> NDArray[Any]:
-        tensor = self.variables[key].detach()
+        tensor = self._strategy.gather(key).detach()
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
         copy: Tensor = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
         return copy.numpy()
 
     def assign(self, key: str, value: NDArray[Any]) -> None:
-        self.variables[key].detach().copy_(torch.from_numpy(value))
+        self.variables[key].detach().copy_(self._strategy.scatter(key, torch.from_numpy(value)))
 
-    @property
-    def _random_key(self) -> str:
-        return f"random/torch.{self.device.type}"
+    def _random_key(self, rank: int) -> str:
+        return f"random/torch.{self.device.type}.{rank}"
 
     def state(self) -> State:
-        return super().state() | {self._random_key: self._generator.get_state().numpy()}
+        has_a_part = self._team.rank == 0 or self._strategy.splits_weights
+        state = (super().state() if has_a_part else {}) | self._strategy.extra_state()
+        generators = self._team.exchange(self._generator.get_state().numpy().tobytes().hex())
+        for rank, text in enumerate(generators):
+            state[self._random_key(rank)] = np.frombuffer(bytes.fromhex(text), np.uint8)
+        return state
 
     def load_state(self, state: State) -> None:
         super().load_state(state)
-        if self._random_key in state:
-            self._generator.set_state(torch.from_numpy(state[self._random_key]))
+        self._strategy.load(state)
+        if (key := self._random_key(self._team.rank)) in state:
+            self._generator.set_state(torch.tensor(state[key]))
+
+    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
+        return self._strategy.evaluating()
+
+    def finish(self) -> None:
+        self._strategy.finish()
 
     def layer_outputs(self, inputs: Tensor) -> list[NDArray[Any]]:
         outputs = []

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +17,7 @@ from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.trainer import Loss, TorchTrainer, cross_entropy
 from trainmark.models.registry import Examples
 from trainmark.timing.meter import COMPILE
+from trainmark.timing.team import Team
 
 
 @dataclass
@@ -44,12 +44,13 @@ class UserModel:
         shapes = [(name, tuple(each.shape)) for name, each in self.module.named_parameters()]
         return hashlib.sha256(repr((self.module, shapes)).encode()).hexdigest()[:16]
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, module: nn.Module, inputs: Any) -> Any:
+        """`module` is ours, or a wrapper around it."""
         if isinstance(inputs, Mapping):
-            return self.module(**inputs)
+            return module(**inputs)
         if isinstance(inputs, tuple | list):
-            return self.module(*inputs)
-        return self.module(inputs.expand(-1, 3, -1, -1) if self.colour_only else inputs)
+            return module(*inputs)
+        return module(inputs.expand(-1, 3, -1, -1) if self.colour_only else inputs)
 
 
 def from_library(library: str, name: str, examples: Examples) -> UserModel:
@@ -106,7 +107,7 @@ def probe(model: UserModel, spec: TrainSpec, examples: Examples, report: Reporte
             if not nn.parameter.is_lazy(weight) and weight.ndim == 4:
                 weight.data = weight.data.to(memory_format=layout)
         with torch.no_grad():
-            return model.call(_placed(inputs, device, layout))
+            return model.call(module, _placed(inputs, device, layout))
 
     start = time.perf_counter()
     try:
@@ -129,14 +130,14 @@ def probe(model: UserModel, spec: TrainSpec, examples: Examples, report: Reporte
 
 
 class UserTrainer(TorchTrainer):
-    def __init__(self, spec: TrainSpec, model: UserModel) -> None:
+    def __init__(self, spec: TrainSpec, team: Team, model: UserModel) -> None:
         if spec.trains and not model.parameter_count:
             raise UsageError(f"{spec.model} has no weights to train. Use --forward-only.")
         self._model = model
-        super().__init__(spec, model.module, model.loss or cross_entropy)
+        super().__init__(spec, team, model.module, model.loss or cross_entropy)
 
-    def call(self, inputs: Any) -> Any:
-        return self._model.call(inputs)
+    def call(self, module: nn.Module, inputs: Any) -> Any:
+        return self._model.call(module, inputs)
 
     def forward(self, inputs: Any) -> Tensor:
         output = super().forward(inputs)
@@ -146,7 +147,8 @@ class UserTrainer(TorchTrainer):
         """The inputs and targets on the device, with their rows cycled to the batch size."""
         model, size = self._model, self._model.example_size
         assert size
-        rows = torch.from_numpy(np.arange(self.spec.batch_size or size) % size)
+        count = self.spec.batch_size or size
+        rows = (torch.arange(count) + self._team.rank * count) % size
         batch = _map(
             lambda x: x[rows] if x.shape[:1] == (size,) else x, (model.inputs, model.targets)
         )

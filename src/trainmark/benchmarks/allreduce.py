@@ -1,0 +1,81 @@
+"""The all-reduce benchmark."""
+
+import dataclasses
+
+import torch
+
+from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.core.events import Reporter
+from trainmark.core.specs.allreduce import AllReduceSpec
+from trainmark.frameworks.runtime import start_runtime
+from trainmark.frameworks.torch.cuda import EventClock
+from trainmark.frameworks.torch.distributed.flat import Flat
+from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
+from trainmark.frameworks.torch.distributed.team import TorchTeam
+from trainmark.models.registry import find_model
+from trainmark.timing.clocks import HostClock
+from trainmark.timing.loop import Check, Workload, run_loop
+
+# Each step refills one element in this many. Refilling all would be timed too.
+PROBE_STRIDE = 4099
+# Sums stay at most 2 · this, which even bf16 holds exactly.
+COUNTED_RANKS = 128
+
+
+def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
+    runtime, spec = start_runtime(spec, report, team)
+    if spec.size:
+        shapes = {"tensor": (spec.size[0] // 4,)}
+    else:
+        model = find_model(spec.model or "resnet50")
+        spec = dataclasses.replace(spec, model=model.name)
+        shapes = {name: each.shape for name, each in model.graph().trainable.items()}
+    spec = with_time_limits(spec)
+    agree_and_report(spec, runtime, report, team)
+    flat, reducer = Flat(shapes, team.device), Reducer(spec, team)
+    own, wanted = _pattern(flat.buffer, team)
+
+    flat.buffer.copy_(own)
+    reducer.sum(flat.parts)
+    every_sum_right = torch.equal(flat.buffer, wanted)
+    flat.buffer.zero_()
+    probes, own, wanted = (each[::PROBE_STRIDE] for each in (flat.buffer, own, wanted))
+    own, wanted = own.clone(), wanted.clone()
+
+    def step() -> None:
+        probes.copy_(own)
+        reducer.sum(flat.parts)
+
+    def check() -> Check:
+        right = every_sum_right and torch.equal(probes, wanted)
+        return Check({}, None if right else f"Rank {team.rank} got wrong sums.")
+
+    sent_share = TRANSFER_TYPES[spec.transfer].itemsize / 4
+    factors = {
+        "algorithm_bandwidth": 1,
+        "bus_bandwidth": sent_share * 2 * (team.size - 1) / team.size,
+    }
+    report.metric("bytes", flat.buffer.nbytes, "bytes")
+    report.emit("work", unit="GB", multiples=factors)
+    workload = Workload(
+        step=step,
+        wait=torch.cuda.synchronize if runtime.gpu else lambda: None,
+        check=check,
+        work_per_step=flat.buffer.nbytes / 1e9,
+        clock=EventClock() if runtime.gpu else HostClock(),
+    )
+    run_loop(workload, plan_for(spec), report, team=team)
+
+
+def _pattern(like: torch.Tensor, team: TorchTeam) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's values, which vary by place and by rank, and their sums."""
+    period = 251 * -(-team.size // COUNTED_RANKS)
+    places, ranks = torch.arange(period), torch.arange(team.size)[:, None]
+    takes_part = ranks // COUNTED_RANKS == places // 251
+    values = (takes_part * ((places * (ranks + 2) + ranks + 1) % 251 % 3)).to(like)
+    own, total = (
+        each.repeat(-(-len(like) // period))[: len(like)]
+        for each in (values[team.rank], values.sum(0))
+    )
+    return own, total

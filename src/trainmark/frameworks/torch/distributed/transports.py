@@ -1,0 +1,130 @@
+"""How workers reach the shards: on server processes, or among themselves. All on Gloo."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.torch.distributed import shards
+from trainmark.frameworks.torch.distributed.flat import Flat
+from trainmark.frameworks.torch.distributed.shards import Part, Shard, state_shapes, wait_for
+from trainmark.frameworks.torch.distributed.team import TorchTeam, send_json
+
+
+class Transport(Protocol):
+    """Every worker makes each call."""
+
+    def step(self, flats: list[Flat], rate: float) -> None:
+        """Trade each shard's gradients, already divided by the workers' count, for its weights."""
+
+    def fetch(self) -> dict[str, Tensor]:
+        """The shards' weights and optimizer state, on every worker."""
+
+    def store(self, state: Mapping[str, Tensor]) -> None:
+        """Set them all from `state`, which is the same on every worker."""
+
+    def stop(self) -> None: ...
+
+
+class Servers:
+    def __init__(self, spec: TrainSpec, team: TorchTeam, parts: list[Part]) -> None:
+        self._spec, self._team = spec, team
+        self._parts = dict(zip(team.server_ranks, parts, strict=True))
+        self._clients = team.host_leaders if team.within_host else list(range(team.size))
+        for server, part in self._parts.items() if team.rank == 0 else ():
+            send_json(
+                {"options": spec.to_options(), "part": part, "clients": self._clients}, server
+            )
+
+    def _command(self, server: int, command: int, rate: float = 0.0) -> None:
+        dist.send(
+            torch.tensor([command, rate], dtype=torch.float64), server, tag=shards.COMMAND_TAG
+        )
+
+    def step(self, flats: list[Flat], rate: float) -> None:
+        team = self._team
+        if team.within_host:
+            self._within_host(flats, dist.reduce)
+        pairs = [(flat.buffer, server) for flat, server in zip(flats, self._parts, strict=True)]
+        if self._spec.asynchronous:
+            for buffer, server in pairs:  # in one order, or two workers could each hold one up
+                self._command(server, shards.STEP, rate)
+                dist.send(buffer, server)
+                dist.recv(buffer, server)
+        elif team.rank in self._clients:
+            for server in self._parts if team.rank == 0 else ():
+                self._command(server, shards.STEP, rate)
+            wait_for([dist.isend(*pair) for pair in pairs])
+            wait_for([dist.irecv(*pair) for pair in pairs])
+        if team.within_host:
+            self._within_host(flats, dist.broadcast)
+
+    def _within_host(self, flats: list[Flat], collective: Callable[..., object]) -> None:
+        for flat in flats:
+            on_device = flat.buffer.to(self._team.device)
+            collective(on_device, self._team.host_leader, group=self._team.within_host)
+            flat.buffer.copy_(on_device)
+
+    def fetch(self) -> dict[str, Tensor]:
+        self._team.exchange(None)  # every worker's last gradient is in
+        state: dict[str, Tensor] = {}
+        for server, part in self._parts.items():
+            flat = Flat(state_shapes(part, self._spec))
+            if self._team.rank == 0:
+                self._command(server, shards.FETCH)
+                dist.recv(flat.buffer, server)
+            dist.broadcast(flat.buffer, 0, self._team.control)
+            state |= flat.views
+        return state
+
+    def store(self, state: Mapping[str, Tensor]) -> None:
+        for server, part in self._parts.items() if self._team.rank == 0 else ():
+            flat = Flat(state_shapes(part, self._spec))
+            flat.fill(state)
+            self._command(server, shards.STORE)
+            dist.send(flat.buffer, server)
+        self._team.exchange(None)
+
+    def stop(self) -> None:
+        self._team.exchange(None)
+        for server in self._parts if self._team.rank == 0 else ():
+            self._command(server, shards.STOP)
+
+
+class AmongWorkers:
+    """Rank i holds part i: one part on rank 0's CPU, or one on each rank's device."""
+
+    def __init__(self, spec: TrainSpec, team: TorchTeam, parts: list[Part]) -> None:
+        self._spec, self._team, self._parts = spec, team, parts
+        spread = spec.parameter_device == "devices"
+        own = parts[team.rank] if team.rank < len(parts) else {}
+        self._shard = Shard(
+            spec, own, team.device if spread else torch.device("cpu"), team.on_hosts
+        )
+
+    def step(self, flats: list[Flat], rate: float) -> None:
+        group, rank = self._team.on_hosts, self._team.rank
+        wait_for(
+            [dist.reduce(f.buffer, i, group=group, async_op=True) for i, f in enumerate(flats)]
+        )
+        self._shard.step(flats[rank] if rank < len(flats) else Flat({}), rate)
+        wait_for([dist.broadcast(f.buffer, i, group, async_op=True) for i, f in enumerate(flats)])
+
+    def fetch(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for owner, part in enumerate(self._parts):
+            flat = Flat(state_shapes(part, self._spec))
+            flat.fill(self._shard.variables if owner == self._team.rank else {})
+            dist.broadcast(flat.buffer, owner, self._team.control)
+            state |= flat.views
+        return state
+
+    def store(self, state: Mapping[str, Tensor]) -> None:
+        for key, variable in self._shard.variables.items():
+            variable.copy_(state[key].detach())
+
+    def stop(self) -> None:
+        pass

@@ -1,0 +1,35 @@
+"""Why a process ended, as a status and a cause."""
+
+import re
+import signal
+import traceback
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import REFUSED, Failure
+from trainmark.machine.limits import out_of_memory_kills
+
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemory|MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|out of memory|bad_alloc"
+    r"|(can't|cannot|failed to) allocate (CPU )?memory|CUBLAS_STATUS_ALLOC_FAILED",
+    re.I,
+)
+_KILLS_AT_START = out_of_memory_kills()
+
+
+def of_exception(error: BaseException) -> Failure:
+    if isinstance(error, UsageError):
+        return REFUSED, str(error)
+    if isinstance(error, FloatingPointError):
+        return "invalid", str(error)
+    traceback.print_exception(error)
+    message = "".join(traceback.format_exception_only(error)).strip()
+    return "out_of_memory" if _OUT_OF_MEMORY.search(message) else "failed", message
+
+
+def of_exit(code: int, who: str) -> Failure:
+    """For a process that left without a word."""
+    if code == -signal.SIGKILL and out_of_memory_kills() > _KILLS_AT_START:
+        return "out_of_memory", f"{who} was killed by the kernel because memory ran out."
+    if code < 0:
+        return "failed", f"{who} died of signal {-code} ({signal.strsignal(-code)})."
+    return "failed" if code else "incomplete", f"{who} exited early, with status {code}."

@@ -1,0 +1,23 @@
+"""The ranks that run one timing loop together."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+class Team:
+    """A team of one. Every rank of a larger team must make the same calls in the same order."""
+
+    rank = 0
+    size = 1
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, by rank."""
+        return [value]
+
+    def share_arrays(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Rank 0's arrays."""
+        return arrays
+
+
+SOLO = Team()
