@@ -23,7 +23,9 @@ def torchrun():
         where = ["--master-addr", "127.0.0.1", "--master-port", str(listener.getsockname()[1])]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *where]
     environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return baseline("distributed", "resnet50", BATCH, STEPS, launcher=launcher, environment=environment)
+    return baseline(
+        "distributed", "resnet50", BATCH, STEPS, launcher=launcher, environment=environment
+    )
 
 
 def eight_ranks():

@@ -1,12 +1,12 @@
 """Ways to run trainmark from tests."""
 
 import contextlib
-import psutil
 import json
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 import trainmark

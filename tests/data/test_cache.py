@@ -24,7 +24,8 @@ def builds(photos, cache, pipeline):
 
     def builds():
         reports = []
-        pipeline(open_dataset(photos), cache=cache, progress=lambda *report: reports.append(report))
+        # Drained, so that no thread still reads the file when a test cuts it.
+        list(pipeline(open_dataset(photos), cache=cache, progress=lambda *r: reports.append(r)))
         return ("Building a cache of 0.0 MB", 11, 11) in reports
 
     return builds

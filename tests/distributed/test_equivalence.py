@@ -41,7 +41,11 @@ UPDATES = {
 }
 REDUCTIONS = [
     {"all_reduce_spec": "pscpu:10:xring"},
-    {"all_reduce_spec": "xring#2:100:pscpu#3:200:collective#2", "merge_small": 64, "merge_group": 2},
+    {
+        "all_reduce_spec": "xring#2:100:pscpu#3:200:collective#2",
+        "merge_small": 64,
+        "merge_group": 2,
+    },
     {"hierarchical_copy": True, "repack": 3},
     {"transfer": "fp16"},
     {"transfer": "bf16", "all_reduce_spec": "xring"},
@@ -56,7 +60,9 @@ def trained(tmp_path_factory):
         if (key := repr((devices, options))) not in known:
             folder = tmp_path_factory.mktemp("saved")
             common = {"steps": STEPS, "warmup": 0, "learning_rate": RATE, "checkpoint_dir": folder}
-            result = run_ok(model=GRAPH, devices=devices, batch_size=GLOBAL_BATCH // devices, **common | options)
+            result = run_ok(
+                model=GRAPH, devices=devices, batch_size=GLOBAL_BATCH // devices, **common | options
+            )
             known[key] = load_file(next(folder.glob("*.safetensors"))), result
         return known[key]
 

@@ -44,7 +44,10 @@ def namespaces():
     names = [f"trainmark-{uuid.uuid4().hex[:8]}" for _ in range(2)]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
-    script = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"]
+    script = [
+        f"netns add {names[1]}",
+        f"link add wire netns {names[0]} type veth peer wire netns {names[1]}",
+    ]
     for number, name in enumerate(names, 1):
         steps = [f"addr add 192.0.2.{number}/24 dev wire", "link set wire up", "link set lo up"]
         script += [f"-n {name} {step}" for step in steps]
@@ -74,7 +77,9 @@ def test_two_hosts_give_one_result(namespaces, store, strategy):
 
 @pytest.mark.slow
 def test_a_cut_link_ends_in_a_time_out_on_both_hosts(namespaces, store):
-    hosts = start_hosts([*TINY_FLAGS, "--steps", 10**9, "--peer-timeout", 15], namespaces, "192.0.2.1")
+    hosts = start_hosts(
+        [*TINY_FLAGS, "--steps", 10**9, "--peer-timeout", 15], namespaces, "192.0.2.1"
+    )
     wait_for_steps(store)
     subprocess.run([*namespaces[1], "ip", "link", "set", "wire", "down"], check=True)
     for (_, errors, code), other in zip(finish(hosts), (1, 0), strict=True):
@@ -116,7 +121,15 @@ def test_a_killed_host_ends_the_job(store, victim):
 def test_under_another_launcher(launcher):
     if launcher == "torchrun":
         where = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        prefix = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *where, "--no-python"]
+        prefix = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            "2",
+            *where,
+            "--no-python",
+        ]
     elif shutil.which("ompi_info"):
         as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
         prefix = ["mpirun", *as_root, "--oversubscribe", "--host", "localhost:2", "-n", "2"]

@@ -5,7 +5,17 @@ import numpy as np
 import psutil
 import pytest
 from safetensors.numpy import load_file
-from support import TINY, TINY_FLAGS, cli, events_of, is_alive, module_with, run_ok, start, wait_until
+from support import (
+    TINY,
+    TINY_FLAGS,
+    cli,
+    events_of,
+    is_alive,
+    module_with,
+    run_ok,
+    start,
+    wait_until,
+)
 
 from trainmark.models import images
 
@@ -46,13 +56,20 @@ def test_it_trains_resumes_and_evaluates(mnist, tmp_path, options):
     run_ok(**training, steps=12, checkpoint_dir=straight)
     run_ok(**training, steps=6, checkpoint_dir=resumed)
     trained = run_ok(**training, steps=6, checkpoint_dir=resumed)
-    assert [(each["step"], each["examples"]) for each in trained.evaluations] == [(10, 103), (12, 103)]
+    assert [(each["step"], each["examples"]) for each in trained.evaluations] == [
+        (10, 103),
+        (12, 103),
+    ]
     assert trained.value("top_1_accuracy") > 0.15
 
     alone = run_ok(**common, eval=True, checkpoint_dir=resumed, precision=options.get("precision"))
-    assert alone.value("top_1_accuracy") == pytest.approx(trained.value("top_1_accuracy"), abs=0.011)
+    assert alone.value("top_1_accuracy") == pytest.approx(
+        trained.value("top_1_accuracy"), abs=0.011
+    )
     if not options.get("asynchronous"):
-        wanted, found = (load_file(each / "step-000000012.safetensors") for each in (straight, resumed))
+        wanted, found = (
+            load_file(each / "step-000000012.safetensors") for each in (straight, resumed)
+        )
         for key in wanted:
             np.testing.assert_allclose(found[key], wanted[key], atol=1e-6, err_msg=key)
 
@@ -79,7 +96,9 @@ def test_the_slowest_rank_is_named(model_file):
 
 
 def test_each_device_gives_a_result_for_each():
-    results = json.loads(cli("run", *TINY_FLAGS, "--each-device", "--devices", 2, "--steps", 2, "--json").stdout)
+    results = json.loads(
+        cli("run", *TINY_FLAGS, "--each-device", "--devices", 2, "--steps", 2, "--json").stdout
+    )
     assert [(r["spec"]["device_index"], r["spec"]["devices"]) for r in results] == [(0, 1), (1, 1)]
     assert {result["status"] for result in results} == {"ok"}
 
@@ -120,7 +139,10 @@ def test_a_wrong_sum_is_invalid(tmp_path):
         ("--gpus 3,5", "needs 6 GPU(s)"),
         ("--devices 2 --all-reduce-spec nccl", "nccl needs GPUs"),
         ("--all-reduce-spec nccl/xring", "is not one of"),
-        ("--strategy sharded --repack 2", "--repack needs PyTorch training with --strategy allreduce"),
+        (
+            "--strategy sharded --repack 2",
+            "--repack needs PyTorch training with --strategy allreduce",
+        ),
         ("--staged", "--staged needs PyTorch with --strategy parameter_server"),
         ("--framework jax --strategy sharded", "needs --framework torch"),
         ("--strategy parameter_server --servers 7", "6 variables for 7 servers"),
@@ -135,13 +157,24 @@ def test_what_cannot_be_honoured_is_refused(flags, message):
 def test_the_first_real_error_is_the_one_shown(model_file):
     failing = "self.steps == 3 and torch.distributed.get_rank() == 1 and {}['my fault']"
     done = cli("run", "--model", model_file(module_with(failing)), "--devices", 3, "--json")
-    assert (done.returncode, json.loads(done.stdout)["error"]) == (3, "Rank 1: KeyError: 'my fault'")
+    assert (done.returncode, json.loads(done.stdout)["error"]) == (
+        3,
+        "Rank 1: KeyError: 'my fault'",
+    )
 
 
 def test_jobs_listen_on_loopback_and_end_with_a_dead_server(store):
     flags = [*TINY_FLAGS, "--devices", 2, "--strategy", "parameter_server", "--servers", 1]
     jobs = [start("run", *flags, "--steps", 10**9, "--json") for _ in range(2)]
-    wait_until(lambda: sum(any(e["event"] == "block" for e in events_of(store, f.name)) for f in store.glob("*")) == 2)
+    wait_until(
+        lambda: (
+            sum(
+                any(e["event"] == "block" for e in events_of(store, f.name))
+                for f in store.glob("*")
+            )
+            == 2
+        )
+    )
     for job in jobs:
         tree = psutil.Process(job.pid).children(recursive=True)
         sockets = [each for process in tree for each in process.net_connections()]

@@ -94,5 +94,6 @@ def test_the_allocator_is_tuned_for_cpu_training_alone():
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys, trainmark.cli.main, trainmark.cli.run; print({'numpy', 'torch'} & set(sys.modules))"
+    code = "import sys, trainmark.cli.main, trainmark.cli.run\n"
+    code += "print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -56,7 +56,9 @@ def test_an_all_reduce_spec():
     assert parse_ranges("pscpu#2:2K:xring") == [("pscpu", 2, 2048), ("xring", 1, math.inf)]
 
 
-@pytest.mark.parametrize("text", ["", "pscpu:2k", "xring#0", "a:1:b", "xring:2:xring:1:xring", "xring:0:xring"])
+@pytest.mark.parametrize(
+    "text", ["", "pscpu:2k", "xring#0", "a:1:b", "xring:2:xring:1:xring", "xring:0:xring"]
+)
 def test_a_wrong_all_reduce_spec(text):
     with pytest.raises(UsageError, match="--all-reduce-spec"):
         TrainSpec(all_reduce_spec=text)

@@ -55,7 +55,10 @@ def test_values_take_their_declared_types():
 
 @pytest.mark.parametrize("benchmark", LISTED_BENCHMARKS)
 def test_a_spec_survives_json(benchmark):
-    spec = make_spec(benchmark, {"data": "a b", "env": ["A=b=c"], "with": ["x>=1"]})
+    spec = make_spec(
+        benchmark,
+        ({"data": "a b"} if benchmark == "input" else {}) | {"env": ["A=b=c"], "with": ["x>=1"]},
+    )
     assert make_spec(benchmark, json.loads(json.dumps(spec.to_options()))) == spec
 
 

@@ -25,6 +25,7 @@ COUNTED_RANKS = 128
 
 def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
     runtime, spec = start_runtime(spec, report, team)
+    shapes: dict[str, tuple[int, ...]]
     if spec.size:
         shapes = {"tensor": (spec.size[0] // 4,)}
     else:

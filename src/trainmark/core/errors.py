@@ -15,7 +15,9 @@ class RunError(RuntimeError):
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     """Name the nearest known spellings, or all of them when none is near."""
     names = sorted(known)
-    near = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
+    near = sorted(
+        difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6), key=lambda n: (len(n), n)
+    )
     hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(names)}."
     return UsageError(f"Unknown {what} {name!r}. {hint}")
 

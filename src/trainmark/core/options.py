@@ -118,9 +118,13 @@ def option(default: T, kind: Kind, help: str, bounds: Bounds | None = None, **re
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
-@functools.cache
 def options_of(spec_type: type) -> tuple[Option, ...]:
     """Every option of a Spec type, grouped by the class that first declares it."""
+    return _options_of(spec_type)
+
+
+@functools.cache
+def _options_of(spec_type: Any) -> tuple[Option, ...]:
     groups = {
         name: vars(base).get("group", "")
         for base in spec_type.__mro__

@@ -57,4 +57,4 @@ class Result:
         if data["schema_version"] > SCHEMA_VERSION:
             raise ValueError(f"its schema, {data['schema_version']}, needs a newer trainmark")
         metrics = {name: Metric(**metric) for name, metric in data["metrics"].items()}
-        return cls(**data | {"metrics": metrics})
+        return dataclasses.replace(cls(**data), metrics=metrics)

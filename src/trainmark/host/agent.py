@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,7 @@ class Worker:
 
     def see_out(self) -> None:
         """Forward everything until the worker ends, then report its end."""
-        tasks = [
+        tasks: list[Callable[[], None]] = [
             self._forward_log,
             *(partial(self._forward_events, each) for each in self._channels),
         ]

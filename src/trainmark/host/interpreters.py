@@ -70,10 +70,10 @@ def _requirements(spec: Spec, on_gpu: bool) -> list[str]:
 
 def _cached_environment(base: str, requirements: list[str], report: Reporter) -> str:
     # A local wheel or project is what it holds now, not what its path held last time.
-    files = [Path(each) for each in requirements if "/" in each or each.endswith(".whl")]
-    local = [
-        (str(file.resolve()), file.stat().st_mtime_ns) for file in files if os.path.exists(file)
+    files = [
+        Path(each) for each in requirements if each.startswith((".", "/")) or each.endswith(".whl")
     ]
+    local = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
     key = hashlib.sha256(json.dumps([base, requirements, local]).encode()).hexdigest()[:16]
     folder = cache_dir() / "environments" / key
     python = folder / "bin" / "python"

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, Literal
 
-from trainmark.models.kinds import Padding, Pair, infer, require, same_padding
+from trainmark.models.kinds import Padding, Pair, Shape, infer, require, same_padding
 
 PaddingChoice = Literal["same", "valid"] | int
 
@@ -15,7 +15,7 @@ class Node:
 
     def __init__(self, kind: str, *inputs: "Node", tied: "Node | None" = None, **options: Any):
         self.kind, self.inputs, self.tied, self.options = kind, inputs, tied, options
-        self.shape = infer(kind, [node.shape for node in inputs], options).shape
+        self.shape: Shape = infer(kind, [node.shape for node in inputs], options).shape
         self.serial = next(_serial_numbers)
 
     @property

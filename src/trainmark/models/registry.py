@@ -14,7 +14,7 @@ class Examples(NamedTuple):
     size: int
     channels: int | None
     classes: int
-    count: int | None  # training examples in an epoch
+    per_epoch: int | None  # training examples
 
 
 DATASETS = {

@@ -15,18 +15,19 @@ have no effect is refused. *Work* options change what is computed, *settings* ch
 
 
 def options_page() -> str:
-    users: dict[Option, list[str]] = {}
+    users: dict[tuple[str, str, str], list[str]] = {}
     for benchmark in LISTED_BENCHMARKS:
         for each in options_of(spec_type(benchmark)):
             if not each.hidden:
-                users.setdefault(each, []).append(benchmark)
+                row = f"| `{each.flag}` | {each.kind} | {_meaning(each)} |"
+                users.setdefault((each.group, each.flag, row), []).append(benchmark)
     lines = [_INTRODUCTION]
-    for group, options in itertools.groupby(users, key=lambda each: (each.group, users[each])):
+    for (group, benchmarks), rows in itertools.groupby(users, lambda key: (key[0], users[key])):
         lines += [
-            f"## {group[0]} ({', '.join(group[1])})\n",
+            f"## {group} ({', '.join(benchmarks)})\n",
             "| Flag | Kind | Meaning |\n|---|---|---|",
         ]
-        lines += [f"| `{each.flag}` | {each.kind} | {_meaning(each)} |" for each in options]
+        lines += [row for *_, row in rows]
         lines.append("")
     return "\n".join(lines)
 

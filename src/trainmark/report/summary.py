@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -75,7 +76,8 @@ def _work(result: Result, whole_sweep: bool = False) -> str:
     if result.benchmark == "allreduce":
         tensors = f"{spec['size'][0]:,} bytes" if spec["size"] else f"{spec['model']}'s gradients"
         way = "hierarchical copy" if spec["hierarchical_copy"] else spec["all_reduce_spec"]
-        return f"all-reduce{'' if whole_sweep else ' of ' + tensors}, {way or 'collective'}, {spec['transfer']}"
+        what = "all-reduce" if whole_sweep else f"all-reduce of {tensors}"
+        return f"{what}, {way or 'collective'}, {spec['transfer']}"
     if spec["data"]:
         data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
     else:
@@ -110,13 +112,13 @@ def _where(result: Result) -> str:
         parts.append(f"{machine['gpu']['name']} ({count} of {len(machine['gpus']) or count} GPUs)")
     elif machine:
         threads = spec["threads"] or spec.get("loader_threads")
-        details = [
+        details: list[Any] = [
             count != 1 and f"{count} ranks",
             threads and f"{threads} CPU thread{'s' * (threads > 1)}",
         ]
         each = " of " if FRAMEWORKS[spec["framework"]].threads_per_device else " on "
         parts.append(f"{machine['cpu_model']} ({each.join(filter(None, details)) or 'CPU'})")
-    extras = [hosts > 1 and f"on each of {hosts} hosts"]
+    extras: list[Any] = [hosts > 1 and f"on each of {hosts} hosts"]
     if spec.get("strategy") and (count != 1 or hosts > 1 or spec["strategy"] != "allreduce"):
         extras += [spec["strategy"], spec["servers"] and f"{spec['servers']} server(s)"]
         extras += [mode for mode in ("asynchronous", "staged") if spec[mode]]

@@ -30,6 +30,10 @@ def build_result(blank: Result, events: list[Event]) -> Result:
     if len(each) == 1 and processes[0].stop and "warmup_steps" in each[0]:
         sections["spec"]["warmup"] = each[0]["warmup_steps"].value
     metrics = each[0] if len(each) == 1 else _across_processes(each, status == "ok")
+    metrics |= {
+        name: _scaled(metrics["throughput"], factor)
+        for name, factor in processes[0].multiples.items()
+    }
     ranks = _ranks(processes)
     if ranks and ranks[0]["step_time"]:
         # Ranks that wait for each other all take as long; the slowest is the one that waits least.
@@ -59,6 +63,11 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         ],
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _scaled(metric: Metric, factor: float) -> Metric:
+    value, low, high = (each and each * factor for each in (metric.value, metric.low, metric.high))
+    return dataclasses.replace(metric, value=value, low=low, high=high)
 
 
 def _ranks(processes: list[Process]) -> list[Event]:

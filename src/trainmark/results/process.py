@@ -21,6 +21,7 @@ class Process:
         cut = self.reading.warmup_blocks if self.reading else len(self._blocks)
         self._warmup, self._measured = self._blocks[:cut], self._blocks[cut:]
         self.unit = self._last("work").get("unit", "samples")
+        self.multiples = self._last("work").get("multiples", {})
         self.stop = self._last("stop").get("reason")
 
     def _last(self, kind: str) -> Event:
@@ -47,7 +48,7 @@ class Process:
         if skipped > steps / 2:
             return (
                 "invalid",
-                f"fp16 gradients overflowed in {skipped:,} of the {steps:,} timed steps.",
+                f"fp16 gradients overflowed in {skipped:,} of {steps:,} timed steps.",
             )
         return None
 
@@ -67,17 +68,12 @@ class Process:
             yield "throughput", Metric(None, unit, "higher")
             return
         low, high = reading.interval or (None, None)
-        yield (
-            "throughput",
-            Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None),
-        )
+        throughput = Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None)
+        yield "throughput", throughput
         yield (
             "samples",
             Metric(int(reading.work) if reading.work.is_integer() else reading.work, self.unit),
         )
-        for name, factor in self._last("work").get("multiples", {}).items():
-            bounds = [bound and bound * factor for bound in (low, high)]
-            yield name, Metric(reading.rate * factor, unit, "higher", *bounds, low and "within_run")
         yield "step_time_mean", Metric(reading.seconds / _total(blocks, "steps"), "s", "lower")
         yield "seconds", Metric(reading.seconds, "s")
         yield "steps", Metric(_total(blocks, "steps"), "steps")
@@ -149,7 +145,7 @@ class Process:
             return
         if reading.drift:
             change = "rose" if reading.drift > 0 else "fell"
-            yield f"Not steady: the speed {change} by {abs(reading.drift):.0%} while it was measured."
+            yield f"Not steady: the speed {change} by {abs(reading.drift):.0%} while measured."
         if any(block["steps"] for block in self._blocks) and not _total(self._warmup, "steps"):
             yield "There was no warm-up, so the rate includes the first step and any compilation."
 

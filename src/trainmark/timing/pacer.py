@@ -22,7 +22,7 @@ class Plan:
     max_time: float | None = None
     compile_steps: int = 1
     block_seconds: float = 0.05
-    # Ending a block empties a GPU's queue, or makes ranks meet: then even short runs keep long ones.
+    # Where a block's end empties a GPU's queue or makes ranks meet, blocks always stay long.
     costly_ends: bool = False
 
 

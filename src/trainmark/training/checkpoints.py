@@ -64,7 +64,7 @@ class CheckpointFolder:
 
     def share_newest(self, team: Team, seen: int | None = None) -> tuple[Header, State] | None:
         """The newest checkpoint, unless it is of step `seen`. Only rank 0 needs the folder."""
-        header, state = None, {}
+        header, state = None, State()
         while team.rank == 0 and header is None and (files := self.files()):
             if files[-1].name == _file_name(seen or -1):
                 break

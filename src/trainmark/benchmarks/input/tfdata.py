@@ -21,11 +21,11 @@ def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batc
             examples = _photos(data, options, workers)
         batches = examples.repeat(options.epochs if options.training else 1)
         batches = batches.batch(options.batch_size).prefetch(options.prefetch)
-        try:
-            for images, labels in batches.as_numpy_iterator():
-                yield Batch(images, labels)
-        except (tf.errors.InvalidArgumentError, tf.errors.DataLossError) as error:
-            raise UsageError(f"tf.data cannot read {data.path}: {error.message}") from None
+        iterator = batches.as_numpy_iterator()
+    try:
+        yield from (Batch(*batch) for batch in iterator)
+    except (tf.errors.InvalidArgumentError, tf.errors.DataLossError) as error:
+        raise UsageError(f"tf.data cannot read {data.path}: {error.message}") from None
 
 
 def _slices(*columns: Any) -> Any:

@@ -92,7 +92,7 @@ def _with_length_resolved(job: Job) -> TrainSpec:
 def _steps_per_epoch(job: Job) -> float:
     spec = job.spec
     spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, *spec.lr_boundaries]
-    count = None if job.example_batch else job.examples.count
+    count = None if job.example_batch else job.examples.per_epoch
     if count is None and (spec.epochs or any(isinstance(span, str) for span in spans)):
         raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
     return (count or 0) / (spec.global_batch * spec.accumulate)

@@ -113,7 +113,9 @@ def _load_function(file: str, name: str) -> Callable[..., Any]:
         found.loader.exec_module(module)
     except SyntaxError as error:
         raise UsageError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    functions: dict[str, Callable[..., Any]] = {
+        key: value for key, value in vars(module).items() if callable(value)
+    }
     if name not in functions:
         raise unknown_name(f"function in {path.name}", name, functions)
     return functions[name]

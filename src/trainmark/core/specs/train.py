@@ -200,7 +200,7 @@ class TrainSpec(
                 if getattr(self, name) and value is not None and value is not False:
                     flags = f"--{name} and --{other}".replace("_", "-")
                     raise UsageError(f"{flags} cannot be used together.")
-        written = self.trace or self.mlperf_log or (self.checkpoint_dir and self.trains)
+        written = self.trace or self.mlperf_log or (self.trains and self.checkpoint_dir)
         if (self.repeats > 1 or self.each_device) and written:
             raise UsageError(f"With several runs, every process would write to {written}.")
         has_end = self.lr_period or self.steps or self.epochs or self.target_accuracy

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jaxlib.version
 
 from trainmark.core.events import Reporter
 from trainmark.core.specs.base import Spec
@@ -25,7 +26,7 @@ class JaxRuntime(Runtime):
         backend = jax.devices()[0].client.platform_version
         return {
             "framework_version": jax.__version__,
-            "jaxlib": jax.lib.__version__,
+            "jaxlib": jaxlib.version.__version__,
             "xla_backend": backend,
         }
 

@@ -29,7 +29,7 @@ class KVStoreTrainer(MXNetTrainer):
         share = 1 if self._store is None else 1 / len(self._replicas)
         batches = zip(self._replicas, inputs, labels, strict=True)
         losses, logits = zip(
-            *(each.differentiate(*batch, share) for each, *batch in batches), strict=True
+            *(each.differentiate(x, y, share) for each, x, y in batches), strict=True
         )
         if rate is not None and self._store is not None:
             every = [list(replica.gradients().values()) for replica in self._replicas]

@@ -1,6 +1,7 @@
 """A layer graph as a PyTorch module."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +44,11 @@ class GraphNetwork(nn.Module):
         logits: Tensor = self.graph.walk(self._run_layer, x, observe)
         return logits
 
-    def _run_layer(self, layer: Layer, *inputs: Tensor) -> Tensor:
+    def _run_layer(self, layer: Layer, *inputs: Tensor) -> Any:
         operator = getattr(self._operators[self.training], layer.kind)
-        output: Tensor
         if layer.weights:
-            output = getattr(self, layer.owner)(operator, layer, *inputs)
-        else:
-            output = operator(layer, *inputs)
-        return output
+            return getattr(self, layer.owner)(operator, layer, *inputs)
+        return operator(layer, *inputs)
 
     def separable_layers(self) -> list[nn.Module]:
         """Those whose weights no other layer uses."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 from trainmark.core.specs.train import TrainSpec
 from trainmark.models.graph import Layer
 
-# From this many weights on, a 1×1 convolution's gradient is faster as the matrix product that it is.
+# From this many weights on, a 1×1 convolution's gradient is faster as a matrix product.
 WIDE_POINTWISE = 256 * 512
 
 

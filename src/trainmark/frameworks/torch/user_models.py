@@ -41,8 +41,13 @@ class UserModel:
 
     @property
     def fingerprint(self) -> str:
-        shapes = [(name, tuple(each.shape)) for name, each in self.module.named_parameters()]
-        return hashlib.sha256(repr((self.module, shapes)).encode()).hexdigest()[:16]
+        weights = self.module.named_parameters()
+        shapes = [
+            (name, None if nn.parameter.is_lazy(each) else each.shape) for name, each in weights
+        ]
+        return hashlib.sha256(
+            repr(([type(m).__name__ for m in self.module.modules()], shapes)).encode()
+        ).hexdigest()[:16]
 
     def call(self, module: nn.Module, inputs: Any) -> Any:
         """`module` is ours, or a wrapper around it."""
@@ -86,7 +91,7 @@ def from_function(returned: Any, name: str) -> UserModel:
         )
     if not rest:
         return UserModel(module)
-    batch, loss = (*rest, None)[:2]
+    batch, loss = rest[0], rest[1] if len(rest) == 2 else None
     paired = isinstance(batch, tuple | list) and len(batch) == 2
     inputs, targets = batch if paired else (batch, None)
     if not _tensors(inputs) or _tensors(inputs)[0].ndim == 0 or not len(_tensors(inputs)[0]):

@@ -13,7 +13,7 @@ class Flat:
     ) -> None:
         sizes = [math.prod(shape) for shape in shapes.values()]
         self.buffer = torch.zeros(sum(sizes), device=device)
-        self.parts = list(self.buffer.split(sizes))
+        self.parts = list(self.buffer.split_with_sizes(sizes))
         self.views = {
             name: part.view(tuple(shape))
             for (name, shape), part in zip(shapes.items(), self.parts, strict=False)

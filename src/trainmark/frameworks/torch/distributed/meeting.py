@@ -42,7 +42,7 @@ def open_store(spec: DistributedSpec, scratch: Path, serve: bool = False) -> Any
 
 
 class Meeting:
-    """This host's place in the store. Calls to the store block on a cut link, so a thread makes them."""
+    """This host's place in the store. Calls block on a cut link, so a thread makes them."""
 
     def __init__(self, spec: DistributedSpec, scratch: Path, terms: dict[str, Any]) -> None:
         self.prefix: str | None = None  # of this job's keys, once every host has come

@@ -55,7 +55,9 @@ class Reducer:
             work.wait()
         for group, pack in zip(groups, packs, strict=True):
             if pack is not group[0]:
-                for tensor, part in zip(group, pack.split(list(map(len, group))), strict=True):
+                for tensor, part in zip(
+                    group, pack.split_with_sizes(list(map(len, group))), strict=True
+                ):
                     tensor.copy_(part)
 
     def _groups(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:

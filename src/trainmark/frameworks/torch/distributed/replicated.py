@@ -38,7 +38,7 @@ class Overlapped(Together):
             self._waiting = True
             self.waits.mark()
 
-    def _compressed(self, state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _compressed(self, state: object, bucket: Any) -> torch.futures.Future[Tensor]:
         full = bucket.buffer()
         small = (full / self.team.size).to(TRANSFER_TYPES[self.spec.transfer])
         work: Any = dist.all_reduce(small, group=self.team.on_devices, async_op=True)
