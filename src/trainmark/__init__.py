@@ -5,16 +5,44 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainmark.api import run
+    from trainmark.benchmark_util import (
+        BenchmarkMonitor,
+        BenchmarkUtil,
+        CPUMonitor,
+        GPUMonitor,
+        MemoryMonitor,
+    )
     from trainmark.core.errors import UsageError
     from trainmark.core.result import Metric, Result
+    from trainmark.machine.monitors.base import Channel, Monitor
+    from trainmark.monitoring import monitor
 
-__all__ = ["Metric", "Result", "UsageError", "run"]
+__all__ = [
+    "BenchmarkMonitor",
+    "BenchmarkUtil",
+    "CPUMonitor",
+    "Channel",
+    "GPUMonitor",
+    "MemoryMonitor",
+    "Metric",
+    "Monitor",
+    "Result",
+    "UsageError",
+    "monitor",
+    "run",
+]
 
 _MODULES = {
     "run": "api",
     "UsageError": "core.errors",
     "Metric": "core.result",
     "Result": "core.result",
+    "monitor": "monitoring",
+    **dict.fromkeys(("Monitor", "Channel"), "machine.monitors.base"),
+    **dict.fromkeys(
+        ("BenchmarkUtil", "BenchmarkMonitor", "CPUMonitor", "GPUMonitor", "MemoryMonitor"),
+        "benchmark_util",
+    ),
 }
 
 

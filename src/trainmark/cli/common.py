@@ -9,6 +9,7 @@ from cyclopts import Group, Parameter
 
 from trainmark.core.events import finite_or_null
 from trainmark.core.options import Option, without_none
+from trainmark.core.result import Result
 
 DIFFERS, BAD_INPUT, NOT_OK, INTERRUPTED = 1, 2, 3, 130
 
@@ -20,6 +21,11 @@ Results = Annotated[
     str | None,
     Parameter(group=OUTPUT, help="The store. Default: $TRAINMARK_RESULTS, or ./trainmark-results."),
 ]
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    statuses = {result.status for result in results}
+    return INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"ok"} else NOT_OK
 
 
 def print_json(document: Any) -> None:

@@ -12,6 +12,7 @@ from trainmark.core.errors import RunError, UsageError
 # Import strings, so that a command loads only what it needs.
 COMMANDS = {
     "run": "Run a benchmark: train (the default), input or allreduce.",
+    "watch": "Run any program under the monitors: trainmark watch -- COMMAND.",
     "verify": "Show that several frameworks train the same network.",
     "results": "List and show stored runs.",
     "models": "List the built-in models.",

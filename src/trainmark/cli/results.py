@@ -7,6 +7,7 @@ from cyclopts import App, Parameter
 
 from trainmark.cli.common import Json, Results, print_json
 from trainmark.report.facts import print_facts
+from trainmark.report.monitors import print_monitors
 from trainmark.report.summary import print_list, print_summary
 from trainmark.report.text import console
 from trainmark.results.store import Store, read_result
@@ -45,5 +46,6 @@ def show(
         return
     out = console()
     print_summary(out, result, folder)
+    print_monitors(out, result)
     for name in ("labels", "data", "settings", "machine", "software"):
         print_facts(out, name.title(), getattr(result, name))

@@ -6,7 +6,7 @@ from typing import Any
 
 from cyclopts import App
 
-from trainmark.cli.common import INTERRUPTED, NOT_OK, Json, Results, add_flags, print_json
+from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json
 from trainmark.core.options import options_of
 from trainmark.core.result import Result
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
@@ -22,8 +22,7 @@ def _command_for(benchmark: str) -> Callable[..., int]:
         with showing_progress(spec.repeats) as show:
             found = measure_points(spec, store, show)
         _show(found, store.path, spec.is_sweep, json)
-        statuses = {result.status for result in found}
-        return INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"ok"} else NOT_OK
+        return exit_status(found)
 
     run.__doc__ = spec_type(benchmark).__doc__
     add_flags(run, [each for each in options_of(spec_type(benchmark)) if not each.hidden])

@@ -18,7 +18,13 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     log         `text` that the worker printed
     failure     `status` and `message`; the status `refused` means bad options or input
     done        the worker reached its end
-    exit        the agent's last word: `peak_memory` and `cpu_time`
+    output      base64 `data` that a watched program wrote to a `stream`
+    phase       the end of a user's phase: its `name` and `seconds`
+    ended       the worker, program or monitored block is over
+    series      a `monitor`'s points: their `start` and `end` times, and its `channels`
+    exit        the kernel's `peak_memory` and `cpu_time` for the tree; a program's exit `status`
+
+Events read from a watched program's output have `from_log`, and their times mean nothing.
 """
 
 import json

@@ -31,6 +31,7 @@ class Result:
     benchmark: str
     status: Status
     error: str | None = None  # why the status is not ok
+    exit_status: int | None = None  # a watched program's; minus the signal, if one killed it
     spec: dict[str, Any]
     requested: dict[str, Any]
     labels: dict[str, str] = field(default_factory=dict)
@@ -38,6 +39,8 @@ class Result:
     repeats: list[dict[str, Any]] = field(default_factory=list)  # each process's own values
     ranks: list[dict[str, Any]] = field(default_factory=list)  # each rank's place and step time
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)  # seconds in each
+    monitors: dict[str, Any] = field(default_factory=dict)  # summaries of their series
     data: dict[str, Any] = field(default_factory=dict)  # what --data turned out to hold
     settings: dict[str, Any] = field(default_factory=dict)  # what trainmark changed
     machine: dict[str, Any] = field(default_factory=dict)

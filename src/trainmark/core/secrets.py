@@ -1,7 +1,7 @@
 """What may be recorded of an environment: named variables alone, and no credentials."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 HIDDEN = "<hidden>"
 
@@ -37,3 +37,30 @@ def without_credentials(text: str) -> str:
     """Hide the user, password and query of any URL."""
     text = re.sub(r"(?<=://)[^/\s]+(?=@)", HIDDEN, text)
     return re.sub(r"(://[^\s?]+\?)\S+", rf"\1{HIDDEN}", text)
+
+
+_SECRET_WORDS = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|apikey|authorization)"
+_SHORT_WORDS = r"(?<![a-z])(?:key|auth|pass|pwd?|pat|cookie)"
+# `--hf-token` and `AWS_SECRET_ACCESS_KEY`, but not `--max-tokens` or `--tokenizer`.
+_SECRET_NAME = rf"(?:{_SECRET_WORDS}|{_SHORT_WORDS}|(?-i:Key))(?:[-_.](?:id|value))?"
+_VALUE = r"""(?:"[^"]*"|'[^']*'|(?:(?:bearer|basic|token)\s+)?\S+)"""
+_NAMED_VALUE = re.compile(rf"""({_SECRET_NAME}["']?\s*[=:]\s*){_VALUE}""", re.I)
+_WHOLE_ASSIGNMENT = re.compile(rf"^([\w.+-]*?{_SECRET_NAME}=).+", re.I | re.S)
+_FLAG = re.compile(rf"-[\w.-]*?{_SECRET_NAME}", re.I)
+_FLAG_IN_A_SCRIPT = re.compile(rf"((?<!\S){_FLAG.pattern}\s+){_VALUE}", re.I)
+_KNOWN_SHAPES = re.compile(
+    r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza|eyJ)[\w.-]{20,}"
+    r"|\bA[KS]IA[A-Z0-9]{16}\b|(?<=Bearer )\S+"
+)
+
+
+def masked_command(command: Sequence[str]) -> list[str]:
+    """Hide what looks like a secret, by its name or its shape, also inside a shell's script."""
+    found = []
+    for before, argument in zip(["", *command], command, strict=False):
+        text = without_credentials(argument)
+        for pattern in (_WHOLE_ASSIGNMENT, _NAMED_VALUE, _FLAG_IN_A_SCRIPT):
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+        follows_flag = _FLAG.fullmatch(before) and not argument.startswith("--")
+        found.append(HIDDEN if follows_flag else _KNOWN_SHAPES.sub(HIDDEN, text))
+    return found

@@ -1,11 +1,12 @@
 """The kernel's help in leaving no process behind. Elsewhere, the process group alone serves."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -24,6 +25,30 @@ def volunteer_for_out_of_memory_kill() -> None:
     score = Path("/proc/self/oom_score_adj")
     if score.exists():
         score.write_text("1000")
+
+
+def reset_peak_memory() -> None:
+    """Or an earlier, higher peak of this process would hide those to come."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def given_environment() -> dict[str, str]:
+    """Ours, without the LC_CTYPE that Python sets for itself where it finds no locale."""
+    environment = dict(os.environ)
+    if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with contextlib.suppress(OSError):
+            at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            del environment["LC_CTYPE"]
+            environment.update(e.split("=", 1) for e in at_start if e.startswith("LC_CTYPE="))
+    return environment
+
+
+def take_standard_output() -> IO[str]:
+    """Keep it for events, so that a monitor that prints cannot corrupt them."""
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return channel
 
 
 def _prctl(option: int, value: int) -> None:

@@ -10,10 +10,12 @@ import time
 import psutil
 
 from trainmark.core.specs.base import Spec
+from trainmark.core.specs.watch import WatchSpec
 
 HEARTBEAT_SECONDS = 5.0
 HEARTBEAT_LIMIT = 30.0
 _POLL_SECONDS = 0.25
+_TIDYING_SECONDS = 1.5
 
 
 class Watchdog:
@@ -42,10 +44,12 @@ class Watchdog:
         while not (verdict := self._judge()):
             self._input_ended.wait(_POLL_SECONDS)
         self.verdict = verdict
-        if self._worker and verdict[0] == "timeout":
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.send_signal(signal.SIGUSR1)  # a worker prints its stack
+        if self._worker and isinstance(self._spec, WatchSpec):
+            # What a terminal or `timeout` would have sent, so that the program can tidy up.
+            _signal_descendants(signal.SIGINT if verdict[0] == "interrupted" else signal.SIGTERM)
+            time.sleep(_TIDYING_SECONDS)
+        elif self._worker and verdict[0] == "timeout":
+            _signal_descendants(signal.SIGUSR1)  # a worker prints its stack
             time.sleep(0.3)
         while True:  # the main thread may be about to start another process
             kill_descendants()
@@ -59,9 +63,16 @@ class Watchdog:
             return "incomplete", f"The launcher was silent for {HEARTBEAT_LIMIT:g} s."
         if self._worker and spec.timeout and now - self._started > spec.timeout:
             return "timeout", f"The run took longer than --timeout, {spec.timeout:g} s."
-        if self._worker and now - self.last_progress > spec.stall_timeout:
+        reports_progress = self._worker and not isinstance(spec, WatchSpec)
+        if reports_progress and now - self.last_progress > spec.stall_timeout:
             return "timeout", f"The worker hung: no progress for {spec.stall_timeout:g} s."
         return None
+
+
+def _signal_descendants(number: int) -> None:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.send_signal(number)
 
 
 def kill_descendants() -> None:

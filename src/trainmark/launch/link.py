@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trainmark.core.events import Event
 from trainmark.core.specs.base import Spec
-from trainmark.host import boot
+from trainmark.core.specs.watch import WatchSpec
+from trainmark.host import boot, linux
 from trainmark.host.watchdog import HEARTBEAT_SECONDS
 
 Listener = Callable[[Event], None]
@@ -25,6 +26,7 @@ def run_agent(spec: Spec, repeat: int, listen: Listener) -> None:
     order = {"benchmark": spec.benchmark, "options": spec.to_options(), "repeat": repeat}
     command = [sys.executable, boot.__file__, "agent"]
     with (
+        _lending_input(spec) as lent,
         tempfile.TemporaryFile("w+", errors="replace") as complaints,
         # In a session of its own, so that Ctrl-C reaches us alone and we end it in order.
         subprocess.Popen(
@@ -33,10 +35,12 @@ def run_agent(spec: Spec, repeat: int, listen: Listener) -> None:
             stdout=subprocess.PIPE,
             stderr=complaints,
             text=True,
+            env=linux.given_environment(),
+            pass_fds=[] if lent is None else [lent],
             start_new_session=True,
         ) as agent,
     ):
-        _converse(agent, json.dumps(order), listen)
+        _converse(agent, json.dumps(order | {"standard_input": lent}), listen)
         if agent.wait():
             complaints.seek(0)
             message = f"The agent ended with status {agent.returncode}.\n{complaints.read()}"
@@ -48,6 +52,19 @@ def run_agent(spec: Spec, repeat: int, listen: Listener) -> None:
                     "repeat": repeat,
                 }
             )
+
+
+@contextlib.contextmanager
+def _lending_input(spec: Spec) -> Iterator[int | None]:
+    """Our standard input under another number, since the agent's own is this link."""
+    if not isinstance(spec, WatchSpec) or sys.__stdin__ is None:
+        yield None
+        return
+    descriptor = os.dup(sys.__stdin__.fileno())
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _converse(agent: "subprocess.Popen[str]", order: str, listen: Listener) -> None:
@@ -70,6 +87,9 @@ def _converse(agent: "subprocess.Popen[str]", order: str, listen: Listener) -> N
                     listen(json.loads(line))
         except BaseException as error:
             errors.append(error)
+            hang_up.set()
+            for _ in agent.stdout:  # or it could not write its last words, and leave
+                pass
         heard_all.set()
 
     for task in (speak, hear):

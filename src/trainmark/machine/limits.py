@@ -26,15 +26,29 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (CGROUPS / controllers / each for each in (group, *group.parents))
 
 
-def cpu_quota() -> float | None:
-    """In cores."""
-    quotas = []
+def _quotas() -> dict[Path, float]:
+    quotas = {}
     for folder in _cgroup_folders("cpu"):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         words = [word for name in files for word in read_words(folder / name)]
         if words and words[0].isdigit():
-            quotas.append(int(words[0]) / int(words[1]))
-    return min(quotas, default=None)
+            quotas[folder] = int(words[0]) / int(words[1])
+    return quotas
+
+
+def cpu_quota() -> float | None:
+    """In cores."""
+    return min(_quotas().values(), default=None)
+
+
+def throttled_seconds() -> float | None:
+    """How long the tightest quota has held its group back, summed over the cores."""
+    quotas = _quotas()
+    words = read_words(min(quotas, key=quotas.__getitem__) / "cpu.stat") if quotas else []
+    for label, scale in (("throttled_usec", 1e6), ("throttled_time", 1e9)):
+        if label in words:
+            return int(words[words.index(label) + 1]) / scale
+    return None
 
 
 def memory_limit() -> int | None:
@@ -53,9 +67,13 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def usable_cores() -> int:
+def allowed_cores() -> float:
     """Logical cores, under affinity and quota."""
-    return max(1, math.floor(min(len(allowed_cpus()), cpu_quota() or math.inf)))
+    return min(len(allowed_cpus()), cpu_quota() or math.inf)
+
+
+def usable_cores() -> int:
+    return max(1, math.floor(allowed_cores()))
 
 
 def physical_cores() -> list[set[int]]:

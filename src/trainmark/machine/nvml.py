@@ -17,12 +17,12 @@ def gpu_facts() -> dict[str, Any]:
         return {"gpus": [], "gpus_missing_because": str(error)}
     try:
         count = pynvml.nvmlDeviceGetCount()
-        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
         handles = [handle for handle in handles if handle is not None]
-        cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+        cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion)
         return {
             "gpus": [_card(handle) for handle in handles],
-            "gpu_driver": _ask(pynvml.nvmlSystemGetDriverVersion),
+            "gpu_driver": ask(pynvml.nvmlSystemGetDriverVersion),
             "gpu_driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
             "gpu_topology": [[None if a is b else _link(a, b) for b in handles] for a in handles],
         }
@@ -36,7 +36,8 @@ def offers_gpu(facts: Mapping[str, Any], environment: Mapping[str, str]) -> bool
     return not hidden and (bool(facts["gpus"]) or any(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """None where NVML has no answer."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -44,17 +45,17 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _card(handle: Any) -> dict[str, Any]:
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    milliwatts = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    milliwatts = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     clocks = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
     queries = {"": pynvml.nvmlDeviceGetClockInfo, "max_": pynvml.nvmlDeviceGetMaxClockInfo}
     return {
-        "name": _ask(pynvml.nvmlDeviceGetName, handle),
-        "uuid": _ask(pynvml.nvmlDeviceGetUUID, handle),
+        "name": ask(pynvml.nvmlDeviceGetName, handle),
+        "uuid": ask(pynvml.nvmlDeviceGetUUID, handle),
         "memory": memory and memory.total,
         "power_limit_watts": milliwatts and milliwatts / 1000,
         **{
-            f"{prefix}{name}_clock_mhz": _ask(query, handle, clock)
+            f"{prefix}{name}_clock_mhz": ask(query, handle, clock)
             for prefix, query in queries.items()
             for name, clock in clocks.items()
         },
@@ -63,10 +64,10 @@ def _card(handle: Any) -> dict[str, Any]:
 
 def _link(first: Any, second: Any) -> dict[str, Any]:
     def supports(capability: int) -> bool | None:
-        status = _ask(pynvml.nvmlDeviceGetP2PStatus, first, second, capability)
+        status = ask(pynvml.nvmlDeviceGetP2PStatus, first, second, capability)
         return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
-    ancestor = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
+    ancestor = ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
     return {
         "path": None if ancestor is None else _LINKS.get(ancestor, "system"),
         "peer_to_peer": supports(pynvml.NVML_P2P_CAPS_INDEX_WRITE),

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from trainmark.core.result import Result
-from trainmark.frameworks import FRAMEWORKS
+from trainmark.report.monitors import usage_lines
 from trainmark.report.text import duration, number, printable, size, table
-
-PRECISIONS = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
+from trainmark.report.titles import subject, where, work
 
 
 def print_summary(out: Console, result: Result, folder: Path) -> None:
     def line(text: str, style: str = "") -> None:
         out.print(Text(printable(text), style), soft_wrap=True)
 
-    line(_work(result), "bold")
-    line(_where(result))
+    line(work(result), "bold")
+    if place := where(result):
+        line(place)
     out.print()
     if result.status != "ok":
         line(f"{result.status.upper().replace('_', ' ')}: {result.error}", "bold red")
@@ -44,9 +43,9 @@ def print_list(out: Console, results: Sequence[Result]) -> None:
         [
             result.id,
             result.status,
-            result.spec.get("model") if result.benchmark == "train" else f"({result.benchmark})",
+            subject(result),
             *(result.spec.get(key) for key in ("framework", "device", "precision", "batch_size")),
-            _rate(result) if result.status == "ok" else None,
+            _rate(result) if result.status == "ok" and result.value("throughput") else None,
             " ".join(f"{key}={value}" for key, value in result.labels.items()),
         ]
         for result in results
@@ -55,8 +54,8 @@ def print_list(out: Console, results: Sequence[Result]) -> None:
 
 
 def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
-    out.print(printable(_work(results[0], whole_sweep=True)), style="bold")
-    out.print(printable(_where(results[0])) + "\n", soft_wrap=True)
+    out.print(printable(work(results[0], whole_sweep=True)), style="bold")
+    out.print(printable(where(results[0])) + "\n", soft_wrap=True)
     rows: list[list[object]] = []
     for result in results:
         ok, gpu = result.status == "ok", result.machine.get("gpu")
@@ -69,60 +68,6 @@ def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
     headers = ["Bytes" if reduces else "Device", "Status", "Step", "Throughput"] + ["Bus"] * reduces
     out.print(table(headers, rows, right=("Bytes", "Step", "Throughput", "Bus")))
     out.print(printable(f"\nStored in {store}"), style="dim")
-
-
-def _work(result: Result, whole_sweep: bool = False) -> str:
-    spec = result.spec
-    if result.benchmark == "allreduce":
-        tensors = f"{spec['size'][0]:,} bytes" if spec["size"] else f"{spec['model']}'s gradients"
-        way = "hierarchical copy" if spec["hierarchical_copy"] else spec["all_reduce_spec"]
-        what = "all-reduce" if whole_sweep else f"all-reduce of {tensors}"
-        return f"{what}, {way or 'collective'}, {spec['transfer']}"
-    if spec["data"]:
-        data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
-    else:
-        data = f"synthetic {spec['dataset'] or 'data'}"
-    if result.benchmark == "input":
-        parts = [f"{spec['loader']} loader on {data}", spec["model"] and f"feeding {spec['model']}"]
-    else:
-        mode = "evaluation" if spec["eval"] else "inference" if spec["forward_only"] else "training"
-        parts = [
-            f"{spec['model']} {mode} on {data}",
-            PRECISIONS.get(spec["precision"], spec["precision"]),
-        ]
-    workers = (spec.get("devices") if isinstance(spec.get("devices"), int) else 1) * spec.get(
-        "hosts_count", 1
-    )
-    batches = f" × {spec['accumulate']} accumulated" if spec.get("accumulate", 1) > 1 else ""
-    batches += f" × {workers} devices" if workers > 1 else ""
-    return ", ".join(
-        filter(None, [*parts, spec["batch_size"] and f"batch {spec['batch_size']}{batches}"])
-    )
-
-
-def _where(result: Result) -> str:
-    spec, machine, software = result.spec, result.machine, result.software
-    parts = []
-    if "framework" in software:
-        title = FRAMEWORKS[software["framework"]].title
-        style = spec["preset"] + (", compiled" if spec.get("compile") else "")
-        parts.append(f"{title} {software['framework_version']} ({style})")
-    count, hosts = spec.get("devices") or 1, spec.get("hosts_count", 1)
-    if machine.get("gpu"):
-        parts.append(f"{machine['gpu']['name']} ({count} of {len(machine['gpus']) or count} GPUs)")
-    elif machine:
-        threads = spec["threads"] or spec.get("loader_threads")
-        details: list[Any] = [
-            count != 1 and f"{count} ranks",
-            threads and f"{threads} CPU thread{'s' * (threads > 1)}",
-        ]
-        each = " of " if FRAMEWORKS[spec["framework"]].threads_per_device else " on "
-        parts.append(f"{machine['cpu_model']} ({each.join(filter(None, details)) or 'CPU'})")
-    extras: list[Any] = [hosts > 1 and f"on each of {hosts} hosts"]
-    if spec.get("strategy") and (count != 1 or hosts > 1 or spec["strategy"] != "allreduce"):
-        extras += [spec["strategy"], spec["servers"] and f"{spec['servers']} server(s)"]
-        extras += [mode for mode in ("asynchronous", "staged") if spec[mode]]
-    return ", ".join(filter(None, [" on ".join(parts), *extras]))
 
 
 def _margin(result: Result) -> str:
@@ -147,11 +92,11 @@ def _headline(result: Result) -> str:
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
     value = result.value
-    if value("steps"):
-        work = f"{number(value('samples'))} {result.metrics['samples'].unit}"
+    if value("steps") and value("samples"):
+        done = f"{number(value('samples'))} {result.metrics['samples'].unit}"
         steps = f"{number(value('steps'))} steps after {number(value('warmup_steps'))} of warm-up"
-        yield "Measured", f"{work} in {duration(value('seconds'))}; {steps}"
-    if len(result.repeats) > 1:
+        yield "Measured", f"{done} in {duration(value('seconds'))}; {steps}"
+    if len(result.repeats) > 1 and value("throughput"):
         yield "Processes", ", ".join(number(each["throughput"]) for each in result.repeats)
     if median := value("step_time_median"):
         yield "Step time", f"median {duration(median)}, p99 {duration(value('step_time_p99'))}"
@@ -180,11 +125,12 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield "Loss", ("not finite" if value("loss") is None else number(value("loss"))) + skipped
     for name, prefix in (("On training", "train_"), ("Accuracy", "")):
         if (top_1 := value(f"{prefix}top_1_accuracy")) is not None:
-            yield name, f"top-1 {top_1:.2%}, top-5 {value(f'{prefix}top_5_accuracy'):.2%}"
+            top_5 = value(f"{prefix}top_5_accuracy")
+            yield name, f"top-1 {top_1:.2%}" + ("" if top_5 is None else f", top-5 {top_5:.2%}")
     if seconds := value("time_to_accuracy"):
-        yield "Target", f"{result.spec['target_accuracy']:.2%} reached after {duration(seconds)}"
+        target = f"{goal:.2%} " if (goal := result.spec.get("target_accuracy")) else ""
+        yield "Target", f"{target}reached after {duration(seconds)}"
     if saved := value("checkpoints"):
         stall = duration(value("checkpoint_stall_time"))
         yield "Checkpoints", f"{number(saved)} saved, each pausing training for {stall}"
-    if value("steps") and (peak := value("peak_memory")):
-        yield "Memory", f"{size(peak)} at the host's peak"
+    yield from usage_lines(result)

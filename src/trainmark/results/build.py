@@ -1,17 +1,24 @@
 """A Result from the events of one or more processes."""
 
 import dataclasses
+import itertools
 import statistics
 from collections import defaultdict
 from typing import Any
 
 from trainmark.core.events import REFUSED, Event
 from trainmark.core.result import Metric, Result
+from trainmark.results.monitors import summarise
 from trainmark.results.process import Process
+from trainmark.results.usage import efficiency, findings
 from trainmark.timing.intervals import MIN_BLOCKS, between_runs_factor
 
 _SECTIONS = ("spec", "machine", "software", "settings", "data")
-_SUMMED = ("samples", "seconds", "steps", "warmup_steps", "skipped_steps", "cpu_time")
+_SUMMED = (
+    *("samples", "seconds", "steps", "warmup_steps", "skipped_steps"),
+    *("cpu_time", "cpu_energy", "gpu_energy"),
+)
+_LARGEST = ("peak_memory", "gpu_peak_memory")
 _EVALUATION_KEYS = ("repeat", "step", "epoch", "top_1", "top_5", "examples", "seconds")
 
 
@@ -23,7 +30,8 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         by_repeat[event["repeat"]].append(event)
         for name in _SECTIONS if event["event"] == "facts" else ():
             sections[name] |= event.get(name, {})
-    sections["spec"] = {key: sections["spec"][key] for key in blank.requested}
+    if blank.benchmark != "watch":  # whose spec gains what its output tells
+        sections["spec"] = {key: sections["spec"][key] for key in blank.requested}
     processes = [Process(own) for own in by_repeat.values()] or [Process([])]
     status, error = next((p.failure for p in processes if p.failure), ("ok", None))
     each = [process.metrics() for process in processes]
@@ -42,15 +50,29 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         metrics["slowest_rank"] = Metric(slowest["rank"] if known else None, "rank")
     notes = [note for process in processes if (note := process.stop_note())]
     notes += [note for process in processes for note in process.notes()]
-    if metrics["throughput"].value and metrics["throughput"].low is None and len(each) == 1:
+    if len(each) == 1 and processes[0].reading and processes[0].reading.margin is None:
         notes.append(f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks.")
     notes += [event["text"] for event in events if event["event"] == "note"]
+    spans = [process.spans() for process in processes]
+    phases: dict[str, float] = defaultdict(float)
+    for span in itertools.chain(*spans):
+        phases[span.phase] += span.end - span.start
+    monitors = summarise(zip((process.series for process in processes), spans, strict=True))
+    notes += findings(monitors)
+    # Only this host was monitored, while the rate is the whole job's.
+    is_whole_job = sections["spec"].get("hosts_count", 1) == 1
+    if is_whole_job and (found := efficiency(monitors, metrics["throughput"])):
+        metrics["samples_per_joule"] = found[0]
+        notes.append(found[1])
     outcome: dict[str, Any] = {"status": "failed" if status == REFUSED else status, "error": error}
     return dataclasses.replace(
         blank,
         **sections,
         **outcome,
+        exit_status=processes[-1].exit_status,
         metrics=metrics,
+        phases=dict(phases),
+        monitors=monitors,
         repeats=[
             {"stop": process.stop} | {name: metric.value for name, metric in own.items()}
             for process, own in zip(processes, each, strict=True)
@@ -84,17 +106,25 @@ def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, M
     combined: dict[str, Metric] = {}
     for name, first in {name: m for own in reversed(each) for name, m in own.items()}.items():
         values = [value for own in each if name in own and (value := own[name].value) is not None]
-        combine: Any = sum if name in _SUMMED else max if name == "peak_memory" else statistics.mean
+        combine: Any = sum if name in _SUMMED else max if name in _LARGEST else statistics.mean
         # A mean of only the processes that reached a target would flatter it.
         known = values and (len(values) == len(each) or not whole)
         combined[name] = Metric(combine(values) if known else None, first.unit, first.better)
     rates = [rate for own in each if (rate := own["throughput"].value)]
-    if rates:
-        rate = (combined["samples"].value or 0) / (combined["seconds"].value or 1)
-        throughput = dataclasses.replace(combined["throughput"], value=rate)
+    if rates and (len(rates) == len(each) or not whole):
+        rate = _pooled_rate([own for own in each if own["throughput"].value])
+        unit = next(own["throughput"].unit for own in each if own["throughput"].value)
+        throughput = Metric(rate, unit, "higher")
         if len(rates) > 1:
             factor = between_runs_factor(rates)
             bounds: Any = {"low": rate / factor, "high": rate * factor, "interval": "between_runs"}
             throughput = dataclasses.replace(throughput, **bounds)
         combined["throughput"] = throughput
     return combined
+
+
+def _pooled_rate(each: list[dict[str, Metric]]) -> float:
+    """Total work over total time. Where logs state only a rate, each did the same work."""
+    stated = [own["samples"].value if "samples" in own else None for own in each]
+    work = [amount for amount in stated if amount] if all(stated) else [1.0] * len(each)
+    return statistics.harmonic_mean([own["throughput"].value or 0.0 for own in each], work)

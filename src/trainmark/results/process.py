@@ -7,6 +7,9 @@ import numpy as np
 
 from trainmark.core.events import Event
 from trainmark.core.result import Metric
+from trainmark.results.monitors import summarise
+from trainmark.results.phases import Span, find_spans
+from trainmark.results.usage import usage_metrics
 from trainmark.timing.meter import COMPILE, Meter, Reading
 from trainmark.timing.pacer import TARGET_MARGIN
 
@@ -23,6 +26,9 @@ class Process:
         self.unit = self._last("work").get("unit", "samples")
         self.multiples = self._last("work").get("multiples", {})
         self.stop = self._last("stop").get("reason")
+        self.series = self._events["series"]
+        self.exit_status: int | None = self._last("exit").get("status")
+        self._timed = not any(block.get("from_log") for block in self._blocks)
 
     def _last(self, kind: str) -> Event:
         return self._events[kind][-1] if self._events[kind] else {}
@@ -57,10 +63,19 @@ class Process:
         found |= dict(self._teamwork())
         for event in self._events["metric"]:
             found[event["name"]] = Metric(event["value"], event["unit"], event["better"])
-        if ending := self._last("exit"):
-            found["peak_memory"] = Metric(ending["peak_memory"], "bytes", "lower")
-            found["cpu_time"] = Metric(ending["cpu_time"], "s")
-        return found
+        if (start := self._last("start")) and (end := self._last("ended")):
+            found["wall_time"] = Metric(end["time"] - start["time"], "s", "lower")
+        return found | dict(usage_metrics(summarise([(self.series, [])]), self._last("exit")))
+
+    def spans(self) -> list[Span]:
+        """Its phases, as far as they are known."""
+        start, end = self._last("start"), self._last("ended")
+        if not (start and end and self._timed):
+            return []
+        # Where evaluating is what is measured, its blocks have no step times.
+        trains = all("step_ns" in block for block in self._blocks)
+        marked = self._events["phase"] + (self._events["evaluation"] if trains else [])
+        return find_spans(start["time"], end["time"], self._warmup, self._measured, marked)
 
     def _speed(self) -> Iterator[tuple[str, Metric]]:
         reading, unit, blocks = self.reading, f"{self.unit}/s", self._measured
@@ -113,7 +128,7 @@ class Process:
 
     def _start_up(self) -> Iterator[tuple[str, Metric]]:
         first = next((block for block in self._blocks if block["steps"]), None)
-        if first and self._events["start"]:
+        if first and self._events["start"] and self._timed:
             yield (
                 "time_to_first_step",
                 Metric(first["time"] - self._last("start")["time"], "s", "lower"),

@@ -14,7 +14,7 @@ from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 
-RESULT_FILE = "result.json"
+RESULT_FILE, EVENTS_FILE = "result.json", "events.jsonl"
 
 
 class Store:
@@ -73,12 +73,12 @@ class RunFolder:
         self.events: list[Event] = []
         path.mkdir(parents=True)
         self.write(blank)
-        self._file = (path / "events.jsonl").open("w", buffering=1)
+        self._file = (path / EVENTS_FILE).open("w", buffering=1)
 
     def record(self, event: Event) -> None:
-        if event["event"] == "log":
-            with (self.path / f"worker-{event['repeat']}.log").open("a", encoding="utf-8") as log:
-                log.write(event["text"])
+        if event["event"] in ("log", "output"):
+            with (self.path / f"worker-{event['repeat']}.log").open("ab") as log:
+                log.write(event["data"] if "data" in event else event["text"].encode())
         elif event["event"] not in ("progress", "estimate", "alive"):
             self.events.append(event)
             self._file.write(encode(event))
@@ -92,6 +92,11 @@ class RunFolder:
 
     def discard(self) -> None:
         shutil.rmtree(self.path)
+
+
+def read_events(folder: Path) -> list[Event]:
+    with (folder / EVENTS_FILE).open() as lines:
+        return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def read_result(folder: Path) -> Result:

@@ -11,13 +11,16 @@ from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.core.specs.train import TrainSpec
+from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.launchers import launcher_options
 from trainmark.launch.link import Listener, run_agent
 from trainmark.models.registry import find_model
 from trainmark.results import mlperf
 from trainmark.results.build import build_result
+from trainmark.results.logs import LogReader
 from trainmark.results.process import Process
 from trainmark.results.store import RunFolder, Store
+from trainmark.workflows.watch import run_watched
 
 
 def measure_points(spec: Spec, store: Store, show: Listener) -> list[Result]:
@@ -68,6 +71,8 @@ def measure(spec: Spec, store: Store, show: Listener) -> Result:
 
 def check_before_launch(spec: Spec) -> None:
     """Find now what would otherwise cost a framework's start-up, or a whole run."""
+    if isinstance(spec, WatchSpec):
+        LogReader(spec.pattern)  # refuses a bad one
     if not isinstance(spec, TrainSpec):
         return
     if spec.graph is None and ":" not in spec.model and not spec.model.endswith(".py"):
@@ -89,7 +94,10 @@ def _run_processes(spec: Spec, folder: RunFolder, show: Listener) -> None:
     try:
         for repeat in range(spec.repeats):
             earlier = len(folder.events)
-            run_agent(spec, repeat, listen)
+            if isinstance(spec, WatchSpec):
+                run_watched(spec, repeat, listen)
+            else:
+                run_agent(spec, repeat, listen)
             if Process(folder.events[earlier:]).failure:
                 return
     except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from trainmark.core.specs.base import Spec
 
 class Benchmark(NamedTuple):
     spec: str  # import string of its Spec type
-    run: str  # import string of `run(spec, report)`, which a worker calls
+    run: str  # import string of `run(spec, report)`, which a worker calls; empty if none does
     listed: bool = True  # offered by `trainmark run`
 
 
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "verify": Benchmark(
         "trainmark.core.specs.verify:VerifySpec", "trainmark.benchmarks.verify:run", listed=False
     ),
+    "watch": Benchmark("trainmark.core.specs.watch:WatchSpec", "", listed=False),
 }
 LISTED_BENCHMARKS = [name for name, benchmark in BENCHMARKS.items() if benchmark.listed]
 

@@ -10,6 +10,7 @@ from trainmark.core.options import (
     NOT_NEGATIVE,
     POSITIVE,
     Bounds,
+    Needs,
     option,
     options_of,
     parse_pairs,
@@ -64,8 +65,27 @@ class TimingOptions:
             raise UsageError(f"--min-time {self.min_time:g} exceeds --max-time {self.max_time:g}.")
 
 
+_MONITORS_ON = Needs("the monitors on", lambda spec: not spec.no_monitors)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Spec(TimingOptions):
+class MonitorOptions:
+    group: ClassVar[str] = "Monitors"
+
+    no_monitors: bool = option(False, "setting", "Sample nothing while it runs.")
+    monitor_rate: float = option(
+        10.0, "setting", "Samples a second.", Bounds(at_least=0.01, at_most=100), needs=_MONITORS_ON
+    )
+    monitor: tuple[str, ...] = option(
+        (),
+        "placement",
+        "Add a monitor of your own: FILE.py:CLASS or MODULE:CLASS. Repeatable.",
+        needs=_MONITORS_ON,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(MonitorOptions, TimingOptions):
     """What to run. None stands for an automatic choice, which the worker resolves."""
 
     group: ClassVar[str] = "Machine and environment"

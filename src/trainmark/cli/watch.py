@@ -1,0 +1,63 @@
+"""`trainmark watch`."""
+
+import os
+import select
+import sys
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Event
+from trainmark.core.options import options_of
+from trainmark.core.specs.watch import WatchSpec
+
+_STDOUT, _STDERR = 1, 2
+
+
+def command(
+    *program: Annotated[str, Parameter(name="COMMAND", help="The program, after --.")],
+    json: Json = False,
+    results: Results = None,
+    **options: Any,
+) -> int:
+    """Run any program under the monitors, and read its throughput from its output."""
+    from trainmark.report.summary import print_summary
+    from trainmark.report.text import console, printable
+    from trainmark.results.store import Store
+    from trainmark.workflows.measure import measure
+
+    if program and "--" not in sys.argv:  # or we would take the program's flags for ours
+        raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")
+    spec, store = WatchSpec.from_options(options | {"command": program}), Store(results)
+
+    def show(event: Event) -> None:
+        if event["event"] == "output":
+            _pass_on(event["data"], _STDERR if json or event["stream"] == "stderr" else _STDOUT)
+
+    result = measure(spec, store, show)
+    out = console(errors=True)  # standard output is the program's
+    if not json:
+        out.print()
+        print_summary(out, result, store.path / result.id)
+    else:
+        if result.error:
+            out.print(printable(f"trainmark: {result.status}: {result.error}"))
+        print_json(result.to_dict())
+    return exit_status([result])
+
+
+def _pass_on(data: bytes, descriptor: int) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except BrokenPipeError:  # as after `| head`, which would have ended the program too
+            raise KeyboardInterrupt from None
+
+
+add_flags(
+    command, [o for o in options_of(WatchSpec) if o.key in WatchSpec.applying and not o.hidden]
+)

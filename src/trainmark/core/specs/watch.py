@@ -1,0 +1,56 @@
+"""The Specs of programs that are not ours: a watched command, and a monitored block of code."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from trainmark.core import secrets
+from trainmark.core.errors import UsageError
+from trainmark.core.options import as_items, option
+from trainmark.core.specs.base import Spec
+
+_MONITORING = ("label", "no_monitors", "monitor_rate", "monitor")
+
+
+def _parse_command(value: object) -> tuple[str, ...]:
+    return tuple(map(str, as_items(value)))  # unlike other options, an argument may be empty
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignSpec(Spec):
+    """Most of a Spec's options steer our own workers, and mean nothing here."""
+
+    applying: ClassVar[tuple[str, ...]]
+
+    def to_record(self) -> dict[str, Any]:
+        record = super().to_record()
+        return {key: record[key] for key in self.applying}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchSpec(ForeignSpec):
+    group: ClassVar[str] = "Reading its output"
+    benchmark: ClassVar[str] = "watch"
+    applying: ClassVar[tuple[str, ...]] = ("command", "pattern", "repeats", "timeout", *_MONITORING)
+
+    command: tuple[str, ...] = option(
+        (), "work", "The program and its arguments.", parse=_parse_command, hidden=True
+    )
+    pattern: str | None = option(
+        None, "setting", "Read the throughput with this regular expression."
+    )
+
+    def check_together(self) -> None:
+        if not self.command:
+            raise UsageError("Give the command after --, as in `trainmark watch -- python x.py`.")
+
+    def to_record(self) -> dict[str, Any]:
+        return super().to_record() | {"command": secrets.masked_command(self.command)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ForeignSpec):
+    benchmark: ClassVar[str] = "monitor"
+    applying: ClassVar[tuple[str, ...]] = ("name", "unit", "warmup", *_MONITORING)
+
+    name: str = option("unnamed", "work", "What the code is called in the Result.")
+    unit: str = option("samples", "work", "What a step counts.")

@@ -1,0 +1,76 @@
+"""The one process that an agent starts, with its monitors, and what its tree used in all."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from trainmark.core.events import Reporter
+from trainmark.core.specs.base import Spec
+from trainmark.host.watchdog import Watchdog, kill_descendants
+from trainmark.machine.monitors import make_monitors
+from trainmark.machine.monitors.base import Target
+from trainmark.machine.monitors.sampler import Sampler
+from trainmark.machine.monitors.tree import Tree
+
+
+def make_sampler(spec: Spec, target: Target) -> Sampler:
+    monitors = [] if spec.no_monitors else make_monitors(spec.monitor)
+    return Sampler(monitors, target, spec.monitor_rate)
+
+
+def in_threads(tasks: Iterable[Callable[[], None]]) -> list[threading.Thread]:
+    threads = [threading.Thread(target=task, daemon=True) for task in tasks]
+    for thread in threads:
+        thread.start()
+    return threads
+
+
+class Child:
+    def __init__(
+        self, spec: Spec, environment: Mapping[str, str], watchdog: Watchdog, report: Reporter
+    ) -> None:
+        self._watchdog, self._report = watchdog, report
+        self.target = Target(Tree(os.getpid()), environment)
+        self._sampler = make_sampler(spec, self.target)
+        self._usages: list[resource.struct_rusage] = []
+
+    def start(self, command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
+        self._sampler.start()
+        self._report.emit("start")
+        self._process = subprocess.Popen(command, env=self.target.environment, **streams)
+        self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._watchdog.watch_worker(self._process.pid)
+        return self._process
+
+    def wait(self) -> int:
+        """Its exit status. Orphans that the agent adopted are waited for on the way."""
+        while True:
+            pid, status, usage = os.wait4(-1, 0)
+            self._usages.append(usage)
+            if pid == self._process.pid:
+                self._watchdog.forget_worker()
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+                self._report.emit("ended")
+                return self._process.returncode
+
+    def finish(self, **more: Any) -> None:
+        """End what is left of the tree, and report the monitors and the totals."""
+        kill_descendants()
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                self._usages.append(ended[2])
+        self._sampler.finish(self._report)
+        peak = max(usage.ru_maxrss for usage in self._usages)
+        scale = 1 if sys.platform == "darwin" else 1024
+        self._report.emit(
+            "exit",
+            # A child's peak starts from that of the agent, so a smaller one says nothing.
+            peak_memory=peak * scale if peak > 1.05 * self._own_peak else None,
+            cpu_time=sum(usage.ru_utime + usage.ru_stime for usage in self._usages),
+            **more,
+        )

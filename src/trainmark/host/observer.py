@@ -1,0 +1,43 @@
+"""Monitors the process that started it, from outside, so that its interpreter lock stays free.
+
+Standard input brings the order as one JSON line, and later any line to stop. Standard output takes
+events: `start` once the monitors run, and the series at the end.
+"""
+
+import json
+import os
+import select
+import sys
+
+from trainmark.core import secrets
+from trainmark.core.errors import UsageError
+from trainmark.core.events import REFUSED, Reporter
+from trainmark.core.specs.watch import BlockSpec
+from trainmark.host import linux
+from trainmark.host.child import make_sampler
+from trainmark.machine.facts import machine_facts, trainmark_facts
+from trainmark.machine.monitors.base import Target
+from trainmark.machine.monitors.tree import Tree
+
+_POLL_SECONDS = 1.0
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    spec, parent = BlockSpec.from_options(order["options"]), order["pid"]
+    report = Reporter(linux.take_standard_output(), rank=None)
+    software = {**trainmark_facts(), "environment": secrets.recorded(os.environ)}
+    report.emit("facts", machine=machine_facts(), software=software)
+    try:
+        sampler = make_sampler(spec, Target(Tree(parent), os.environ))
+    except UsageError as error:
+        report.emit("failure", status=REFUSED, message=str(error))
+        return
+    sampler.start()
+    report.emit("start")
+    # The parent's forks hold our input open, so its end would not tell us of the parent's death.
+    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+        if os.getppid() != parent:
+            return
+    sampler.finish(report)
+    linux.exit_now()

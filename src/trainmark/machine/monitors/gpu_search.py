@@ -1,0 +1,75 @@
+"""Which GPUs a program uses. CUDA's indices are not NVML's, so the answer is in UUIDs."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from trainmark.machine.monitors.base import Target
+from trainmark.machine.nvml import ask
+
+_HOST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def sees_host_pids() -> bool:
+    """NVML lists the host's process ids, which mean nothing in a container."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/self/ns/pid").stat().st_ino == _HOST_PID_NAMESPACE
+    return False
+
+
+def find_handle(uuid: str) -> Any:
+    """CUDA gives a MIG instance's UUID without saying that it is one."""
+    handle = ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+    return handle or ask(pynvml.nvmlDeviceGetHandleByUUID, uuid.replace("GPU-", "MIG-", 1))
+
+
+class GpuSearch:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        indices = range(pynvml.nvmlDeviceGetCount())
+        handles = filter(None, (ask(pynvml.nvmlDeviceGetHandleByIndex, each) for each in indices))
+        self._cards = {ask(pynvml.nvmlDeviceGetUUID, handle): handle for handle in handles}
+        self._visible = _visible(list(self._cards), target.environment)
+        self.guessed = False  # the GPUs are those it may use, not those it was seen on
+        self.why_none = "The run used no GPU."
+
+    def in_use(self) -> list[str]:
+        instances = [uuid for uuid in self._visible or [] if uuid.startswith("MIG-")]
+        if (named := self._target.gpus) is not None:
+            return instances[: len(named)] if instances else named
+        if sees_host_pids() and not instances:
+            query, ours = pynvml.nvmlDeviceGetComputeRunningProcesses, set(self._target.tree.pids)
+            users = {uuid: ask(query, handle) for uuid, handle in self._cards.items()}
+            if None not in users.values():
+                return [uuid for uuid in users if ours & {each.pid for each in users[uuid]}]
+        if self._visible is None:
+            self.why_none = (
+                "NVML cannot tell which GPUs the program uses. Name them by UUID in "
+                "CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+            )
+        self.guessed = bool(self._visible)
+        return self._visible or []
+
+
+def _visible(cards: list[str], environment: Mapping[str, str]) -> list[str] | None:
+    """In CUDA's order. None if it numbers the cards in a way that NVML cannot know."""
+    if "CUDA_VISIBLE_DEVICES" not in environment:
+        return cards
+    same_order = len(cards) == 1 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    found = []
+    for entry in map(str.strip, environment["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry.isdigit() and not same_order:
+            return None
+        if entry.isdigit():
+            matches = cards[int(entry) :][:1]
+        elif entry.startswith("MIG-"):
+            matches = [entry]
+        else:
+            matches = [uuid for uuid in cards if entry and uuid.startswith(entry)]
+        if len(matches) != 1:  # CUDA ignores the list from its first bad entry on
+            break
+        found += matches
+    return found
