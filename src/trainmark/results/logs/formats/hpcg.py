@@ -1,0 +1,49 @@
+"""HPCG: the reference code's report, and the output of NVIDIA's binary."""
+
+import re
+
+from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, Run, on
+
+
+class Hpcg(Run):
+    marks = ("HPCG-Benchmark", "HPCG result is", "start of application", " GB/s Effective)")
+    benchmark = "hpcg"
+    unit = "GFLOP"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rating: float | None = None
+
+    @on(r"start of application \(\d+ OMP", begins_run=True)
+    def nvidia_heading(self, _: Match) -> None:
+        self.recognised = True
+
+    @on(rf"HPCG-Benchmark(?:{PAD}$| version)", begins_run=True)
+    def reference_heading(self, _: Match) -> None:
+        self.recognised = True
+
+    @on(" local domain")
+    def nvidia_domain(self, match: Match) -> None:
+        before = match.string[max(match.start() - 40, 0) : match.start()]
+        if grid := re.search(r"\d+x\d+x\d+$", before):
+            self.spec["local_grid"] = grid[0]
+
+    @on(rf"Global n([xyz])[=:]{PAD}({COUNT})")
+    def reference_domain(self, match: Match) -> None:
+        self.spec[f"global_n{match[1]}"] = int(match[2])
+
+    @on(rf"final ={PAD}({NUMBER}){GAP}GF \(")
+    def nvidia_rating(self, match: Match) -> None:
+        self._rating = self.only_total(self._rating, float(match[1]))
+
+    @on(rf"HPCG result is VALID with a GFLOP/s rating of{PAD}[=:]?{PAD}({NUMBER})")
+    def reference_rating(self, match: Match) -> None:
+        self._rating = self.only_total(self._rating, float(match[1]))
+
+    @on(rf"HPCG result is{PAD}[=:]?{PAD}INVALID")
+    def invalid(self, _: Match) -> None:
+        self.recognised = self.measured = True
+        self.fail("invalid", "HPCG reports that its result is INVALID.")
+
+    def conclude(self) -> None:
+        self.conclude_with(self._rating, "rating")

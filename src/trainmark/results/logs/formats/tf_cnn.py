@@ -1,0 +1,114 @@
+"""tf_cnn_benchmarks: a heading, running means, and a total that every worker prints."""
+
+import math
+import re
+import statistics
+
+import numpy as np
+
+from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, AnotherRun, Match, TrainingRun, on
+from trainmark.results.logs.windows import Progress
+
+MOST_TOTALS = 4096
+SAME_TOTAL = 0.01  # ranks time the same steps with their own clocks
+_FIGURES = re.compile(rf"{PAD}({NUMBER})[^)]*\)?(?:{GAP}({NUMBER}))?")
+
+
+class TfCnn(TrainingRun):
+    marks = ("TensorFlow:  ", "images/sec:")
+    row = re.compile(r"(\d{1,15})[ \t]+images/sec:(?= ?\S{1,30} \+/-)(.*)")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._totals: list[float] = []
+        self._running: float | None = None
+        self._several_workers = False
+        self._ends_without_total = False
+        self._progress = Progress()
+
+    @on(rf"TensorFlow:{GAP}(\d[\w.]*)", begins_run=True)
+    def version(self, match: Match) -> None:
+        self.spec["framework"] = "tensorflow"
+        self.software["tensorflow"] = match[1]
+
+    def _heading(self, **values: object) -> None:
+        if not self.measured:  # later, such a line is some other program's
+            self.spec |= values
+
+    @on(rf"Model:{GAP}(\S{{1,100}})")
+    def model(self, match: Match) -> None:
+        self._heading(model=match[1])
+
+    @on(rf"Dataset:{GAP}(\w{{1,100}})( \(synthetic\))?")
+    def dataset(self, match: Match) -> None:
+        self._heading(dataset=match[1], synthetic=bool(match[2]))
+
+    @on(rf"Mode:{GAP}(?:BenchmarkMode\.)?(?i:(forward|eval)|train)")
+    def mode(self, match: Match) -> None:
+        self._heading(forward_only=bool(match[1]))
+
+    @on(rf"Batch size:{GAP}({COUNT}) global(?:\s[^\n]{{0,200}}?\s*?({COUNT})(?:\.0)? per device)?")
+    def batch(self, match: Match) -> None:
+        self._heading(global_batch_size=int(match[1]), batch_size=match[2] and int(match[2]))
+
+    @on(rf"Devices:{GAP}\[(.*)\]")
+    def devices(self, match: Match) -> None:
+        self._heading(
+            device="gpu" if "gpu" in match[1].lower() else "cpu", devices=match[1].count(",") + 1
+        )
+        self._several_workers |= "job:" in match[1] or "horovod" in match[1]
+
+    @on(rf"Data format:{GAP}(N[CHW]{{3}})")
+    def layout(self, match: Match) -> None:
+        self._heading(layout=match[1].lower())
+        self.recognised = True
+
+    @on(rf"Optimizer:{GAP}(\w{{1,100}})")
+    def optimizer(self, match: Match) -> None:
+        self._heading(optimizer=match[1])
+
+    @on("Done with training")
+    def trained_with_evaluations(self, _: Match) -> None:
+        self._ends_without_total = True
+
+    @on(rf"total images/sec:{PAD}({NUMBER})")
+    def total(self, match: Match) -> None:
+        total = float(match[1])
+        one_job = self._several_workers or self._progress.repeats
+        if self._totals and not one_job and abs(total - self._totals[0]) > SAME_TOTAL * total:
+            raise AnotherRun
+        self.recognised = self.measured = True
+        if len(self._totals) < MOST_TOTALS:
+            self._totals.append(total)
+
+    @on(rf"jitter = [^)\n]{{0,40}}\){GAP}-?(?i:nan|inf)\b")
+    def step_loss_not_finite(self, match: Match) -> None:
+        self.loss_not_finite(match)
+
+    def rows(self, rows: list[tuple[str, str]]) -> int:
+        _, count = self._progress.advance(np.array([float(step) for step, _ in rows]))
+        if count and (figures := _FIGURES.match(rows[count - 1][1])):
+            self._running = float(figures[1])
+            if figures[2] and not self.spec.get("forward_only"):
+                loss = float(figures[2])
+                self.metric("loss", loss if math.isfinite(loss) else None, "nats", "lower")
+        return count
+
+    def conclude(self) -> None:
+        totals = self._totals
+        if len(set(totals)) > 1 and min(totals) > 0:
+            self.throughput(statistics.harmonic_mean(totals))
+            self.notes.append(
+                f"Workers disagree on the job's total: {', '.join(map(str, totals[:64]))}. "
+                "The rate is their harmonic mean."
+            )
+        elif totals:
+            self.throughput(min(totals))
+            if len(totals) > 1:
+                self.notes.append(f"{len(totals)} ranks print the job's total; it counts once.")
+        else:
+            if not self._ends_without_total:
+                self.fail("incomplete", "The log ends without its `total images/sec` line.")
+            if self._running is not None:
+                self.throughput(self._running)
+                self.notes.append("The rate is the last running figure, which is one worker's.")

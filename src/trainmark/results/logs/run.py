@@ -1,0 +1,145 @@
+"""What every format shares: one run's findings, and the events that they make."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from trainmark.core.events import Event, Failure
+
+# It must end cleanly, so that 1,234.5 or 264,26 is not read as a smaller number.
+NUMBER = r"[-+]?(?:\d{1,20}\.?\d{0,20}(?:[eE][-+]?\d{1,3})?|nan|inf)(?![\d.eE]|,\d)"
+COUNT = r"\d{1,15}"
+GAP = r"[ \t]+"
+PAD = r"[ \t]*"
+
+Match = re.Match[str]
+Handler = TypeVar("Handler", bound=Callable[..., None])
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: re.Pattern[str]
+    handle: Callable[[Any, Match], None]
+    literal: str  # what the pattern begins with, which `in` finds faster than `re` does
+    begins_run: bool
+
+
+def on(pattern: str, *, begins_run: bool = False) -> Callable[[Handler], Handler]:
+    """Call a method for each match. Patterns begin with plain text, which skips line prefixes."""
+
+    def mark(method: Handler) -> Handler:
+        literal = re.match(r"(?:[\w :=/#,-](?![?*{]))*", pattern)
+        rule = Rule(re.compile(pattern, re.M), method, literal[0] if literal else "", begins_run)
+        method.rule = rule  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+class AnotherRun(Exception):
+    """Raised by a handler whose line cannot belong to this run. A fresh run then gets the line."""
+
+
+class Run:
+    """One run in a log. A format is a subclass: `on` methods for rare lines, `rows` for many."""
+
+    marks: ClassVar[tuple[str, ...]]  # the format is not looked for until one of these appears
+    row: ClassVar[re.Pattern[str] | None] = None
+    wraps: ClassVar[tuple[str, ...]] = ()  # formats in which the same run may also be reported
+    benchmark = "train"
+    unit = "images"
+
+    def __init__(self) -> None:
+        self.spec: dict[str, Any] = {}
+        self.software: dict[str, Any] = {}
+        self.metrics: dict[str, Event] = {}
+        self.notes: list[str] = []
+        self.failure: Failure | None = None
+        self.recognised = False  # more was seen than lines that any program might print
+        self.measured = False  # so that another heading means another run
+
+    def find_rows(self, text: str, start: int, end: int) -> list[Any]:
+        return self.row.findall(text, start, end) if self.row else []
+
+    def rows(self, rows: list[Any]) -> int:
+        """Take the groups of `row`'s matches. Return how many come before the next run."""
+        return len(rows)
+
+    def conclude(self) -> None:
+        """The run's lines have ended."""
+
+    def blocks(self) -> Iterator[Event]:
+        return iter(())
+
+    def metric(self, name: str, value: float | None, unit: str, better: str | None = None) -> None:
+        self.metrics[name] = {"name": name, "value": value, "unit": unit, "better": better}
+
+    def throughput(self, rate: float) -> None:
+        usable = 0 < rate < math.inf
+        self.metric("throughput", rate if usable else None, f"{self.unit}/s", "higher")
+        if not usable:
+            self.fail("invalid", f"The log gives a rate of {rate:g}.")
+
+    def only_total(self, known: float | None, total: float) -> float:
+        """A total that ranks repeat counts once; a different one is another run's."""
+        if known is not None and str(known) != str(total):  # as text, so that NaN equals NaN
+            raise AnotherRun
+        self.recognised = self.measured = True
+        return total
+
+    def conclude_with(self, total: float | None, line: str) -> None:
+        if total is None:
+            self.fail("incomplete", f"The log ends without its `{line}` line.")
+        else:
+            self.throughput(total)
+
+    def begin_again(self) -> None:
+        """For a line that heads a run."""
+        if self.measured:
+            raise AnotherRun
+
+    def fail(self, status: str, message: str) -> None:
+        """The first failure is the real one."""
+        self.failure = self.failure or (status, message)
+
+    def events(self, format_name: str) -> list[Event]:
+        self.conclude()
+        spec = {"format": format_name, **self.spec}
+        found: list[Event] = [
+            {
+                "event": "facts",
+                "benchmark": self.benchmark,
+                "spec": spec,
+                "software": self.software,
+            },
+            {"event": "work", "unit": self.unit},
+            *self.blocks(),
+            *({"event": "metric", **metric} for metric in self.metrics.values()),
+            *({"event": "note", "text": text} for text in self.notes),
+        ]
+        if self.failure:
+            status, message = self.failure
+            found.append({"event": "failure", "status": status, "message": message})
+        else:
+            found.append({"event": "done"})
+        header = {"time": time.time(), "rank": 0, "repeat": 0, "phase": "measure"}
+        return [header | event for event in found]
+
+
+class TrainingRun(Run):
+    @on(rf"oss['\"]?(?<=[Ll]oss|oss['\"])(?:{PAD}[:=]{PAD}|{GAP})-?(?i:nan|inf)\b")
+    def loss_not_finite(self, _: Match) -> None:
+        self.fail("invalid", "The loss is NaN or infinite.")
+
+
+def arguments(line: str) -> dict[str, str]:
+    """The values in a printed `argparse.Namespace`, as text."""
+    pairs = re.findall(r"\b(\w{1,64})=(?:'([^']*)'|([^,)]*))", line)
+    return {name: quoted or bare for name, quoted, bare in pairs}
+
+
+def whole_number(text: object) -> int | None:
+    return int(str(text)) if re.fullmatch(r"[1-9]\d{0,14}", str(text)) else None

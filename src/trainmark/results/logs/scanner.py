@@ -1,0 +1,73 @@
+"""Follows one format through a log, and splits what it finds into runs."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainmark.core.events import Event
+from trainmark.results.logs.run import AnotherRun, Match, Rule, Run
+
+MOST_RUNS = 200  # of one format in one log; memory must not grow with the log
+
+
+@dataclass(frozen=True)
+class Finding:
+    format: str
+    position: int  # of the run's last line in the log
+    events: list[Event]
+
+
+class Scanner:
+    def __init__(self, name: str, new_run: Callable[[], Run]) -> None:
+        self.name, self._new_run, self._run = name, new_run, new_run()
+        kind = type(self._run)
+        self.wraps = kind.wraps
+        members = (getattr(kind, member) for member in dir(kind))
+        self._rules: list[Rule] = [member.rule for member in members if hasattr(member, "rule")]
+        self._awake = False
+        self._offset = self._position = 0
+        self.findings: deque[Finding] = deque(maxlen=MOST_RUNS)
+        self.runs_seen = 0
+
+    def scan(self, text: str) -> None:
+        self._awake = self._awake or any(mark in text for mark in self._run.marks)
+        if self._awake:
+            matches = [
+                (match, rule)
+                for rule in self._rules
+                if rule.literal in text
+                for match in rule.pattern.finditer(text)
+            ]
+            done = 0
+            for match, rule in sorted(matches, key=lambda pair: pair[0].start()):
+                # Up to the line's start, so that a row on the same line stays whole.
+                line = max(text.rfind("\n", done, match.start()), done)
+                self._take_rows(text, done, line)
+                self._take_line(match, rule)
+                done = line
+            self._take_rows(text, done, len(text))
+        self._offset += len(text)
+
+    def end_run(self) -> None:
+        if self._run.recognised:
+            self.findings.append(Finding(self.name, self._position, self._run.events(self.name)))
+            self.runs_seen += 1
+        self._run = self._new_run()
+
+    def _take_line(self, match: Match, rule: Rule) -> None:
+        if rule.begins_run and self._run.measured:
+            self.end_run()
+        try:
+            rule.handle(self._run, match)
+        except AnotherRun:
+            self.end_run()
+            rule.handle(self._run, match)
+        self._position = self._offset + match.start()
+
+    def _take_rows(self, text: str, start: int, end: int) -> None:
+        rows = self._run.find_rows(text, start, end)
+        while rows:
+            self._position = self._offset + start
+            self._run.recognised = self._run.measured = True
+            if rows := rows[self._run.rows(rows) :]:
+                self.end_run()

@@ -1,0 +1,113 @@
+"""Results from other programs' saved logs."""
+
+import gzip
+import hashlib
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Event
+from trainmark.core.result import Result
+from trainmark.results.build import build_result
+from trainmark.results.logs import LogReader
+from trainmark.results.logs.formats import FORMATS
+from trainmark.results.store import RunFolder, Store, read_result
+
+LOG_FILE = "imported.log"
+_CHUNK_BYTES = 1 << 20
+# Always in a training run's spec, and null where the log does not say.
+_TRAINING_KEYS = ("model", "batch_size", "forward_only", "framework", "precision", "device")
+
+
+@dataclass(frozen=True)
+class Imported:
+    result: Result
+    folder: Path
+    new: bool  # or it was in the store already
+
+
+@dataclass(frozen=True)
+class _Log:
+    name: str
+    copy: Path
+    digest: str
+    runs: list[list[Event]]
+
+
+def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None) -> list[Imported]:
+    """One Result for each run in each file. If any file is refused, nothing is stored."""
+    try:
+        store.path.mkdir(parents=True, exist_ok=True)
+        # Inside the store, so that a whole run appears there with one rename.
+        staging = tempfile.TemporaryDirectory(prefix=".import-", dir=store.path)
+    except OSError as error:
+        raise UsageError(f"Cannot store results in {store.path}: {error.strerror}.") from None
+    with staging as folder:
+        logs = [_read(file, Path(folder, f"{n}.log"), pattern) for n, file in enumerate(files)]
+        distinct = {log.digest: log for log in logs}.values()
+        return [_store(log, index, store) for log in distinct for index in range(len(log.runs))]
+
+
+def _chunks(file: Path) -> Iterator[bytes]:
+    try:
+        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as source:
+            while chunk := source.read(_CHUNK_BYTES):
+                yield chunk
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def _read(file: Path, copy: Path, pattern: str | None) -> _Log:
+    """In one pass, so that a pipe or a growing file is stored just as it was read."""
+    reader, digest = LogReader(pattern), hashlib.sha256(ascii(pattern).encode())
+    with copy.open("wb") as kept:
+        for chunk in _chunks(file):
+            reader.feed(chunk)
+            digest.update(chunk)
+            kept.write(chunk)
+    if runs := reader.finish_runs():
+        return _Log(file.name, copy, digest.hexdigest(), runs)
+    if pattern is not None:
+        raise UsageError(f"No line of {file} matches --pattern {pattern!r}.")
+    raise UsageError(
+        f"Nothing was recognised in {file}. The known formats are {', '.join(FORMATS)}; "
+        "--pattern reads any other."
+    )
+
+
+def _store(log: _Log, index: int, store: Store) -> Imported:
+    suffix = f"-{index:03d}{log.digest[:12]}"
+    for stored in store.path.glob(f"*{suffix}"):
+        return Imported(read_result(stored), stored, new=False)
+    events = log.runs[index]
+    blank = _blank(events[0], suffix, log.name)
+    result = build_result(blank, events)
+    folder = RunFolder(log.copy.parent / blank.id, result)
+    for event in events:
+        folder.record(event)
+    folder.close()
+    try:
+        os.link(log.copy, folder.path / LOG_FILE)  # so that a log of many runs takes room once
+    except OSError:
+        shutil.copyfile(log.copy, folder.path / LOG_FILE)
+    return Imported(result, folder.path.rename(store.path / blank.id), new=True)
+
+
+def _blank(facts: Event, suffix: str, name: str) -> Result:
+    now = datetime.now(timezone.utc)
+    spec = dict.fromkeys(_TRAINING_KEYS if facts["benchmark"] == "train" else ()) | facts["spec"]
+    return Result(
+        id=f"{now:%Y%m%d-%H%M%S}{suffix}",
+        started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        benchmark=facts["benchmark"],
+        status="incomplete",
+        spec=spec,
+        requested=spec,
+        labels={"log": name},
+    )
