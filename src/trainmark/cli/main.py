@@ -13,6 +13,7 @@ from trainmark.core.errors import RunError, UsageError
 COMMANDS = {
     "run": "Run a benchmark: train (the default), input or allreduce.",
     "watch": "Run any program under the monitors: trainmark watch -- COMMAND.",
+    "import": "Make Results from saved logs of other programs.",
     "verify": "Show that several frameworks train the same network.",
     "results": "List and show stored runs.",
     "models": "List the built-in models.",
@@ -35,7 +36,8 @@ app = App(
     default_parameter=DEFAULT_PARAMETER,
 )
 for _name, _help in COMMANDS.items():
-    app.command(f"trainmark.cli.{_name}:command", name=_name, help=_help)
+    _module = "import_logs" if _name == "import" else _name  # a keyword cannot name a module
+    app.command(f"trainmark.cli.{_module}:command", name=_name, help=_help)
 
 
 def main() -> None:

@@ -40,7 +40,9 @@ def given_environment() -> dict[str, str]:
         with contextlib.suppress(OSError):
             at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
             del environment["LC_CTYPE"]
-            environment.update(e.split("=", 1) for e in at_start if e.startswith("LC_CTYPE="))
+            for entry in at_start:
+                if entry.startswith("LC_CTYPE="):
+                    environment["LC_CTYPE"] = entry.partition("=")[2]
     return environment
 
 

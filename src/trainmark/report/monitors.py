@@ -36,7 +36,7 @@ def _mean(result: Result, monitor: str, name: str, form: str) -> dict[str, str]:
     for device, channel in channels_of(result.monitors, monitor, name).items():
         if MEASURE in channel["phases"]:
             found[device] = form.format(channel["phases"][MEASURE]["mean"]) + " while measuring"
-        elif channel["peak"] is not None:  # or the run was too short to say
+        elif channel["mean"] is not None:
             found[device] = form.format(channel["mean"]) + " on average"
     return found
 
@@ -59,7 +59,7 @@ def print_monitors(out: Console, result: Result) -> None:
         headers = ["Monitor", "Phase", "Mean", "p95", "Peak", "Unit"]
         out.print(table(headers, rows, right=("Mean", "p95", "Peak")))
     for text in missing:
-        out.print(printable(f"  No {text}"), style="dim", soft_wrap=True)
+        out.print(printable(f"  Unknown: {text}"), style="dim", soft_wrap=True)
 
 
 def _figures(statistics: dict[str, Any], unit: str) -> list[str]:

@@ -10,6 +10,8 @@ from trainmark.results.phases import Span, phase_of_each
 
 Summaries = dict[str, dict[str, Any]]  # by monitor
 
+_SHORTEST_RATE = 0.2  # seconds; over less, a counter's own steps would decide the figure
+
 
 class Row(NamedTuple):
     seconds: float
@@ -35,7 +37,11 @@ def summarise(processes: Iterable[tuple[list[Event], list[Span]]]) -> Summaries:
                 rows[event["monitor"], name] += _rows(event, channel, phases)
     for (monitor_name, name), own in rows.items():
         phases = list(dict.fromkeys(row.phase for row in own if row.phase))
-        monitors[monitor_name]["channels"][name] |= _statistics(own) | {
+        summary = monitors[monitor_name]["channels"][name]
+        if sum(row.seconds for row in own) < _SHORTEST_RATE and "total" in summary:
+            own, phases = [], []
+            summary["missing_because"] = "The run was too short for a rate."
+        summary |= _statistics(own) | {
             "phases": {p: _statistics([row for row in own if row.phase == p]) for p in phases}
         }
     return monitors
@@ -83,7 +89,7 @@ def figures(
     summaries: Summaries, monitor: str, name: str, statistic: str, phase: str | None = None
 ) -> list[float]:
     """One for each device, or none at all if any device lacks it."""
-    found = [
+    found: list[Any] = [
         (channel["phases"].get(phase, {}) if phase else channel).get(statistic)
         for channel in channels_of(summaries, monitor, name).values()
     ]

@@ -98,8 +98,8 @@ class Track:
 
     def to_event(self) -> dict[str, Any]:
         data = self._series.to_data()
-        for name, reason in dict(self._unknown).items():
-            data["channels"].setdefault(name, {"missing_because": reason})
+        for name, why in dict(self._unknown).items():
+            data["channels"].setdefault(name, {"missing_because": why})
         for name, channel in data["channels"].items():
             channel |= self._channel(name)._asdict()
         reason = self.missing_because
