@@ -11,7 +11,6 @@ from trainmark.core.result import Metric, Result
 from trainmark.results.monitors import summarise
 from trainmark.results.process import Process
 from trainmark.results.usage import efficiency, findings
-from trainmark.timing.intervals import MIN_BLOCKS, between_runs_factor
 
 _SECTIONS = ("spec", "machine", "software", "settings", "data")
 _SUMMED = (
@@ -49,9 +48,7 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         slowest = max(ranks, key=lambda rank: rank["compute_time"] or rank["step_time"])
         metrics["slowest_rank"] = Metric(slowest["rank"] if known else None, "rank")
     notes = [note for process in processes if (note := process.stop_note())]
-    notes += [note for process in processes for note in process.notes()]
-    if len(each) == 1 and processes[0].reading and processes[0].reading.margin is None:
-        notes.append(f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks.")
+    notes += [note for process in processes for note in process.notes(len(each) == 1)]
     notes += [event["text"] for event in events if event["event"] == "note"]
     spans = [process.spans() for process in processes]
     phases: dict[str, float] = defaultdict(float)
@@ -116,6 +113,8 @@ def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, M
         unit = next(own["throughput"].unit for own in each if own["throughput"].value)
         throughput = Metric(rate, unit, "higher")
         if len(rates) > 1:
+            from trainmark.timing.intervals import between_runs_factor  # late: it loads NumPy
+
             factor = between_runs_factor(rates)
             bounds: Any = {"low": rate / factor, "high": rate * factor, "interval": "between_runs"}
             throughput = dataclasses.replace(throughput, **bounds)

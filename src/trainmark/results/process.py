@@ -1,17 +1,19 @@
 """What one process measured, worked out from its events."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from trainmark.core.events import Event
 from trainmark.core.result import Metric
 from trainmark.results.monitors import summarise
 from trainmark.results.phases import Span, find_spans
 from trainmark.results.usage import usage_metrics
-from trainmark.timing.meter import COMPILE, Meter, Reading
-from trainmark.timing.pacer import TARGET_MARGIN
+
+# NumPy and the meter load only for blocks: they would add a third to the time of `watch -- true`.
+if TYPE_CHECKING:
+    from trainmark.timing.meter import Reading
 
 
 class Process:
@@ -28,12 +30,16 @@ class Process:
         self.stop = self._last("stop").get("reason")
         self.series = self._events["series"]
         self.exit_status: int | None = self._last("exit").get("status")
-        self._timed = not any(block.get("from_log") for block in self._blocks)
+        self._timed = not any(e.get("from_log") for e in self._blocks + self._events["evaluation"])
 
     def _last(self, kind: str) -> Event:
         return self._events[kind][-1] if self._events[kind] else {}
 
-    def _read(self) -> Reading | None:
+    def _read(self) -> "Reading | None":
+        if not self._blocks:
+            return None
+        from trainmark.timing.meter import Meter
+
         meter, cut, left = Meter(), 0, self._last("stop").get("warmup_steps")
         for block in self._blocks:
             meter.add(block["work"], block["seconds"], block["phase"])
@@ -82,6 +88,8 @@ class Process:
         if not reading:
             yield "throughput", Metric(None, unit, "higher")
             return
+        import numpy as np
+
         low, high = reading.interval or (None, None)
         throughput = Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None)
         yield "throughput", throughput
@@ -119,11 +127,11 @@ class Process:
 
     def _rank_totals(self, key: str) -> list[float]:
         rows = [block[key] for block in self._measured if key in block]
-        return np.sum(rows, axis=0).tolist() if rows and len(rows) == len(self._measured) else []
+        return list(map(sum, zip(*rows, strict=True))) if len(rows) == len(self._measured) else []
 
     def _teamwork(self) -> Iterator[tuple[str, Metric]]:
         if self.reading and (waits := self._rank_totals("communication")):
-            share = float(np.mean(waits)) / self.reading.seconds
+            share = statistics.fmean(waits) / self.reading.seconds
             yield "exposed_communication", Metric(share, "fraction", "lower")
 
     def _start_up(self) -> Iterator[tuple[str, Metric]]:
@@ -133,8 +141,12 @@ class Process:
                 "time_to_first_step",
                 Metric(first["time"] - self._last("start")["time"], "s", "lower"),
             )
+        if not self.reading:
+            return
+        from trainmark.timing.meter import COMPILE
+
         compiling = [block for block in self._warmup if block["phase"] == COMPILE]
-        if self.reading and _total(compiling, "steps"):
+        if _total(compiling, "steps"):
             extra = _total(compiling, "seconds") - _total(compiling, "work") / self.reading.rate
             yield "compile_time", Metric(max(extra, 0.0), "s", "lower")
 
@@ -153,11 +165,15 @@ class Process:
             if evaluation := self._last("evaluation"):
                 yield f"top_{top}_accuracy", Metric(evaluation[f"top_{top}"], "fraction", "higher")
 
-    def notes(self) -> Iterator[str]:
-        """On how far this process's rate can be trusted."""
+    def notes(self, alone: bool = True) -> Iterator[str]:
+        """On how far this process's rate can be trusted. Unless `alone`, repeats give the interval."""
         reading = self.reading
         if not reading:
             return
+        from trainmark.timing.intervals import MIN_BLOCKS
+
+        if reading.margin is None and alone:
+            yield f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks."
         if reading.drift:
             change = "rose" if reading.drift > 0 else "fell"
             yield f"Not steady: the speed {change} by {abs(reading.drift):.0%} while measured."
@@ -165,13 +181,17 @@ class Process:
             yield "There was no warm-up, so the rate includes the first step and any compilation."
 
     def stop_note(self) -> str | None:
+        if not self.stop:
+            return None
+        from trainmark.timing.pacer import TARGET_MARGIN
+
         target = f"±{TARGET_MARGIN:.0%}"
         return {
             "precision": f"Stopped on reaching {target}.",
             "max_time": f"Stopped at --max-time, before a steady {target} was certain.",
             "length": "Stopped after the steps or epochs asked for.",
             "target": "Stopped on reaching the target accuracy.",
-        }.get(self.stop or "")
+        }.get(self.stop)
 
 
 def _total(blocks: list[Event], key: str) -> float:

@@ -14,7 +14,6 @@ from trainmark.core.specs.train import TrainSpec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.launchers import launcher_options
 from trainmark.launch.link import Listener, run_agent
-from trainmark.models.registry import find_model
 from trainmark.results import mlperf
 from trainmark.results.build import build_result
 from trainmark.results.logs import LogReader
@@ -76,6 +75,8 @@ def check_before_launch(spec: Spec) -> None:
     if not isinstance(spec, TrainSpec):
         return
     if spec.graph is None and ":" not in spec.model and not spec.model.endswith(".py"):
+        from trainmark.models.registry import find_model  # late: it loads NumPy
+
         find_model(spec.model)
     if spec.mlperf_log:
         mlperf.require_mlperf_logging()
