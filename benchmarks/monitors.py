@@ -15,6 +15,7 @@ from harness import alternate, ours, print_header, print_row
 from trainmark.core.events import encode
 from trainmark.machine.monitors import make_monitors
 from trainmark.machine.monitors.base import Monitor
+from trainmark.machine.monitors.series import MOST_POINTS
 from trainmark.machine.monitors.track import Track
 
 MIB = 2**20
@@ -85,8 +86,8 @@ def bytes_of_a_day(gpus):
         devices = range(gpus if monitor.name == "gpu" else 1)
         names = [f"GPU-{index:036d}/{name}" for index in devices for name in monitor.channels]
         track = Track(Monitor(), 0.1)
-        for index in range(4096):
-            track.add(index * 21.0, {name: random.uniform(1e10, 9e10) for name in names})
+        for index in range(2 * MOST_POINTS):
+            track.add(index * 42.1234, {name: random.uniform(1e10, 9e10) for name in names})
         total += len(encode(track.to_event()))
     return total
 

@@ -49,7 +49,7 @@ class Run:
     def phase(self, name: str) -> contextlib.AbstractContextManager[Any]:
         """Begin a phase, which lasts until the next, or to the end of a `with` block.
 
-        Steps and time count towards the rate only outside phases, and in `train`.
+        Steps and time count towards the rate in `train`, and outside phases until it is marked.
         """
         stepper, leaving = self._stepper(), contextlib.ExitStack()
         leaving.callback(stepper.enter, stepper.phase)

@@ -21,7 +21,7 @@ from trainmark.workflows import stepper
 def clock(monkeypatch):
     """The steps' clock, which only the test moves."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stepper, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stepper, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=time.time))
     return clock
 
 
@@ -39,6 +39,17 @@ def test_warm_up_and_other_phases_stay_out_of_the_rate(clock):
     assert (rate.value, rate.unit, rate.interval) == (pytest.approx(80), "images/s", "within_run")
     assert run.result.phases["eval"] == pytest.approx(36)
     assert any("4 step(s)" in note for note in run.result.notes)
+
+
+def test_once_training_is_marked_nothing_else_is_timed(clock):
+    with trainmark.monitor("epochs", quiet=True) as run:
+        for _ in range(3):
+            with run.phase("train"):
+                for _ in range(20):
+                    clock.now += 0.02
+                    run.step(2)
+            clock.now += 7
+    assert run.result.value("throughput") == pytest.approx(100)
 
 
 def test_work_left_on_a_devices_queue_is_timed(clock):

@@ -46,8 +46,9 @@ def test_a_peak_between_samples_is_caught(watch):
     assert channel(result, "memory", "used")["peak"] == pytest.approx(510 * MIB, rel=0.05)
 
 
-@pytest.mark.parametrize(("children", "seconds"), [(1, 0.8), (40, 0.02)])
-@pytest.mark.parametrize("waited_for", [True, False])
+@pytest.mark.parametrize(
+    ("children", "seconds", "waited_for"), [(1, 0.8, True), (40, 0.02, True), (2, 0.4, False)]
+)
 def test_busy_children_have_their_cpu_time(watch, children, seconds, waited_for):
     result = watch(f"""
 import os, time

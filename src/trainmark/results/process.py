@@ -166,7 +166,7 @@ class Process:
                 yield f"top_{top}_accuracy", Metric(evaluation[f"top_{top}"], "fraction", "higher")
 
     def notes(self, alone: bool = True) -> Iterator[str]:
-        """On how far this process's rate can be trusted. Unless `alone`, repeats give the interval."""
+        """On how far its rate can be trusted. Unless it is `alone`, repeats give the interval."""
         reading = self.reading
         if not reading:
             return

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from trainmark.core.events import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE, SETTLING, WARMUP
 
-# Steps count outside any phase, and in phases with these names.
-TIMED_PHASES = (None, "train", "training", MEASURE)
+TIMED_PHASES = ("train", "training", MEASURE)
+_UNMARKED = "other"
 
 _BLOCK_SECONDS = 0.05
 _BLOCK_SHARE_OF_THE_RUN = 0.0005  # so that a long run's blocks stay few
@@ -35,11 +35,12 @@ class Stepper:
         self._work: float = 0
         self._steps_done = 0
         self._has_queue = False
-        self._uncounted: Counter[str | None] = Counter()
+        self._timed: set[str | None] = {None, *TIMED_PHASES}
+        self._uncounted: Counter[str] = Counter()
 
     def step(self, work: float) -> None:
-        if self.phase not in TIMED_PHASES:
-            self._uncounted[self.phase] += 1
+        if self.phase not in self._timed:
+            self._uncounted[self.phase or _UNMARKED] += 1
             return
         now = time.perf_counter() - self._paused
         self._laps.append(int((now - self._last_step) * 1e9))
@@ -65,6 +66,7 @@ class Stepper:
             self._report.phase = SETTLING if self._warmup is None else MEASURE
         self._report.emit(
             "block",
+            time=time.time() - (began - self._paused - self._last_step),  # other code may have run
             steps=len(self._laps),
             work=self._work,
             seconds=seconds,
@@ -75,17 +77,18 @@ class Stepper:
         self._laps, self._work = [], 0
 
     def enter(self, phase: str | None) -> None:
-        if self._laps and self.phase in TIMED_PHASES and phase not in TIMED_PHASES:
+        if self._laps and phase not in self._timed:
             self._end_block()
         self._wait()
-        now = time.perf_counter()
-        if self.phase not in TIMED_PHASES:
+        now, was_timed = time.perf_counter(), self.phase in self._timed
+        if not was_timed:
             self._paused += now - self._phase_began
         # With steps, the meter tells warm-up from measuring; without, the user's mark is all.
-        if self.phase not in TIMED_PHASES or (
-            self.phase and not self._steps_done + len(self._laps)
-        ):
-            self._report.emit("phase", name=self.phase, seconds=now - self._phase_began)
+        if not was_timed or (self.phase and not self._steps_done and not self._laps):
+            seconds = now - self._phase_began
+            self._report.emit("phase", name=self.phase or _UNMARKED, seconds=seconds)
+        if phase in TIMED_PHASES:
+            self._timed.discard(None)  # whoever marks training means that the rest is not
         self.phase, self._phase_began = phase, now
 
     def finish(self) -> None:

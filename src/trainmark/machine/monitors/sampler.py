@@ -10,8 +10,9 @@ from trainmark.machine.monitors.base import Monitor, Target
 from trainmark.machine.monitors.track import Track
 
 # A thread whose samples cost more CPU time than this takes fewer of them, in proportion.
-_AFFORDABLE_SECONDS = 0.001
+_AFFORDABLE_SECONDS = 0.0007
 _HUNG_SECONDS = 2.0
+_LATE_SECONDS = 20.0  # more, for those that cannot block but may be late on a busy machine
 
 
 class Sampler:
@@ -22,7 +23,6 @@ class Sampler:
         self._tracks = [Track(monitor, self._period) for monitor in monitors]
         self._stopping = threading.Event()
         self._threads: dict[threading.Thread, list[Track]] = {}
-        self._cpu_seconds: dict[int, float] = {}
 
     def start(self) -> None:
         """Returns once the counters have their starting values."""
@@ -43,13 +43,12 @@ class Sampler:
         self._stopping.set()
         deadline = time.monotonic() + _HUNG_SECONDS
         for thread, group in self._threads.items():
-            # Those that cannot block are merely late, as on a busy machine.
-            thread.join(deadline - time.monotonic() if group[0].monitor.may_block else None)
-            if thread.is_alive():
-                group[0].fail("It did not answer.")
+            patience = 0.0 if group[0].monitor.may_block else _LATE_SECONDS
+            thread.join(deadline + patience - time.monotonic())
+            for track in group if thread.is_alive() else ():
+                track.fail("It did not answer.")
         for track in self._tracks:
-            cost = self._cpu_seconds.get(id(track), 0.0)
-            report.emit("series", **track.to_event(), cpu_time=cost)
+            report.emit("series", **track.to_event())
             for note in track.notes:
                 report.note(note)
 
@@ -59,7 +58,6 @@ class Sampler:
         self._sample(group)
         ready.set()
         due, usual_cost, spent = time.monotonic(), 0.0, time.thread_time()
-        began = spent
         while not all(track.missing_because for track in group):
             stretch = max(1.0, usual_cost / _AFFORDABLE_SECONDS)
             due = max(due + self._period * stretch, time.monotonic() + self._period / 2)
@@ -73,7 +71,6 @@ class Sampler:
             usual_cost += 0.1 * (min(cost, 4 * stretch * _AFFORDABLE_SECONDS) - usual_cost)
         for track in group:
             track.stop()
-        self._cpu_seconds[id(group[0])] = time.thread_time() - began
 
     def _sample(self, tracks: list[Track]) -> None:
         if tracks and not tracks[0].monitor.may_block:

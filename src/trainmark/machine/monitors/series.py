@@ -3,7 +3,7 @@
 import random
 from typing import Any, NamedTuple
 
-MOST_POINTS = 2048
+MOST_POINTS = 1024
 
 
 class Cell(NamedTuple):
