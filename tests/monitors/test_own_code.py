@@ -21,7 +21,9 @@ from trainmark.workflows import stepper
 def clock(monkeypatch):
     """The steps' clock, which only the test moves."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stepper, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=time.time))
+    monkeypatch.setattr(
+        stepper, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=time.time)
+    )
     return clock
 
 
