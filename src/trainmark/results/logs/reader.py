@@ -50,9 +50,12 @@ class LogReader:
         return runs
 
     def _scan(self, text: str) -> None:
+        from trainmark.results.logs.haystack import Haystack
+
         self._scanners = self._scanners or _load_scanners(self._pattern)
+        haystack = Haystack(text)
         for scanner in self._scanners:
-            scanner.scan(text)
+            scanner.scan(haystack)
 
     def _own_findings(self) -> list["Finding"]:
         """Without those that only retell a run which a wrapping format has a rate for."""

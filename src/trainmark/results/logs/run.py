@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from trainmark.core.events import Event, Failure
+from trainmark.results.logs.batches import LONGEST_LINE
 
 # It must end cleanly, so that 1,234.5 or 264,26 is not read as a smaller number.
 NUMBER = r"[-+]?(?:\d{1,20}\.?\d{0,20}(?:[eE][-+]?\d{1,3})?|nan|inf)(?![\d.eE]|,\d)"
+# Quicker to match, for rows in which plain text follows the number.
+FIGURE = r"(?:\d{1,20}\.\d{1,20}|" + NUMBER + ")"
 COUNT = r"\d{1,15}"
 GAP = r"[ \t]+"
 PAD = r"[ \t]*"
+
+PRECISIONS = {"float32": "fp32", "float16": "fp16"}
 
 Match = re.Match[str]
 Handler = TypeVar("Handler", bound=Callable[..., None])
@@ -31,7 +36,7 @@ def on(pattern: str, *, begins_run: bool = False) -> Callable[[Handler], Handler
     """Call a method for each match. Patterns begin with plain text, which skips line prefixes."""
 
     def mark(method: Handler) -> Handler:
-        literal = re.match(r"(?:[\w :=/#,-](?![?*{]))*", pattern)
+        literal = re.match(r"(?:[\w :=/#,\"-](?![?*{]))*", pattern)
         rule = Rule(re.compile(pattern, re.M), method, literal[0] if literal else "", begins_run)
         method.rule = rule  # type: ignore[attr-defined]
         return method
@@ -133,6 +138,11 @@ class TrainingRun(Run):
     @on(rf"oss['\"]?(?<=[Ll]oss|oss['\"])(?:{PAD}[:=]{PAD}|{GAP})-?(?i:nan|inf)\b")
     def loss_not_finite(self, _: Match) -> None:
         self.fail("invalid", "The loss is NaN or infinite.")
+
+
+def line_before(match: Match) -> str:
+    """What precedes a match on its line."""
+    return match.string[max(match.start() - LONGEST_LINE, 0) : match.start()].rpartition("\n")[2]
 
 
 def arguments(line: str) -> dict[str, str]:

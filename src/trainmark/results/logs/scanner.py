@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainmark.core.events import Event
+from trainmark.results.logs.haystack import Haystack
 from trainmark.results.logs.run import AnotherRun, Match, Rule, Run
 
 MOST_RUNS = 200  # of one format in one log; memory must not grow with the log
@@ -13,7 +14,7 @@ MOST_RUNS = 200  # of one format in one log; memory must not grow with the log
 @dataclass(frozen=True)
 class Finding:
     format: str
-    position: int  # of the run's last line in the log
+    position: int  # in the log, of the line by which the run was recognised
     events: list[Event]
 
 
@@ -29,13 +30,14 @@ class Scanner:
         self.findings: deque[Finding] = deque(maxlen=MOST_RUNS)
         self.runs_seen = 0
 
-    def scan(self, text: str) -> None:
-        self._awake = self._awake or any(mark in text for mark in self._run.marks)
+    def scan(self, haystack: Haystack) -> None:
+        text = haystack.text
+        self._awake = self._awake or any(mark in haystack for mark in self._run.marks)
         if self._awake:
             matches = [
                 (match, rule)
                 for rule in self._rules
-                if rule.literal in text
+                if rule.literal in haystack
                 for match in rule.pattern.finditer(text)
             ]
             done = 0
@@ -57,17 +59,20 @@ class Scanner:
     def _take_line(self, match: Match, rule: Rule) -> None:
         if rule.begins_run and self._run.measured:
             self.end_run()
+        if not self._run.recognised:
+            self._position = self._offset + match.start()
         try:
             rule.handle(self._run, match)
         except AnotherRun:
             self.end_run()
-            rule.handle(self._run, match)
-        self._position = self._offset + match.start()
+            self._take_line(match, rule)
 
     def _take_rows(self, text: str, start: int, end: int) -> None:
         rows = self._run.find_rows(text, start, end)
         while rows:
-            self._position = self._offset + start
+            if not self._run.recognised:
+                marks = (text.find(mark, start, end) for mark in self._run.marks)
+                self._position = self._offset + max(start, *marks)
             self._run.recognised = self._run.measured = True
             if rows := rows[self._run.rows(rows) :]:
                 self.end_run()

@@ -3,7 +3,17 @@
 import re
 from dataclasses import dataclass
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, AnotherRun, Match, Run, on
+from trainmark.results.logs.run import (
+    COUNT,
+    GAP,
+    NUMBER,
+    PAD,
+    AnotherRun,
+    Match,
+    Run,
+    line_before,
+    on,
+)
 
 DIRECTIONS = {"H2D": "host_to_device", "D2H": "device_to_host", "D2D": "device_to_device"}
 # What each printed unit is, and its size in GB/s. The builds that print MB mean 2**20 bytes.
@@ -47,7 +57,7 @@ class BandwidthTest(Run):
 
     @on(rf" to (Host|Device) Bandwidth, ({COUNT}) Device")
     def direction(self, match: Match) -> None:
-        source = "host" if match.string.endswith("Host", 0, match.start()) else "device"
+        source = "host" if line_before(match).endswith("Host") else "device"
         self._direction, self._table = f"{source}_to_{match[1].lower()}", None
         self._refuse_after_end()
         self.spec["devices"] = int(match[2])
@@ -55,7 +65,7 @@ class BandwidthTest(Run):
     @on(r" Memory Transfers")
     def memory(self, match: Match) -> None:
         if not self._sweeps:
-            self.spec["pinned"] = match.string.endswith("PINNED", 0, match.start())
+            self.spec["pinned"] = line_before(match).endswith("PINNED")
 
     @on(r"Bandwidth ?\(([MG]B/s)\)")
     def table(self, match: Match) -> None:

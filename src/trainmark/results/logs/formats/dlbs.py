@@ -1,6 +1,15 @@
 """HPE's Deep Learning Benchmarking Suite: lines of `__name__=value`."""
 
-from trainmark.results.logs.run import NUMBER, PAD, AnotherRun, Match, TrainingRun, on, whole_number
+from trainmark.results.logs.run import (
+    NUMBER,
+    PAD,
+    PRECISIONS,
+    AnotherRun,
+    Match,
+    TrainingRun,
+    on,
+    whole_number,
+)
 
 _TEXT = rf'__{PAD}={PAD}"?([^"\n]{{0,200}})'
 
@@ -39,7 +48,7 @@ class Dlbs(TrainingRun):
             "batch_size": whole_number(given.get("replica_batch")),
             "global_batch_size": whole_number(given.get("effective_batch")),
             "devices": whole_number(given.get("num_gpus")),
-            "precision": {"float32": "fp32", "float16": "fp16"}.get(given.get("dtype", "")),
+            "precision": PRECISIONS.get(given.get("dtype", "")),
             "forward_only": {"inference": True, "training": False}.get(given.get("phase", "")),
         }
         self.conclude_with(self._total, "__results.throughput__")

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, Match, TrainingRun, on
+from trainmark.results.logs.run import COUNT, FIGURE, GAP, NUMBER, Match, TrainingRun, on
 from trainmark.results.logs.windows import Progress, columns
 
 AGREEMENT = 0.01
@@ -13,7 +13,7 @@ AGREEMENT = 0.01
 
 class Horovod(TrainingRun):
     marks = ("Model: ", " img/sec ")
-    row = re.compile(rf"Iter #({COUNT}): ({NUMBER}) img/sec per ")
+    row = re.compile(rf"Iter #({COUNT}): ({FIGURE}) img/sec per ")
 
     def __init__(self) -> None:
         super().__init__()

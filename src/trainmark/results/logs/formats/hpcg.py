@@ -2,7 +2,7 @@
 
 import re
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, Run, on
+from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, Run, line_before, on
 
 
 class Hpcg(Run):
@@ -24,8 +24,7 @@ class Hpcg(Run):
 
     @on(" local domain")
     def nvidia_domain(self, match: Match) -> None:
-        before = match.string[max(match.start() - 40, 0) : match.start()]
-        if grid := re.search(r"\d+x\d+x\d+$", before):
+        if grid := re.search(r"\d+x\d+x\d+$", line_before(match)[-40:]):
             self.spec["local_grid"] = grid[0]
 
     @on(rf"Global n([xyz])[=:]{PAD}({COUNT})")

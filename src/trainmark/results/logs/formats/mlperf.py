@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmark.results.logs.run import GAP, AnotherRun, Match, on, whole_number
+from trainmark.results.logs.run import GAP, AnotherRun, Match, line_before, on, whole_number
 from trainmark.results.logs.windows import WindowedRun
 
 _KEYS = (
@@ -27,9 +27,11 @@ class MlPerf(WindowedRun):
         self._epoch: tuple[Any, float] | None = None  # the open epoch's number and start
         self._finished: tuple[Any, float] | None = None  # the latest epoch's number and seconds
 
-    @on(rf':::MLLOG{GAP}(\{{.{{0,300}}?"key": ?"(?:{_KEYS})".*)')
+    @on(rf'"key": ?"(?:{_KEYS})".*')
     def entry(self, match: Match) -> None:
-        self._take(match[1])
+        _, tag, beginning = line_before(match).rpartition(":::MLLOG")
+        if tag:
+            self._take(beginning.lstrip() + match[0])
 
     @on(rf":::MLL{GAP}(\d{{1,15}}\.?\d{{0,9}}){GAP}({_KEYS}):{GAP}(\{{.*)")
     def older_entry(self, match: Match) -> None:

@@ -4,7 +4,16 @@ import re
 
 import numpy as np
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, arguments, on, whole_number
+from trainmark.results.logs.run import (
+    COUNT,
+    FIGURE,
+    GAP,
+    PAD,
+    Match,
+    arguments,
+    on,
+    whole_number,
+)
 from trainmark.results.logs.windows import STEPS_PER_EPOCH, WindowedRun, columns
 
 ROUNDING = 0.0005  # seconds, in a printed mean
@@ -16,7 +25,7 @@ class PyTorchImageNet(WindowedRun):
     marks = ("Namespace(", "=> creating model", "Epoch: [")
     row = re.compile(
         rf"Epoch: \[({COUNT})\]\[{PAD}({COUNT})/{PAD}({COUNT})\]"
-        rf"{GAP}Time{GAP}\S{{1,30}} \({PAD}({NUMBER})\)"
+        rf"{GAP}Time{GAP}\S{{1,30}} \({PAD}({FIGURE})\)"
     )
 
     def __init__(self) -> None:

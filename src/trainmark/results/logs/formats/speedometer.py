@@ -4,7 +4,17 @@ import re
 
 import numpy as np
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, arguments, on, whole_number
+from trainmark.results.logs.run import (
+    COUNT,
+    FIGURE,
+    GAP,
+    PAD,
+    PRECISIONS,
+    Match,
+    arguments,
+    on,
+    whole_number,
+)
 from trainmark.results.logs.windows import STEPS_PER_EPOCH, WindowedRun, columns
 
 
@@ -13,7 +23,7 @@ class Speedometer(WindowedRun):
     # Older versions print only where a window ends: `Batch [40]` for `Batch [20-40]`.
     row = re.compile(
         rf"\[({COUNT})\]{GAP}Batch{PAD}\[(?=({COUNT}))(?:{COUNT}-)?({COUNT})\]"
-        rf"{GAP}Speed:{PAD}({NUMBER}) samples/sec"
+        rf"{GAP}Speed:{PAD}({FIGURE}) samples/sec"
     )
     unit = "samples"
 
@@ -33,7 +43,7 @@ class Speedometer(WindowedRun):
             "batch_size": self._batch and self._batch // devices,
             "global_batch_size": self._batch,
             "devices": devices,
-            "precision": {"float32": "fp32", "float16": "fp16"}.get(given.get("dtype", "")),
+            "precision": PRECISIONS.get(given.get("dtype", "")),
         }
         if given.get("network", "").startswith(("res", "vgg")):  # the others ignore the depth
             self.spec["layers"] = whole_number(given.get("num_layers"))

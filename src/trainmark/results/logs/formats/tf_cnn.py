@@ -1,27 +1,39 @@
 """tf_cnn_benchmarks: a heading, running means, and a total that every worker prints."""
 
-import math
 import re
 import statistics
 
 import numpy as np
 
-from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, AnotherRun, Match, TrainingRun, on
+from trainmark.core.events import finite_or_null
+from trainmark.results.logs.run import (
+    COUNT,
+    GAP,
+    NUMBER,
+    PAD,
+    AnotherRun,
+    Match,
+    TrainingRun,
+    line_before,
+    on,
+)
 from trainmark.results.logs.windows import Progress
 
 MOST_TOTALS = 4096
 SAME_TOTAL = 0.01  # ranks time the same steps with their own clocks
-_FIGURES = re.compile(rf"{PAD}({NUMBER})[^)]*\)?(?:{GAP}({NUMBER}))?")
+# `10 images/sec: 215.0 +/-` in reverse. The step comes before the words that can be found fast.
+_ROW_REVERSED = re.compile(r"-/\+ (\S{1,30}) :ces/segami[ \t]+(\d{1,15})")
+_LOSS = re.compile(rf"jitter = [^)\n]{{0,40}}\){GAP}({NUMBER})")
 
 
 class TfCnn(TrainingRun):
     marks = ("TensorFlow:  ", "images/sec:")
-    row = re.compile(r"(\d{1,15})[ \t]+images/sec:(?= ?\S{1,30} \+/-)(.*)")
 
     def __init__(self) -> None:
         super().__init__()
         self._totals: list[float] = []
         self._running: float | None = None
+        self._last_loss: Match | None = None
         self._several_workers = False
         self._ends_without_total = False
         self._progress = Progress()
@@ -47,9 +59,14 @@ class TfCnn(TrainingRun):
     def mode(self, match: Match) -> None:
         self._heading(forward_only=bool(match[1]))
 
-    @on(rf"Batch size:{GAP}({COUNT}) global(?:\s[^\n]{{0,200}}?\s*?({COUNT})(?:\.0)? per device)?")
+    @on(rf"Batch size:{GAP}({COUNT}) global")
+    def global_batch(self, match: Match) -> None:
+        self._heading(global_batch_size=int(match[1]))
+
+    @on(" per device")
     def batch(self, match: Match) -> None:
-        self._heading(global_batch_size=int(match[1]), batch_size=match[2] and int(match[2]))
+        if size := re.search(rf"({COUNT})(?:\.0)?$", line_before(match)[-20:]):
+            self._heading(batch_size=int(size[1]))
 
     @on(rf"Devices:{GAP}\[(.*)\]")
     def devices(self, match: Match) -> None:
@@ -85,25 +102,33 @@ class TfCnn(TrainingRun):
     def step_loss_not_finite(self, match: Match) -> None:
         self.loss_not_finite(match)
 
+    def find_rows(self, text: str, start: int, end: int) -> list[tuple[str, str]]:
+        last = text.rfind("jitter = ", start, end)
+        self._last_loss = _LOSS.match(text, last) if last >= 0 else None
+        return _ROW_REVERSED.findall(text[start:end][::-1])[::-1]
+
     def rows(self, rows: list[tuple[str, str]]) -> int:
-        _, count = self._progress.advance(np.array([float(step) for step, _ in rows]))
-        if count and (figures := _FIGURES.match(rows[count - 1][1])):
-            self._running = float(figures[1])
-            if figures[2] and not self.spec.get("forward_only"):
-                loss = float(figures[2])
-                self.metric("loss", loss if math.isfinite(loss) else None, "nats", "lower")
+        _, count = self._progress.advance(np.array([float(step[::-1]) for _, step in rows]))
+        if self._several_workers:  # one may lag behind; another run would have its own heading
+            count = len(rows)
+        if count and re.fullmatch(NUMBER, rate := rows[count - 1][0][::-1]):
+            self._running = float(rate)
+        if count == len(rows) and self._last_loss and not self.spec.get("forward_only"):
+            self.metric("loss", finite_or_null(float(self._last_loss[1])), "nats", "lower")
+        elif count:
+            self.metrics.pop("loss", None)
         return count
 
     def conclude(self) -> None:
-        totals = self._totals
-        if len(set(totals)) > 1 and min(totals) > 0:
+        totals = [total for total in self._totals if not 0 < total < np.inf][:1] or self._totals
+        if len(set(totals)) > 1:
             self.throughput(statistics.harmonic_mean(totals))
             self.notes.append(
                 f"Workers disagree on the job's total: {', '.join(map(str, totals[:64]))}. "
                 "The rate is their harmonic mean."
             )
         elif totals:
-            self.throughput(min(totals))
+            self.throughput(totals[0])
             if len(totals) > 1:
                 self.notes.append(f"{len(totals)} ranks print the job's total; it counts once.")
         else:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from trainmark.results.logs.run import COUNT, NUMBER
+from trainmark.results.logs.run import COUNT, FIGURE
 from trainmark.results.logs.windows import WindowedRun, columns
 
 SHORTEST_WINDOW = 0.005  # seconds; a shorter one is printed as 0.00
@@ -13,7 +13,7 @@ SHORTEST_WINDOW = 0.005  # seconds; a shorter one is printed as 0.00
 class TimeHistory(WindowedRun):
     marks = ("TimeHistory: ",)
     row = re.compile(
-        rf"TimeHistory: ({NUMBER}) seconds, ({NUMBER}) examples/second "
+        rf"TimeHistory: ({FIGURE}) seconds, ({FIGURE}) examples/second "
         rf"between steps ({COUNT}) and ({COUNT})"
     )
     unit = "examples"
