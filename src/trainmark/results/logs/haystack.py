@@ -11,11 +11,12 @@ class Haystack:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._has_pair = np.zeros(1 << 16, bool)
-        self._has_pair[_pairs(text.encode())] = True
+        has_pair = np.zeros(1 << 16, bool)
+        has_pair[_pairs(text.encode())] = True
+        self._has_pair = has_pair.tobytes().__getitem__
 
     def __contains__(self, phrase: str) -> bool:
-        possible = any(self._has_pair[pairs].all() for pairs in _pairs_at_either_offset(phrase))
+        possible = any(all(map(self._has_pair, pairs)) for pairs in _pairs_at_either_offset(phrase))
         return possible and phrase in self.text
 
 
@@ -24,5 +25,5 @@ def _pairs(data: bytes) -> NDArray[np.intp]:
 
 
 @functools.cache
-def _pairs_at_either_offset(phrase: str) -> list[NDArray[np.intp]]:
-    return [_pairs(phrase.encode()[offset:]) for offset in (0, 1)]
+def _pairs_at_either_offset(phrase: str) -> list[list[int]]:
+    return [_pairs(phrase.encode()[offset:]).tolist() for offset in (0, 1)]

@@ -1,7 +1,7 @@
 """Windows of work from a log's many rows, in constant memory."""
 
 from collections.abc import Iterator
-from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,14 @@ STEPS_PER_EPOCH = 2.0**32  # more than any epoch has, so that one number orders 
 
 
 def columns(rows: list[tuple[str, ...]]) -> Series:
-    numbers = np.fromiter(map(float, chain.from_iterable(rows)), float)
-    return numbers.reshape(len(rows), -1).T
+    return np.array([_numbers(column) for column in zip(*rows, strict=True)], float)
+
+
+def _numbers(column: tuple[str, ...]) -> NDArray[Any]:
+    # Integers are parsed several times faster; 15 digits cannot overflow.
+    if (digits := "".join(column)).isascii() and digits.isdigit() and max(map(len, column)) <= 15:
+        return np.fromstring(" ".join(column), np.int64, sep=" ")
+    return np.array(column, float)
 
 
 class Progress:
