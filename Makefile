@@ -22,6 +22,7 @@ lint: .venv/.lint
 
 docs: .venv/.run
 	$(BIN)/python -m trainmark.report.reference > docs/options.md
+	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -20,7 +20,15 @@ from support import (
 from trainmark.models import images
 
 SLOW = pytest.mark.slow
-GRAPH = images(28, 1).conv(4, 3, 2, bias=False).batch_norm().relu().flatten().dropout(0.2).dense(10)
+GRAPH = (
+    images(28, 1)
+    .conv(4, 3, 2, bias=False)
+    .batch_norm(decay=0.3)
+    .relu()
+    .flatten()
+    .dropout(0.2)
+    .dense(10)
+)
 
 
 def servers(workers, count, **more):
@@ -51,7 +59,7 @@ def servers(workers, count, **more):
 )
 def test_it_trains_resumes_and_evaluates(mnist, tmp_path, options):
     common = {"model": GRAPH, "data": mnist, "batch_size": 8}
-    training = common | options | {"warmup": 0, "eval_every": 5}
+    training = common | options | {"warmup": 0, "eval_every": 5, "learning_rate": 0.02}
     straight, resumed = tmp_path / "straight", tmp_path / "resumed"
     run_ok(**training, steps=12, checkpoint_dir=straight)
     run_ok(**training, steps=6, checkpoint_dir=resumed)

@@ -25,6 +25,8 @@ def drive(tmp_path, monkeypatch):
         spec = TrainSpec(framework=framework, device="cpu")
         python = worker_python(spec, False, Reporter(io.StringIO()))
         path = {"PYTHONPATH": str(Path(trainmark.__file__).parents[1])}
+        # These take a step or two, so JAX's time would all go into optimising its code.
+        path["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
         for case in cases.values():
             case["options"] = case["options"] | {"framework": framework}
         done = subprocess.run(

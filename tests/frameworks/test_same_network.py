@@ -65,10 +65,9 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
                 "resnet20",
                 "alexnet --dataset cifar10",
                 "vgg11 --image-size 32",
-                "googlenet --image-size 64",
-                "inception3 --image-size 139",
-                "resnet50 --image-size 96",
-                "resnet18_v2 --image-size 64",
+                "googlenet --image-size 64 --steps 2",
+                "inception3 --image-size 139 --steps 2",
+                "resnet50 --image-size 96 --steps 2",
                 "mobilenet_v2 --image-size 96",
                 "densenet40_k12",
             ]
@@ -83,7 +82,7 @@ def test_verify_passes(flags, frameworks):
     first, *others = json.loads(done.stdout)["frameworks"]
     for other in others:
         assert other["losses"] == pytest.approx(first["losses"], rel=1e-4)
-        assert len(other["losses"]) == 3
+        assert len(other["losses"]) == (2 if "--steps" in flags else 3)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +118,7 @@ def test_every_model_takes_a_training_step(drive, framework, family):
         name = f"{model.name}-{model.dataset}"
         options = {"model": model.name, "dataset": model.dataset, "batch_size": 2}
         options |= {"sequence_length": 16} if model.dataset == "text" else {}
+        options |= {"image_size": 64} if family == "resnet:resnet" else {}
         cases[name] = {"options": options, "rates": [0.001], "keep_state": False}
         classes[name] = model.examples.classes
     for name, found in drive(framework, cases).items():

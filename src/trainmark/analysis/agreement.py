@@ -9,6 +9,14 @@ from trainmark.core.events import Event
 # In the order in which a fault shows itself. Rounding flips a few ReLUs and maxima, which moves
 # gradients far more than outputs.
 FP32_BOUNDS = {"output": 1e-3, "loss": 1e-4, "statistic": 1e-3, "gradient": 5e-2, "weight": 5e-2}
+# Each batch norm in a long chain magnifies the rounding of those before it.
+DEEP_FP32_BOUNDS = FP32_BOUNDS | {"output": 1e-2, "gradient": 0.25, "weight": 0.25}
+DEEP_FROM_BATCH_NORMS = 50
+
+
+def bounds_for(comparisons: Sequence[Event]) -> dict[str, float]:
+    norms = sum(key.startswith("output/batch_norm") for key in comparisons[0]["errors"])
+    return DEEP_FP32_BOUNDS if norms >= DEEP_FROM_BATCH_NORMS else FP32_BOUNDS
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from trainmark.frameworks.torch.cuda import EventClock
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
 from trainmark.frameworks.torch.distributed.team import TorchTeam
+from trainmark.models import Graph
 from trainmark.models.registry import find_model
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
@@ -29,9 +30,9 @@ def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
     if spec.size:
         shapes = {"tensor": (spec.size[0] // 4,)}
     else:
-        model = find_model(spec.model or "resnet50")
-        spec = dataclasses.replace(spec, model=model.name)
-        shapes = {name: each.shape for name, each in model.graph().trainable.items()}
+        spec = dataclasses.replace(spec, model=spec.model or "resnet50")
+        graph = Graph(spec.graph) if spec.graph else find_model(str(spec.model)).graph()
+        shapes = {name: each.shape for name, each in graph.trainable.items()}
     spec = with_time_limits(spec)
     agree_and_report(spec, runtime, report, team)
     flat, reducer = Flat(shapes, team.device), Reducer(spec, team)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 
+NO_CHECKPOINT = "There is no checkpoint in"
+
 
 class UsageError(ValueError):
     """Bad options or input. The command line shows the message alone and exits with 2."""

@@ -9,6 +9,7 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     alive       all that a rank other than 0 says, short of a failure
     progress    `text`, with `done` and `total` where known
     block       `steps`, `work`, `seconds`, `step_ns` for each step, and what its check saw
+    steps       on request, one host's own losses and times for a block, and its `first` step
     estimate    the meter's `rate` and `margin` so far, for display
     stop        `reason`, and the `warmup_steps` that the loop settled on
     evaluation  `step`, `epoch`, `top_1`, `top_5`, `examples`, `seconds`
@@ -59,7 +60,7 @@ class Reporter:
         self._lock = threading.Lock()
 
     def emit(self, event: str, **fields: Any) -> None:
-        if self._source["rank"] and event != "failure":  # rank 0 speaks for the job
+        if self._source["rank"] and event not in ("failure", "steps"):  # rank 0 speaks for the job
             event, fields = "alive", {}
         header = {"event": event, "time": time.time(), **self._source, "phase": self.phase}
         self.forward(encode(header | fields))

@@ -1,5 +1,6 @@
 """This host's ranks, forked from one process that has loaded PyTorch but started nothing."""
 
+import dataclasses
 import importlib
 import json
 import os
@@ -15,7 +16,7 @@ from trainmark.core.events import REFUSED, Failure, Reporter
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks.torch.distributed.meeting import Meeting, open_store
 from trainmark.frameworks.torch.distributed.shards import serve
-from trainmark.frameworks.torch.distributed.team import TorchTeam
+from trainmark.frameworks.torch.distributed.team import TorchTeam, receive_json
 from trainmark.host import endings, linux
 from trainmark.host.devices import cores_of
 
@@ -34,7 +35,7 @@ class Crew:
         scratch: Path,
     ) -> None:
         self._spec, self._run, self._scratch = spec, run, scratch
-        if getattr(spec, "strategy", None) in ("allreduce", "sharded"):
+        if getattr(spec, "strategy", None) in ("allreduce", "sharded") and not spec.serves_only:
             importlib.import_module("torch._dynamo")  # or every rank would, for seconds each
         self._living: dict[int, int] = {}  # ranks by process
         for rank, report in zip(spec.local_ranks, reporters, strict=True):
@@ -43,29 +44,40 @@ class Crew:
             else:
                 self._be_rank(rank, report)
         terms = spec.shared_options() | {"the benchmark": spec.benchmark}
+        if spec.serves_only:  # it is told the rest
+            terms = {flag: terms[flag] for flag in ("--hosts-count", "--server-hosts")}
         loopback = os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
         terms["whether the rendezvous is a loopback address"] = loopback
         self._meeting = Meeting(spec, scratch, terms)
 
     def _be_rank(self, rank: int, report: Reporter) -> NoReturn:
         spec, failure, go = self._spec, None, self._scratch / "go"
+        last_words = self._scratch / f"ending-{rank}"
         try:
             linux.die_with_parent()
             if hasattr(os, "sched_setaffinity") and (cores := cores_of(spec, rank)):
                 os.sched_setaffinity(0, cores)
             while not go.exists():
                 time.sleep(_POLL_SECONDS)
-            store = dist.PrefixStore(f"{go.read_text()}/ranks", open_store(spec, self._scratch))
-            team = TorchTeam(spec, rank, store)
-            if team.is_server:
+            prefix, terms = json.loads(go.read_text())
+            if spec.serves_only:
+                spec = dataclasses.replace(spec, devices=terms["--devices"])
+                (rank,) = spec.local_ranks
+            team = TorchTeam(
+                spec, rank, dist.PrefixStore(f"{prefix}/ranks", open_store(spec, self._scratch))
+            )
+            if not team.is_server:
+                self._run(spec, report, team)
+            elif getattr(spec, "has_servers", False):
                 serve(team)
             else:
-                self._run(spec, report, team)
+                while told := receive_json(0):
+                    report.emit("steps", **told)
             dist.barrier()  # one that left early would cut off what it had just sent
         except BaseException as error:
             failure = endings.of_exception(error)
         finally:
-            (self._scratch / f"ending-{rank}").write_text(json.dumps(failure))
+            last_words.write_text(json.dumps(failure))
             linux.exit_now()
 
     def see_out(self, report: Reporter) -> Failure | None:
@@ -78,7 +90,7 @@ class Crew:
                 "Waiting for the other hosts" if spec.hosts_count > 1 else "Starting ranks"
             )
             time.sleep(5 * _POLL_SECONDS)
-        (self._scratch / "prefix").write_text(meeting.prefix)
+        (self._scratch / "prefix").write_text(json.dumps([meeting.prefix, meeting.first_terms]))
         (self._scratch / "prefix").rename(self._scratch / "go")
         if spec.host_rank:
             report.progress(f"Running as host {spec.host_rank}")

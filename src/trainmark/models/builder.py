@@ -32,13 +32,21 @@ class Node:
         groups: int = 1,
         bias: bool = True,
         std: float | None = None,
+        **start: float,
     ) -> "Node":
-        """`same` puts an odd pixel of padding at the bottom and right, as TensorFlow does."""
-        window = self._window(kernel, stride, padding)
-        return Node("conv", self, channels=channels, **window, groups=groups, bias=bias, std=std)
+        """`same` puts an odd pixel of padding at the bottom and right, as TensorFlow does.
 
-    def dense(self, units: int, *, bias: bool = True, std: float | None = None) -> "Node":
-        return Node("dense", self, units=units, bias=bias, std=std)
+        Weights start with deviation `std` around `mean`, and biases at `first_bias`.
+        """
+        window = self._window(kernel, stride, padding)
+        return Node(
+            "conv", self, channels=channels, **window, groups=groups, bias=bias, std=std, **start
+        )
+
+    def dense(
+        self, units: int, *, bias: bool = True, std: float | None = None, **start: float
+    ) -> "Node":
+        return Node("dense", self, units=units, bias=bias, std=std, **start)
 
     def tied_dense(self, embedding: "Node") -> "Node":
         """Logits over a vocabulary, from the table of an `embedding` layer."""

@@ -23,7 +23,7 @@ class Layer:
     kind: str
     inputs: tuple[int, ...]  # indices of earlier layers
     options: Mapping[str, Any]
-    input_shape: Shape
+    input_shapes: tuple[Shape, ...]
     shape: Shape
     weights: Mapping[str, str]  # role, such as "bias", to the parameter's name
     owner: str  # the layer whose weights these are: itself, unless it is tied to another
@@ -65,7 +65,7 @@ class Graph:
                 kind=kind,
                 inputs=tuple(inputs),
                 options=options,
-                input_shape=shapes[0] if shapes else shape,
+                input_shapes=tuple(shapes),
                 shape=shape,
                 weights=weights,
                 owner=owner,

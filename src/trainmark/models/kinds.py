@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 Pair = Sequence[int]
 Padding = Sequence[Pair]  # (top, bottom), (left, right)
 
-ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh")
+ACTIVATIONS = ("relu", "relu6", "tanh", "gelu", "gelu_tanh")
 
 
 class Parameter(NamedTuple):
@@ -62,11 +62,20 @@ def _windows(shape: Shape, kernel: Pair, stride: Pair, padding: Padding) -> Shap
     return sides
 
 
-def _weighted(shape: Shape, output: Shape, bias: bool, std: float | None, gain: int) -> Inferred:
+def _weighted(
+    shape: Shape,
+    output: Shape,
+    gain: int,
+    bias: bool,
+    std: float | None,
+    mean: float = 0,
+    first_bias: float = 0,
+) -> Inferred:
     fan_in = math.prod(shape[1:])
-    parameters = {"weight": Parameter(shape, std=math.sqrt(gain / fan_in) if std is None else std)}
+    std = math.sqrt(gain / fan_in) if std is None else std
+    parameters = {"weight": Parameter(shape, mean=mean, std=std)}
     if bias:
-        parameters["bias"] = Parameter(shape[:1])
+        parameters["bias"] = Parameter(shape[:1], mean=first_bias)
     return Inferred(output, parameters, 2 * fan_in * math.prod(output))
 
 
@@ -83,18 +92,17 @@ def _conv(
     stride: Pair,
     padding: Padding,
     groups: int,
-    bias: bool,
-    std: float | None,
+    **weights: Any,
 ) -> Inferred:
     sides = _windows(x, kernel, stride, padding)
     require(x[2] % groups == 0 == channels % groups, f"{groups} groups must divide the channels")
-    return _weighted((channels, x[2] // groups, *kernel), (*sides, channels), bias, std, gain=2)
+    return _weighted((channels, x[2] // groups, *kernel), (*sides, channels), 2, **weights)
 
 
 @_kind
-def _dense(x: Shape, units: int, bias: bool, std: float | None) -> Inferred:
+def _dense(x: Shape, units: int, **weights: Any) -> Inferred:
     require(len(x) < 3, "needs flatten() or global_average() before it")
-    return _weighted((units, x[-1]), (*x[:-1], units), bias, std, gain=1)
+    return _weighted((units, x[-1]), (*x[:-1], units), 1, **weights)
 
 
 @_kind

@@ -16,6 +16,6 @@ def initial_weights(graph: Graph, seed: int) -> Iterator[tuple[str, NDArray[np.f
             values = np.random.default_rng([seed, index]).random(parameter.shape, np.float32)
             values -= np.float32(0.5)
             values *= np.float32(parameter.std * math.sqrt(12))
-            yield name, values
+            yield name, values + np.float32(parameter.mean) if parameter.mean else values
         else:
             yield name, np.full(parameter.shape, parameter.mean, np.float32)

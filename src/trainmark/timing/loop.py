@@ -29,6 +29,8 @@ class Workload:
     work_per_step: float  # of the whole job
     clock: Clock = field(default_factory=HostClock)
     merge: Callable[[list[Seen]], Seen] = itemgetter(0)  # what the ranks saw, as one
+    # Called on every rank after a block, with what each rank saw, our laps and its seconds.
+    observe: Callable[[list[Seen], list[float], float], None] | None = None
 
 
 class Hook(Protocol):
@@ -67,6 +69,8 @@ def run_loop(
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
         seconds, start = end - start, end
+        if workload.observe:
+            workload.observe([seen for _, seen, _ in ranks], laps, seconds)
         if team.rank == 0:
             reason = _account(workload, pacer, report, steps, seconds, laps, ranks)
         else:

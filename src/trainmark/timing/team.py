@@ -15,6 +15,9 @@ class Team:
         """Every rank's JSON value, by rank."""
         return [value]
 
+    def tell_onlookers(self, value: Any) -> None:
+        """Pass rank 0's JSON value to any hosts that only watch. None is the last."""
+
     def share_arrays(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Rank 0's arrays."""
         return arrays

@@ -59,6 +59,8 @@ class CheckpointFolder:
 
     def files(self) -> list[Path]:
         """Oldest first."""
+        if self.path.is_file():  # to score one checkpoint
+            return [self.path]
         matches = [(_NAME.fullmatch(file.name), file) for file in self.path.glob("step-*")]
         return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
 
@@ -66,7 +68,7 @@ class CheckpointFolder:
         """The newest checkpoint, unless it is of step `seen`. Only rank 0 needs the folder."""
         header, state = None, State()
         while team.rank == 0 and header is None and (files := self.files()):
-            if files[-1].name == _file_name(seen or -1):
+            if seen is not None and files[-1] in (self.path, self.path / _file_name(seen)):
                 break
             with contextlib.suppress(FileNotFoundError):  # a trainer has just replaced it
                 header, state = self._read(files[-1], tensors=True)

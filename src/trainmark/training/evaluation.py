@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.in
 
 
 class Evaluator:
-    """Each rank scores its own `batches`, all of `shape` but perhaps the last."""
+    """Each rank scores its own `batches`, all of `shape` but perhaps the last, of `size` in all."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Evaluator:
         team: Team,
         batches: Batches,
         shape: tuple[int, ...],
-        size: int,
+        size: int | None,
         report: Reporter,
     ) -> None:
         self._trainer, self._team, self._report = trainer, team, report
@@ -59,7 +59,7 @@ class Evaluator:
                 report.progress("Evaluating", int(totals[0]), self._size)
         if not (examples := int(totals[0])):
             raise UsageError("No example of the evaluation split could be read.")
-        if examples < self._size:
+        if self._size and examples < self._size:
             report.note(f"Accuracy leaves out {self._size - examples:,} damaged example(s).")
         top_1, top_5 = (totals[1:] / examples).tolist()
         scores = {"top_1": top_1, "top_5": top_5, "examples": examples, "seconds": lap - start}
@@ -91,18 +91,20 @@ class Scorer(Periodic):
         self,
         evaluator: Evaluator,
         position: Position,
-        period: float,
-        epoch_size: int,
+        period: float | None,
+        at: Sequence[int],
+        epoch_size: int | None,
         target: float | None,
     ) -> None:
-        super().__init__(position, period)
+        super().__init__(position, period, at)
         self._evaluator, self._epoch_size, self._target = evaluator, epoch_size, target
         self._scores: list[float] = []
         self._seconds_to_target: float | None = None
 
     def run(self) -> str | None:
         at = self.position
-        self._scores.append(self._evaluator.score(at.step, at.examples / self._epoch_size))
+        epoch = at.examples / self._epoch_size if self._epoch_size else None
+        self._scores.append(self._evaluator.score(at.step, epoch))
         self.mark_done()
         if self._target is None or self._scores[-1] < self._target:
             return None

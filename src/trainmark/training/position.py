@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainmark.core.spans import whole_steps
@@ -23,15 +24,15 @@ class Position:
 
 
 class Periodic:
-    """Falls due at each multiple of a period in steps, counted from the start of training."""
+    """Falls due at each multiple of a period in steps, or at listed steps, from the very first."""
 
-    def __init__(self, position: Position, period: float | None) -> None:
-        self.position, self._period = position, period
+    def __init__(self, position: Position, period: float | None, at: Sequence[int] = ()) -> None:
+        self.position, self._period, self._at = position, period, at
         self.mark_done()
 
     def mark_done(self) -> None:
         self.done_at = self.position.step
-        self._due = None
+        self._due = min((step for step in self._at if step > self.done_at), default=None)
         if self._period:
             passed = math.floor(round(self.done_at / self._period, 6))
             self._due = max(whole_steps((passed + 1) * self._period), self.done_at + 1)

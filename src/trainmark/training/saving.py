@@ -16,12 +16,19 @@ if TYPE_CHECKING:
     from trainmark.training.checkpoints import CheckpointFolder
 
 
-def resume(folder: "CheckpointFolder", trainer: Trainer, team: Team, report: Reporter) -> Position:
+def resume(
+    folder: "CheckpointFolder", trainer: Trainer, team: Team, report: Reporter
+) -> Position | None:
+    """None if the weights are only borrowed, and the folder must be left as it is."""
     if team.rank == 0:
         folder.claim()
     if not (newest := folder.share_newest(team)):
         return Position()
     header, state = newest
+    if header.optimizer != folder.ours.optimizer and trainer.spec.forward_only:
+        trainer.load_state(state)
+        report.note(f"Ran on the weights of step {header.step:,}.")
+        return None
     if header.optimizer != folder.ours.optimizer:
         raise UsageError(f"{folder.path} holds the state of the optimizer {header.optimizer}.")
     if trainer.spec.loss_scale is not None:

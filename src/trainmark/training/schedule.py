@@ -42,4 +42,5 @@ def make_schedule(options: ScheduleOptions, steps_per_epoch: float, last_step: i
         ),
     }
     shape = shapes[options.schedule]
-    return lambda step: shape(step) * (step + 1) / warmup if step < warmup else shape(step)
+    first = 0 if options.lr_warmup_from_zero else 1
+    return lambda step: shape(step) * (step + first) / warmup if step < warmup else shape(step)

@@ -16,9 +16,6 @@ from trainmark.training.update import Updater
 
 State = dict[str, NDArray[Any]]
 
-# Images reach the device as bytes, and become pixel * PIXEL_SCALE - 1 there.
-PIXEL_SCALE = 1 / 127.5
-
 
 class Trainer(ABC):
     """One process's part in training. On a CPU a step has ended when it returns; on a GPU it is
@@ -35,6 +32,11 @@ class Trainer(ABC):
         self.spec = spec
         self.on_gpu = spec.device == "gpu"
         self.settings: dict[str, Any] = {}
+        # Images reach the device as bytes, and become pixel * scale - shift there, by channel.
+        self.pixel_scale = 1 / spec.pixel_std
+        self.pixel_shift = (np.array(spec.pixel_mean or [127.5]) / spec.pixel_std).astype(
+            np.float32
+        )
         self.communication: Clock = NoClock()  # every other lap is a wait for other ranks
 
     @abstractmethod
@@ -74,6 +76,15 @@ class Trainer(ABC):
     @abstractmethod
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profile what runs inside, and write the profile to `path`."""
+
+    def squared_weights(self) -> Array:
+        """The sum of the squares of the weights that decay."""
+        xp, decaying = (
+            self.updater.xp,
+            (name for name, norm in self.updater.is_norm.items() if not norm),
+        )
+        weights = (xp.cast(self.variables[name], xp.float32) for name in decaying)
+        return sum(xp.sum(weight * weight) for weight in weights)
 
     def evaluating(self) -> AbstractContextManager[Any]:
         """Inside, every device holds the one model that a checkpoint would."""

@@ -19,8 +19,6 @@ SKIPPED_STEPS = "counter/skipped_steps"
 # In checkpoints: a gradient that waits to be applied, and the weights that a worker trails with.
 LATE, STAGED = "late/", "staged/"
 
-# Low enough that a run of a few steps does not spend them all on finding the scale.
-FIRST_LOSS_SCALE = 1024.0
 LOSS_SCALE_RANGE = (2.0**-14, 2.0**24)
 
 Variables = Mapping[str, Array]
@@ -35,7 +33,8 @@ class Updater:
     def __init__(self, xp: Arrays, spec: TrainSpec, is_norm: Mapping[str, bool]) -> None:
         """`is_norm` names every trainable weight, and says whether it is a normalisation's."""
         self.xp, self.spec, self.rule = xp, spec, RULES[spec.optimizer]
-        self.decay = {name: 0.0 if norm else spec.weight_decay for name, norm in is_norm.items()}
+        decay = 0.0 if spec.clip_decay else spec.weight_decay * spec.gradient_scale
+        self.decay = {name: 0.0 if norm else decay for name, norm in is_norm.items()}
         self.is_norm = is_norm
         # Where other processes hold the other weights, this adds their figure to ours.
         self.over_shards: Callable[[Array], Array] = lambda value: value
@@ -53,7 +52,7 @@ class Updater:
 
     def first_counters(self) -> dict[str, float]:
         """Counters are fp32 scalars."""
-        scale = self.spec.loss_scale or FIRST_LOSS_SCALE
+        scale = self.spec.loss_scale or self.spec.initial_loss_scale
         scaling = {LOSS_SCALE: scale, CLEAN_STEPS: 0.0, SKIPPED_STEPS: 0.0}
         return {UPDATES: 0.0} | (scaling if self.scales_loss else {})
 
@@ -61,7 +60,8 @@ class Updater:
         """What to differentiate, for one of a step's batches."""
         if self.scales_loss:
             loss = loss * variables[LOSS_SCALE]
-        return loss / self.spec.accumulate if self.spec.accumulate > 1 else loss
+        factor = self.spec.gradient_scale / self.spec.accumulate
+        return loss if factor == 1 else loss * factor
 
     def unscale(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
         """The true gradients, and whether they are all finite (None without a loss scale)."""
@@ -71,8 +71,14 @@ class Updater:
         gradients = {name: xp.cast(g, xp.float32) / scale for name, g in gradients.items()}
         return gradients, xp.isfinite(sum(xp.sum(g) for g in gradients.values()))
 
-    def clip(self, gradients: Variables) -> Variables:
+    def clip(self, variables: Variables, gradients: Variables) -> Variables:
         xp, spec = self.xp, self.spec
+        if spec.clip_decay:
+            decay = spec.weight_decay * spec.gradient_scale
+            gradients = {
+                name: g if self.is_norm[name] else g + decay * xp.cast(variables[name], xp.float32)
+                for name, g in gradients.items()
+            }
         if bound := spec.clip_value:
             gradients = {name: xp.clip(g, -bound, bound) for name, g in gradients.items()}
         if spec.clip_norm:
@@ -83,7 +89,7 @@ class Updater:
 
     def prepare(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
         gradients, finite = self.unscale(variables, gradients)
-        return self.clip(gradients), finite
+        return self.clip(variables, gradients), finite
 
     def changes(
         self, variables: Variables, gradients: Variables, rate: Array

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainmark.analysis.agreement import FP32_BOUNDS, Agreement, judge
+from trainmark.analysis.agreement import Agreement, bounds_for, judge
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import REFUSED, Event
 from trainmark.core.specs.verify import VerifySpec
@@ -32,12 +32,15 @@ def verify(frameworks: Sequence[str], options: Mapping[str, Any], show: Listener
             for index, framework in enumerate(frameworks)
         ]
         check_before_launch(specs[0])
-        found = [_take_part(spec, show) for spec in specs]
+        parts = [_take_part(spec, show) for spec in specs]
+    bounds = bounds_for(parts[1][1])
+    found = [judge(name, *part, bounds) for name, part in zip(frameworks, parts, strict=True)]
     agrees = not any(each.first_difference for each in found)
-    return Verification(specs[0].model, agrees, FP32_BOUNDS, found)
+    return Verification(specs[0].model, agrees, bounds, found)
 
 
-def _take_part(spec: VerifySpec, show: Listener) -> Agreement:
+def _take_part(spec: VerifySpec, show: Listener) -> tuple[str, list[Event]]:
+    """The framework's version, and its comparisons."""
     events: list[Event] = []
 
     def listen(event: Event) -> None:
@@ -50,4 +53,4 @@ def _take_part(spec: VerifySpec, show: Listener) -> Agreement:
         raise UsageError(message) if status == REFUSED else RunError(f"{spec.framework}: {message}")
     software = {key: value for event in events for key, value in event.get("software", {}).items()}
     comparisons = [event for event in events if event["event"] == "comparison"]
-    return judge(spec.framework, software["framework_version"], comparisons, FP32_BOUNDS)
+    return software["framework_version"], comparisons

@@ -10,6 +10,7 @@ from trainmark.benchmarks.plans import plan_for, with_time_limits
 from trainmark.benchmarks.train.feeds import real_feed, synthetic_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
+from trainmark.benchmarks.train.step_reports import StepReports
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.benchmarks.train.storage import checkpoint_folder
 from trainmark.core.errors import UsageError
@@ -41,8 +42,16 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     position, saver, scorer, pipeline = Position(), None, None, None
     if spec.checkpoint_dir:
         folder = checkpoint_folder(job)
-        position = resume(folder, trainer, team, report)
-        saver = Saver(folder, trainer, team, position, _steps_in(spec.checkpoint_every, job))
+        if resumed := resume(folder, trainer, team, report):
+            position = resumed
+            saver = Saver(folder, trainer, team, position, _steps_in(spec.checkpoint_every, job))
+    if spec.steps and spec.steps_include_resumed:
+        if position.step >= spec.steps:
+            raise UsageError(
+                f"The checkpoint has had {position.step} steps, so none of {spec.steps} is left."
+            )
+        spec = dataclasses.replace(spec, steps=spec.steps - position.step)
+        job = dataclasses.replace(job, spec=spec)
     if spec.scores_while_training:
         scorer = _scorer(job, position, report)
     plan = _plan(job, position)
@@ -61,6 +70,8 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
     feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
     workload = Steps(job, feed, schedule, position, waits).workload()
+    if spec.report_every:
+        workload = dataclasses.replace(workload, observe=StepReports(job, position, report))
     position.began = time.perf_counter()
     hooks = [hook for hook in (saver, scorer) if hook]
     valid = run_loop(workload, plan, report, hooks, team) != "invalid"
@@ -75,6 +86,7 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     if spec.trace and valid:
         _trace(job, workload, Path(spec.trace).expanduser(), report)
     trainer.finish()
+    team.tell_onlookers(None)
 
 
 def _with_length_resolved(job: Job) -> TrainSpec:
@@ -82,7 +94,9 @@ def _with_length_resolved(job: Job) -> TrainSpec:
     if spec.target_accuracy is not None:
         open_ended = not (spec.steps or spec.epochs)
         epochs = EPOCHS_TO_REACH_TARGET if open_ended else spec.epochs
-        spec = dataclasses.replace(spec, epochs=epochs, eval_every=spec.eval_every or "1epoch")
+        spec = dataclasses.replace(
+            spec, epochs=epochs, eval_every=spec.eval_every or (None if spec.eval_at else "1epoch")
+        )
     if spec.steps and spec.warmup is None and (spec.checkpoint_dir or spec.schedule != "constant"):
         # Here the count of all steps shapes the weights, so timing must not change it.
         spec = dataclasses.replace(spec, warmup=job.trainer.compile_steps + SETTLING_STEPS)
@@ -91,7 +105,8 @@ def _with_length_resolved(job: Job) -> TrainSpec:
 
 def _steps_per_epoch(job: Job) -> float:
     spec = job.spec
-    spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, *spec.lr_boundaries]
+    spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, spec.eval_every]
+    spans += [*spec.lr_boundaries, *spec.eval_at]
     count = None if job.example_batch else job.examples.per_epoch
     if count is None and (spec.epochs or any(isinstance(span, str) for span in spans)):
         raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
@@ -124,13 +139,15 @@ def _schedule(job: Job, last_step: int) -> Schedule:
 
 
 def _scorer(job: Job, position: Position, report: Reporter) -> Scorer:
-    spec, period = job.spec, _steps_in(job.spec.eval_every, job)
-    assert job.data
-    assert period
-    held_out = reading.open_held_out(spec, spec.eval_split, job.data, report)
-    report.emit("facts", spec={"eval_split": held_out.split}, data={"eval_examples": held_out.size})
-    evaluator = evaluator_for(job, held_out, report)
-    return Scorer(evaluator, position, period, job.data.size, spec.target_accuracy)
+    spec, held_out = job.spec, None
+    if job.data:
+        held_out = reading.open_held_out(spec, spec.eval_split, job.data, report)
+        report.emit(
+            "facts", spec={"eval_split": held_out.split}, data={"eval_examples": held_out.size}
+        )
+    at = [whole_steps(span_steps(span, _steps_per_epoch(job))) for span in spec.eval_at]
+    evaluator, period = evaluator_for(job, held_out, report), _steps_in(spec.eval_every, job)
+    return Scorer(evaluator, position, period, at, job.examples.per_epoch, spec.target_accuracy)
 
 
 def _trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:

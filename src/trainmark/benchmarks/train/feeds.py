@@ -1,6 +1,7 @@
 """Endless batches on the device."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,33 +23,46 @@ class Placed(NamedTuple):
     host_labels: NDArray[np.int64] | None = None
 
 
-def synthetic_feed(job: Job, start: int = 0) -> Iterator[Placed]:
-    """One batch of noise that stays on the device, under labels that change at each step."""
-    if job.example_batch:
-        return itertools.repeat(Placed(*job.example_batch))
-    (size, channels, classes, _), trainer, count = job.examples, job.trainer, job.own_batch
+def synthetic_batches(job: Job, count: int) -> list[Batch]:
+    """This process's rows of the whole job's batches, which are the same at any rank count."""
+    size, channels, classes, _ = job.examples
+    if job.spec.examples:
+        images, labels = (
+            np.array(each, kind) for each, kind in zip(job.spec.examples, "Bq", strict=True)
+        )
+        whole = count * job.team.size
+        rows = np.arange(math.lcm(len(labels), whole)).reshape(-1, job.team.size, count) % len(
+            labels
+        )
+        return [Batch(images[own], labels[own]) for own in rows[:, job.team.rank]]
 
     def draw(stream: int, words: int) -> NDArray[np.uint64]:
-        """This process's rows of the whole job's batch, which is the same at any rank count."""
         bits = np.random.PCG64([job.spec.seed, 2**31, stream])
         bits.advance(job.team.rank * count * words)
         return bits.random_raw((count, words))
 
-    def below_classes(stream: int) -> NDArray[np.int64]:
+    def below_classes(stream: int) -> NDArray[Any]:
         drawn = (draw(stream, 1 if channels else size) % np.uint64(classes)).astype(np.int64)
         return drawn[:, 0].copy() if channels else drawn
 
     if channels:
         pixels = size * size * channels
         noise = draw(LABEL_SETS, -(-pixels // 8)).view(np.uint8)[:, :pixels]
-        inputs = trainer.place_inputs(
-            np.ascontiguousarray(noise).reshape(count, size, size, channels)
-        )
+        inputs = np.ascontiguousarray(noise).reshape(count, size, size, channels)
     else:
-        inputs = trainer.place_inputs(below_classes(LABEL_SETS))
-    label_sets = map(below_classes, range(LABEL_SETS))
-    batches = [Placed(inputs, trainer.place_labels(labels), labels) for labels in label_sets]
-    return itertools.islice(itertools.cycle(batches), start % LABEL_SETS, None)
+        inputs = below_classes(LABEL_SETS)
+    return [Batch(inputs, below_classes(stream)) for stream in range(LABEL_SETS)]
+
+
+def synthetic_feed(job: Job, start: int = 0) -> Iterator[Placed]:
+    """One batch of noise that stays on the device, under labels that change at each step."""
+    if job.example_batch:
+        return itertools.repeat(Placed(*job.example_batch))
+    trainer, batches = job.trainer, synthetic_batches(job, job.own_batch)
+    distinct = {id(images): images for images, _ in batches}
+    inputs = {key: trainer.place_inputs(images) for key, images in distinct.items()}
+    placed = [Placed(inputs[id(x)], trainer.place_labels(labels), labels) for x, labels in batches]
+    return itertools.islice(itertools.cycle(placed), start % len(placed), None)
 
 
 def real_feed(trainer: Trainer, batches: Iterator[Batch], waits: Clock) -> Iterator[Placed]:

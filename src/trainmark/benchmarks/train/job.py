@@ -93,6 +93,10 @@ def _with_model_resolved(spec: TrainSpec, chosen: Chosen, runtime: Runtime) -> T
         changes |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
     elif spec.data or spec.train_accuracy:
         raise UsageError(f"{spec.model} has its own batch, so no --data or --train-accuracy.")
+    if len(spec.pixel_mean) not in (0, 1, examples.channels):
+        raise UsageError(
+            f"--pixel-mean needs one number, or one for each of {examples.channels} channels."
+        )
     if spec.has_servers:
         changes["servers"] = spec.server_count
     if spec.trains and spec.learning_rate is None:

@@ -1,12 +1,14 @@
 """Evaluation of a job: its batches, and `--eval`."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
+from trainmark.benchmarks.train.feeds import synthetic_batches
 from trainmark.benchmarks.train.job import Job
 from trainmark.benchmarks.train.storage import checkpoint_folder
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import NO_CHECKPOINT, UsageError
 from trainmark.core.events import Reporter
 from trainmark.data import Batch, Dataset
 from trainmark.training.evaluation import Evaluator
@@ -14,25 +16,34 @@ from trainmark.training.evaluation import Evaluator
 POLL_SECONDS = 0.2
 
 
-def evaluator_for(job: Job, data: Dataset, report: Reporter) -> Evaluator:
-    spec, team = job.spec, job.team
+def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator:
+    spec, team, (size, channels, *_) = job.spec, job.team, job.examples
+    if not channels or job.example_batch:
+        raise UsageError(f"{spec.model} is no image classifier, so it cannot be scored.")
+    count = (spec.eval_batch_size or spec.batch_size or 1) * spec.worker_count // team.size
     # Independent ranks hold different models, and rank 0's is the job's.
     ranks = 1 if spec.strategy == "independent" else team.size
 
-    def batches() -> Iterator[Batch]:
-        if team.rank < ranks:
-            shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": ranks}
-            options = pipeline_options(spec, training=False, **shares)
+    def passes(data: Dataset) -> Iterator[Batch]:
+        shares = {"batch_size": count, "rank": team.rank, "ranks": ranks}
+        options = pipeline_options(spec, training=False, **shares)
+        while True:
             with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
                 yield from pipeline
+            if not (spec.eval_batches and pipeline.stats().examples):
+                return
 
-    shape = (job.own_batch, job.examples.size, job.examples.size, data.channels)
-    return Evaluator(job.trainer, team, batches, shape, data.size, report)
+    def batches() -> Iterator[Batch]:
+        source = passes(data) if data else itertools.cycle(synthetic_batches(job, count))
+        limit = spec.eval_batches and spec.eval_batches * team.size // ranks
+        return itertools.islice(source, limit if team.rank < ranks else 0)
+
+    whole = data.size if data and not spec.eval_batches else None
+    return Evaluator(job.trainer, team, batches, (count, size, size, channels), whole, report)
 
 
 def score_checkpoints(job: Job, report: Reporter) -> None:
     """Score the newest checkpoint and, with --eval-follow, each newer one."""
-    assert job.data
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
     report.emit("work", unit=job.unit)
     patience, scored, since = job.spec.eval_follow or 0.0, None, time.monotonic()
@@ -47,4 +58,4 @@ def score_checkpoints(job: Job, report: Reporter) -> None:
         report.progress("Waiting for a new checkpoint")
         time.sleep(POLL_SECONDS)
     if scored is None:
-        raise UsageError(f"There is no checkpoint in {folder.path}.")
+        raise UsageError(f"{NO_CHECKPOINT} {folder.path}.")

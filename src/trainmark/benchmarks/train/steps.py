@@ -29,6 +29,8 @@ class Steps:
         self._losses: list[Any] = []
         self._predictions: list[tuple[Any, Any]] = []
         self._output: Any = None
+        self._first_timed = position.step + (job.spec.warmup or 0)
+        self._squares: dict[int, Any] = {}
         self._skipped = self._counter(SKIPPED_STEPS)
 
     def workload(self) -> Workload:
@@ -38,11 +40,15 @@ class Steps:
             check=self.check,
             work_per_step=self._job.work_per_batch * self._spec.accumulate,
             clock=self._trainer.new_clock(),
-            merge=_merge,
+            merge=merge_ranks,
         )
 
     def train(self) -> None:
         spec, position = self._spec, self._position
+        timed = position.step - self._first_timed + 1
+        every = spec.report_every if spec.weight_decay and timed > 0 else None
+        if every and (timed % every == 0 or timed in (1, spec.steps)):
+            self._squares[timed] = self._trainer.squared_weights()
         for remaining in reversed(range(spec.accumulate)):
             batch = next(self._feed)
             rate = None if remaining else self._schedule(position.step)
@@ -54,7 +60,12 @@ class Steps:
         position.step += 1
 
     def infer(self) -> None:
-        self._output = self._trainer.forward(next(self._feed).inputs)
+        batch = next(self._feed)
+        self._output = self._trainer.forward(batch.inputs)
+        if self._spec.train_accuracy:
+            self._predictions.append((self._output, batch.host_labels))
+        self._position.step += 1
+        self._position.examples += self._spec.global_batch
 
     def check(self) -> Check:
         seen: dict[str, Any] = {}
@@ -62,6 +73,17 @@ class Steps:
             seen["input_wait"] = sum(laps[::2])
         if laps := self._trainer.communication.laps():
             seen["communication"] = [sum(laps[::2])]
+        read = self._trainer.read
+        if self._predictions:
+            hits = [count_hits(read([logits])[0], labels) for logits, labels in self._predictions]
+            seen["hits"] = np.sum(hits, 0).tolist()
+            seen |= {"step_hits": np.array(hits).tolist()} if self._spec.report_every else {}
+        if self._squares:
+            half = self._spec.weight_decay / 2
+            seen["penalties"] = {
+                step: half * read([sums]).item() for step, sums in self._squares.items()
+            }
+        self._predictions, self._squares = [], {}
         fault = self._check_outputs()
         return Check(seen, fault or self._check_losses(seen))
 
@@ -79,16 +101,11 @@ class Steps:
         losses = read(self._losses).reshape(-1, self._spec.accumulate).mean(axis=1)
         seen["losses"] = losses.tolist()
         seen["learning_rate"] = self._schedule(self._position.step - 1)
-        if self._predictions:
-            hits = sum(
-                count_hits(read([logits])[0], labels) for logits, labels in self._predictions
-            )
-            seen["hits"] = np.asarray(hits).tolist()
         if self._trainer.updater.scales_loss:
             before, self._skipped = self._skipped, self._counter(SKIPPED_STEPS)
             seen["skipped"] = int(self._skipped - before)
             seen["loss_scale"] = self._counter(LOSS_SCALE)
-        self._losses, self._predictions = [], []
+        self._losses = []
         if np.isfinite(losses).all():
             return None
         first = int(np.argmin(np.isfinite(losses)))
@@ -100,13 +117,14 @@ class Steps:
         return 0.0 if variable is None else float(self._trainer.read([variable]).item())
 
 
-def _merge(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+def merge_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     if len(ranks) == 1:
         return ranks[0]
     ways: dict[str, Any] = {
         "losses": np.mean,
         "input_wait": np.mean,
         "hits": np.sum,
+        "step_hits": np.sum,
         "skipped": np.max,
         "communication": np.concatenate,
     }

@@ -16,10 +16,11 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
 
     spec, (size, channels, classes, _) = job.spec, job.examples
     assert spec.checkpoint_dir
+    form = "/tensorflow" if spec.epsilon_placement != "torch" else ""
     ours = Header(
         model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
         fingerprint=job.model.fingerprint,
-        optimizer=spec.optimizer + ("/tensorflow" if spec.epsilon_placement != "torch" else ""),
+        optimizer="none" if spec.forward_only else spec.optimizer + form,
         seed=spec.seed,
         batch_size=spec.global_batch,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from trainmark.core.errors import UsageError
 from trainmark.core.options import as_items, option
@@ -36,6 +36,7 @@ class TensorOptions:
         "work",
         "Reduce tensors shaped like this built-in model's gradients. Default: resnet50.",
     )
+    graph: list[Any] | None = option(None, "work", "That model, as data.", parse=list, hidden=True)
     size: tuple[int, ...] = option(
         (),
         "work",

@@ -25,7 +25,7 @@ class DataOptions:
         Bounds(at_least=1, at_most=16_384),
     )
     classes: int | None = option(
-        None, "work", "The class count. Default: the data's.", Bounds(at_least=2, at_most=10**7)
+        None, "work", "The class count. Default: the data's.", Bounds(at_least=1, at_most=10**7)
     )
     label_offset: int | None = option(
         None,

@@ -98,6 +98,13 @@ class DistributedSpec(Spec):
         "Seconds to wait for a host that has not joined or is silent.",
         Bounds(at_least=2),
     )
+    server_hosts: int = option(
+        0,
+        "placement",
+        "The last hosts have no workers: each is one server or, without servers, an onlooker.",
+        NOT_NEGATIVE,
+        hidden=True,
+    )
     device_index: int | None = option(None, "placement", "The turn of --each-device.", hidden=True)
     local_rank: int = option(0, "placement", "Among another launcher's tasks here.", hidden=True)
     local_size: int = option(1, "placement", "Another launcher's tasks here.", hidden=True)
@@ -130,7 +137,7 @@ class DistributedSpec(Spec):
 
     @property
     def worker_count(self) -> int:
-        return self.hosts_count * self.device_count
+        return (self.hosts_count - self.server_hosts) * self.device_count
 
     @property
     def server_count(self) -> int:
@@ -142,16 +149,25 @@ class DistributedSpec(Spec):
         return True
 
     @property
+    def serves_only(self) -> bool:
+        return self.host_rank >= self.hosts_count - self.server_hosts
+
+    @property
     def local_ranks(self) -> list[int]:
         """This host's processes. Servers are numbered after the workers, and dealt to hosts."""
-        first, servers = self.host_rank * self.device_count, range(self.server_count)
+        if self.serves_only:
+            return [self.worker_count + self.host_rank - (self.hosts_count - self.server_hosts)]
+        first, servers = (
+            self.host_rank * self.device_count,
+            range(self.server_count - self.server_hosts),
+        )
         own_servers = [self.worker_count + k for k in servers[self.host_rank :: self.hosts_count]]
         return [*range(first, first + self.device_count), *own_servers]
 
     def shared_options(self) -> dict[str, Any]:
         """What every host must agree on: all but what may rightly differ between machines."""
         own = ("data", "checkpoint_dir", "trace", "env", "threads", "loader_threads", "timeout")
-        common = ("device", "devices", "hosts_count", "servers")
+        common = ("device", "devices", "hosts_count", "servers", "server_hosts")
         return {
             each.flag: value
             for each, value in zip(options_of(type(self)), self.to_options().values(), strict=True)

@@ -22,6 +22,10 @@ TRAINING = Needs(
 FP16_TRAINING = Needs(
     "training with --precision fp16", lambda spec: spec.precision == "fp16" and TRAINING.holds(spec)
 )
+_DYNAMIC_SCALE = Needs(
+    "--precision fp16 with a dynamic loss scale",
+    lambda spec: FP16_TRAINING.holds(spec) and spec.loss_scale is None,
+)
 
 
 def _one_of(option_name: str, *values: str) -> Needs:
@@ -29,10 +33,10 @@ def _one_of(option_name: str, *values: str) -> Needs:
     return Needs(description, lambda spec: getattr(spec, option_name) in values)
 
 
-def _parse_rates(value: Any) -> tuple[float, ...]:
+def parse_numbers(value: Any) -> tuple[float, ...]:
     rates = tuple(float(part) for item in as_items(value) for part in str(item).split(","))
     if not all(0 <= rate < float("inf") for rate in rates):
-        raise ValueError("rates must be finite and not negative.")
+        raise ValueError("the numbers must be finite and not negative.")
     return rates
 
 
@@ -88,6 +92,24 @@ class OptimizerOptions:
     clip_value: float | None = option(
         None, "work", "Clip each gradient element to ± this.", POSITIVE, needs=TRAINING
     )
+    gradient_scale: float = option(
+        1.0,
+        "work",
+        "Multiply the gradient and λ by this, as summing over devices would.",
+        POSITIVE,
+        needs=TRAINING,
+    )
+    clip_decay: bool = option(
+        False,
+        "work",
+        "Add λw before clipping, as an L2 term in the loss would.",
+        needs=Needs(
+            "clipping, and an optimizer other than adamw or lars",
+            lambda spec: (
+                (spec.clip_norm or spec.clip_value) and spec.optimizer not in ("adamw", "lars")
+            ),
+        ),
+    )
     accumulate: int = option(
         1,
         "work",
@@ -101,15 +123,15 @@ class OptimizerOptions:
     loss_scale: float | None = option(
         None, "work", "A static loss scale. Default: dynamic.", POSITIVE, needs=FP16_TRAINING
     )
+    initial_loss_scale: float = option(
+        1024.0, "work", "Where a dynamic loss scale starts.", POSITIVE, needs=_DYNAMIC_SCALE
+    )
     loss_scale_period: int = option(
         1000,
         "work",
         "Clean steps after which a dynamic loss scale doubles.",
         Bounds(at_least=1, at_most=10**7),
-        needs=Needs(
-            "--precision fp16 with a dynamic loss scale",
-            lambda spec: FP16_TRAINING.holds(spec) and spec.loss_scale is None,
-        ),
+        needs=_DYNAMIC_SCALE,
     )
 
 
@@ -134,6 +156,12 @@ class ScheduleOptions:
         parse=parse_span,
         needs=TRAINING,
     )
+    lr_warmup_from_zero: bool = option(
+        False,
+        "work",
+        "Give the first step a rate of 0.",
+        needs=Needs("--lr-warmup", lambda spec: spec.lr_warmup),
+    )
     lr_boundaries: tuple[Span, ...] = option(
         (),
         "work",
@@ -145,7 +173,7 @@ class ScheduleOptions:
         (),
         "work",
         "The rate from each boundary on. Default: the last one times --lr-factor.",
-        parse=_parse_rates,
+        parse=parse_numbers,
         needs=_one_of("schedule", "piecewise"),
     )
     lr_factor: float = option(

@@ -5,15 +5,26 @@ from typing import Any, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
 from trainmark.core.options import POSITIVE, Bounds, Needs, option
-from trainmark.core.spans import Span, parse_span
+from trainmark.core.spans import Span, parse_span, parse_spans
 from trainmark.core.specs.data import DataOptions
 from trainmark.core.specs.distributed import DistributedSpec, ReductionOptions, StrategyOptions
-from trainmark.core.specs.optimizer import TRAINING, OptimizerOptions, ScheduleOptions
+from trainmark.core.specs.optimizer import (
+    TRAINING,
+    OptimizerOptions,
+    ScheduleOptions,
+    parse_numbers,
+)
 
 BATCH_SIZES = Bounds(at_least=1, at_most=2**24)
 
-_SAVING = Needs("--checkpoint-dir, and training", lambda s: s.checkpoint_dir and s.trains)
-_REAL_TRAINING = Needs("--data, and training", lambda spec: spec.data and spec.trains)
+_SAVING = Needs(
+    "--checkpoint-dir, without --eval", lambda spec: spec.checkpoint_dir and not spec.eval
+)
+_SCORED_TRAINING = Needs(
+    "training, and --data or --eval-batches",
+    lambda spec: spec.trains and (spec.data or spec.eval_batches),
+)
+_SCORING = Needs("an evaluation", lambda spec: spec.eval or spec.scores_while_training)
 _MLPERF = Needs("--mlperf-log", lambda spec: spec.mlperf_log)
 
 
@@ -45,6 +56,26 @@ class ModelOptions:
     epochs: float | None = option(
         None, "work", "Train until this many passes over the data.", POSITIVE, needs=TRAINING
     )
+    pixel_mean: tuple[float, ...] = option(
+        (),
+        "work",
+        "Subtracted from pixels: one number, or one a channel. Default: 127.5.",
+        parse=parse_numbers,
+    )
+    pixel_std: float = option(127.5, "work", "What pixels are then divided by.", POSITIVE)
+    loss: Literal["cross_entropy", "mean_output"] = option(
+        "cross_entropy", "work", "A layer graph's loss.", hidden=True
+    )
+    examples: list[Any] | None = option(
+        None, "work", "[images, labels] to read in order, as data.", parse=list, hidden=True
+    )
+    report_every: int | None = option(
+        None,
+        "setting",
+        "Have each host report its steps, in detail for these.",
+        POSITIVE,
+        hidden=True,
+    )
     compile: bool | None = option(
         None, "setting", "Use torch.compile, XLA or hybridization. Default: by preset."
     )
@@ -69,6 +100,9 @@ class CheckpointOptions:
     checkpoint_seconds: float | None = option(
         None, "setting", "Also save every so many seconds.", POSITIVE, needs=_SAVING
     )
+    steps_include_resumed: bool = option(
+        False, "setting", "A checkpoint's steps count toward --steps.", hidden=True
+    )
     checkpoint_keep: int = option(
         5, "setting", "Keep this many of the newest checkpoints.", POSITIVE, needs=_SAVING
     )
@@ -85,7 +119,10 @@ class EvaluationOptions:
         False,
         "work",
         "Score the newest checkpoint instead of training.",
-        needs=Needs("--checkpoint-dir and --data", lambda spec: spec.checkpoint_dir and spec.data),
+        needs=Needs(
+            "--checkpoint-dir, and --data or --eval-batches",
+            lambda spec: spec.checkpoint_dir and (spec.data or spec.eval_batches),
+        ),
     )
     eval_follow: float | None = option(
         None,
@@ -99,29 +136,55 @@ class EvaluationOptions:
         "setting",
         "Score every so many steps (500) or epochs (1epoch), and at the end.",
         parse=parse_span,
-        needs=_REAL_TRAINING,
+        needs=_SCORED_TRAINING,
+    )
+    eval_at: tuple[Span, ...] = option(
+        (),
+        "setting",
+        "Or score at these steps or epochs, and at the end.",
+        parse=parse_spans,
+        needs=_SCORED_TRAINING,
+    )
+    eval_batches: int | None = option(
+        None, "work", "Score this many batches, and not exactly one pass.", POSITIVE, needs=_SCORING
+    )
+    eval_batch_size: int | None = option(
+        None,
+        "setting",
+        "The batch for scoring. Default: --batch-size.",
+        BATCH_SIZES,
+        needs=_SCORING,
     )
     eval_split: str | None = option(
         None,
         "work",
         "The split to score during training. Default: the held-out one.",
-        needs=Needs("--eval-every or --target-accuracy", lambda spec: spec.scores_while_training),
+        needs=Needs(
+            "--data, and scoring during training",
+            lambda spec: spec.data and spec.scores_while_training,
+        ),
     )
     target_accuracy: float | None = option(
         None,
         "work",
         "Stop at this top-1 accuracy (0 to 1), and report the time to it.",
         Bounds(above=0, at_most=1),
-        needs=_REAL_TRAINING,
+        needs=_SCORED_TRAINING,
     )
     train_accuracy: bool = option(
-        False, "work", "Also report accuracy on the training batches.", needs=TRAINING
+        False,
+        "work",
+        "Also report accuracy on the timed batches.",
+        needs=Needs("no --eval", lambda spec: not spec.eval),
     )
     mlperf_log: str | None = option(
         None,
         "placement",
         "Write MLPerf's log of the run to this file.",
-        needs=Needs("--eval-every or --target-accuracy", lambda spec: spec.scores_while_training),
+        needs=Needs(
+            "--data, and scoring during training",
+            lambda spec: spec.data and spec.scores_while_training,
+        ),
     )
     mlperf_org: str = option("unnamed", "placement", "The submitter to log.", needs=_MLPERF)
     mlperf_division: Literal["open", "closed"] = option(
@@ -133,7 +196,7 @@ class EvaluationOptions:
 
     @property
     def scores_while_training(self) -> bool:
-        return self.eval_every is not None or self.target_accuracy is not None
+        return bool(self.eval_every or self.eval_at or self.target_accuracy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +221,8 @@ class TrainSpec(
 
     @property
     def server_count(self) -> int:
+        if self.server_hosts:
+            return self.server_hosts
         if self.servers is not None or not self.has_servers:
             return self.servers or 0
         remote = self.hosts_count > 1 or self.asynchronous or self.strategy == "replicated_server"
@@ -167,7 +232,7 @@ class TrainSpec(
     def needs_team(self) -> bool:
         reduces = self.shapes_reduction or self.late_gradients or self.transfer != "fp32"
         plain = self.strategy in ("allreduce", "independent") and not reduces
-        return self.framework == "torch" and (self.worker_count > 1 or not plain)
+        return self.framework == "torch" and (self.hosts_count * self.device_count > 1 or not plain)
 
     @property
     def global_batch(self) -> int:
@@ -191,7 +256,8 @@ class TrainSpec(
         excluded = {
             "epochs": ["steps", "min_time"],
             "target_accuracy": ["min_time"],
-            "forward_only": ["checkpoint_dir"],
+            "eval_at": ["eval_every"],
+            "forward_only": ["eval"],
             "eval": ["steps", "warmup", "min_time", "max_time", "distortions", "trace"],
         }
         for name, others in excluded.items():
@@ -200,7 +266,7 @@ class TrainSpec(
                 if getattr(self, name) and value is not None and value is not False:
                     flags = f"--{name} and --{other}".replace("_", "-")
                     raise UsageError(f"{flags} cannot be used together.")
-        written = self.trace or self.mlperf_log or (self.trains and self.checkpoint_dir)
+        written = self.trace or self.mlperf_log or (not self.eval and self.checkpoint_dir)
         if (self.repeats > 1 or self.each_device) and written:
             raise UsageError(f"With several runs, every process would write to {written}.")
         has_end = self.lr_period or self.steps or self.epochs or self.target_accuracy

@@ -78,7 +78,7 @@ class Operators:
 
     def activation(self, layer: Layer, x: Array) -> Array:
         function = layer.options["function"]
-        if function in ("relu", "relu6"):
+        if function in ("relu", "relu6", "tanh"):
             return getattr(jax.nn, function)(x)
         return jax.nn.gelu(x, approximate=function == "gelu_tanh")
 

@@ -71,6 +71,9 @@ class SpreadTrainer(JaxTrainer):
             return stacked.reshape(len(stacked), -1, *stacked.shape[3:])
         return stacked.mean(1) if stacked.ndim == 2 else stacked
 
+    def squared_weights(self) -> Array:
+        return super().squared_weights() / self._count
+
     def new_variable(self, value: NDArray[Any]) -> Array:
         return self._put(np.stack([value] * self._count))
 

@@ -17,7 +17,6 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.jax.operators import Array, Operators
 from trainmark.models import Graph
 from trainmark.training.rules import Arrays
-from trainmark.training.trainer import PIXEL_SCALE
 from trainmark.training.update import UPDATES, Variables
 
 ARRAYS = Arrays(jnp.sqrt, jnp.sum, jnp.clip, jnp.where, jnp.isfinite, jnp.astype, jnp.float32)
@@ -38,7 +37,9 @@ class JaxTrainer(GraphTrainer):
         self._step = self._compiled(self._compute_step, donate_argnums=(0, 1))
         self._infer = self._compiled(self._compute_logits)
         self._outputs = self._compiled(self._compute_outputs)
-        self._scale_pixels = self._compiled(lambda x: x.astype(jnp.float32) * PIXEL_SCALE - 1)
+        self._scale_pixels = self._compiled(
+            lambda x: x.astype(jnp.float32) * self.pixel_scale - self.pixel_shift
+        )
 
     def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, **options) if self.spec.compile else function
@@ -74,6 +75,7 @@ class JaxTrainer(GraphTrainer):
             logits = self.graph.evaluate(operators, variables | trainable, inputs)
             likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
             loss = -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean()
+            loss = loss if self.spec.loss == "cross_entropy" else logits.astype(jnp.float32).mean()
             return self.updater.objective(variables, loss), (loss, logits, operators.statistics)
 
         trainable = {name: variables[name] for name in self.graph.trainable}

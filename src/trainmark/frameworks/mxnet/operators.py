@@ -73,8 +73,8 @@ class Operators:
 
     def activation(self, layer: Layer, x: Symbol) -> Symbol:
         function = layer.options["function"]
-        if function == "relu":
-            return sym.Activation(x, act_type="relu")
+        if function in ("relu", "tanh"):
+            return sym.Activation(x, act_type=function)
         return sym.clip(x, 0, 6) if function == "relu6" else sym.LeakyReLU(x, act_type="gelu")
 
     def dropout(self, layer: Layer, x: Symbol) -> Symbol:
@@ -111,4 +111,8 @@ class Operators:
         return x + y
 
     def concat(self, layer: Layer, *xs: Symbol) -> Symbol:
+        if len(layer.shape) == 3 and any(n % 16 for *_, n in layer.input_shapes):
+            # oneDNN cannot split a gradient inside a block of channels; it leaves 3 axes alone.
+            rows = sym.concat(*(x.reshape((0, 0, -1)) for x in xs), dim=1)
+            return rows.reshape((0, 0, *layer.shape[:2]))
         return sym.concat(*xs, dim=1)

@@ -15,7 +15,6 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.mxnet.operators import Operators, Symbol
 from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
 from trainmark.models import Graph
-from trainmark.training.trainer import PIXEL_SCALE
 from trainmark.training.update import UPDATES
 
 Array = Any
@@ -54,6 +53,7 @@ class MXNetTrainer(GraphTrainer):
         outputs = self.graph.all_outputs(operators, weights, mx.sym.var("inputs"))
         logits = outputs[-1].astype("float32")
         loss = -mx.sym.pick(mx.sym.log_softmax(logits), mx.sym.var("labels")).mean()
+        loss = loss if self.spec.loss == "cross_entropy" else logits.mean()
         self._loss = self._cached([loss, mx.sym.BlockGrad(logits)])
         self._logits = self._cached([logits])
         self._outputs = self._cached([mx.sym.identity(each) for each in outputs])
@@ -116,7 +116,8 @@ class MXNetTrainer(GraphTrainer):
 
     def place_inputs(self, inputs: NDArray[Any]) -> Array:
         images = self.new_variable(inputs).transpose((0, 3, 1, 2))
-        return images.astype("float32") * PIXEL_SCALE - 1
+        shift = self.new_variable(self.pixel_shift).reshape((1, -1, 1, 1))
+        return images.astype("float32") * self.pixel_scale - shift
 
     def place_labels(self, labels: NDArray[np.int64]) -> Array:
         return self.new_variable(labels.astype(np.float32))

@@ -15,7 +15,6 @@ from trainmark.frameworks.tensorflow.optimizer import apply_gradients
 from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer
 from trainmark.models import Graph
 from trainmark.training.balance import balance
-from trainmark.training.trainer import PIXEL_SCALE
 from trainmark.training.update import Variables, weight_name
 
 MEAN = tf.distribute.ReduceOp.MEAN
@@ -113,7 +112,7 @@ class MirroredTrainer(TensorFlowTrainer):
 
     def _scaled(self, pixels: Tensor, device: str) -> Tensor:
         with tf.device(device):
-            return tf.cast(pixels, tf.float32) * PIXEL_SCALE - 1
+            return tf.cast(pixels, tf.float32) * self.pixel_scale - self.pixel_shift
 
     def place_labels(self, labels: NDArray[Any]) -> list[Tensor]:
         placed = []

@@ -79,7 +79,7 @@ class Operators:
 
     def activation(self, layer: Layer, x: Tensor) -> Tensor:
         function = layer.options["function"]
-        if function in ("relu", "relu6"):
+        if function in ("relu", "relu6", "tanh"):
             return getattr(tf.nn, function)(x)
         return tf.nn.gelu(x, approximate=function == "gelu_tanh")
 
@@ -146,7 +146,7 @@ def _with_bias(y: Tensor, bias: Tensor) -> Tensor:
 def _padding(layer: Layer) -> str | list[list[int]]:
     """By name where TensorFlow has one for it, since more of its kernels take those."""
     options = layer.options
-    same = same_padding(layer.input_shape, options["kernel"], options["stride"][0])
+    same = same_padding(layer.input_shapes[0], options["kernel"], options["stride"][0])
     if not np.any(options["padding"]):
         return "VALID"
     return "SAME" if options["padding"] == same else [[0, 0], *options["padding"], [0, 0]]

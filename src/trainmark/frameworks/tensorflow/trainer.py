@@ -16,7 +16,6 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
 from trainmark.models import Graph
-from trainmark.training.trainer import PIXEL_SCALE
 from trainmark.training.update import UPDATES, Variables
 
 SUM = "sum/"
@@ -33,7 +32,9 @@ class TensorFlowTrainer(GraphTrainer):
         self._step = self._traced(self._compute_step)
         self._infer = self._traced(self._compute_logits)
         self._outputs = self._traced(self._compute_outputs)
-        self._scale_pixels = self._traced(lambda x: tf.cast(x, tf.float32) * PIXEL_SCALE - 1)
+        self._scale_pixels = self._traced(
+            lambda x: tf.cast(x, tf.float32) * self.pixel_scale - self.pixel_shift
+        )
 
     def _new_sums(self) -> dict[str, Tensor]:
         """Where the gradients of a step's earlier batches are kept."""
@@ -81,6 +82,7 @@ class TensorFlowTrainer(GraphTrainer):
             logits = self.graph.evaluate(operators, variables, inputs)
             wide = tf.cast(logits, tf.float32)
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, wide))
+            loss = loss if spec.loss == "cross_entropy" else tf.reduce_mean(wide)
             objective = self.updater.objective(variables, loss)
         found = tape.gradient(objective, {name: variables[name] for name in self.graph.trainable})
         gradients = {name: tf.convert_to_tensor(each) for name, each in found.items()}

@@ -72,6 +72,8 @@ class Operators:
         if function == "relu6":
             # In place, autograd would copy the input first.
             return functional.relu6(x, inplace=self._may_overwrite(layer) and not self.training)
+        if function == "tanh":
+            return x.tanh()
         return functional.gelu(x, approximate="tanh" if function == "gelu_tanh" else "none")
 
     def dropout(self, layer: Layer, x: Tensor) -> Tensor:

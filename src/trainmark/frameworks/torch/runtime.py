@@ -16,7 +16,7 @@ from trainmark.core.specs.base import Spec
 from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.runtime import Runtime
 from trainmark.frameworks.torch.network import GraphNetwork
-from trainmark.frameworks.torch.trainer import TorchTrainer
+from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
 from trainmark.machine.cuda_driver import Gpu
 from trainmark.models import Graph
 from trainmark.timing.team import Team
@@ -68,7 +68,8 @@ class TorchRuntime(Runtime):
         )
 
     def trainer(self, spec: TrainSpec, graph: Graph) -> TorchTrainer:
-        return TorchTrainer(spec, self.team, GraphNetwork(graph, spec))
+        loss = cross_entropy if spec.loss == "cross_entropy" else lambda logits, _: logits.mean()
+        return TorchTrainer(spec, self.team, GraphNetwork(graph, spec), loss)
 
     def _missing_for_compiling(self) -> str | None:
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1":

@@ -17,7 +17,7 @@ from trainmark.frameworks.torch.strategy import choose_strategy
 from trainmark.models.graph import Layer
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.team import Team
-from trainmark.training.trainer import PIXEL_SCALE, State, Trainer
+from trainmark.training.trainer import State, Trainer
 from trainmark.training.update import Updater, weight_name
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,6 +39,7 @@ class TorchTrainer(Trainer):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.module, self._loss, self._team = module.to(self.device).train(spec.trains), loss, team
         self._half = HALF_TYPES.get(spec.precision or "")
+        self._shift = torch.tensor(self.pixel_shift, device=self.device).view(-1, 1, 1)
         self._uploader = Uploader() if self.on_gpu else None
         self._generator = torch.default_generator
         if self.on_gpu:
@@ -126,7 +127,7 @@ class TorchTrainer(Trainer):
         if tensor.dtype != torch.uint8:
             return tensor
         images = tensor.permute(0, 3, 1, 2).to(torch.float32, memory_format=self.layout)
-        return images.mul_(PIXEL_SCALE).sub_(1)
+        return images.mul_(self.pixel_scale).sub_(self._shift)
 
     def place_labels(self, labels: NDArray[Any]) -> Any:
         return self._uploader.upload(labels) if self._uploader else torch.from_numpy(labels)
@@ -154,7 +155,12 @@ class TorchTrainer(Trainer):
     def forward(self, inputs: Any) -> Any:
         self._begin(training=False)
         with torch.no_grad():
-            return self._logits(inputs)
+            logits = self._logits(inputs)
+        return logits.clone() if self._replays and self.spec.train_accuracy else logits
+
+    @torch.no_grad()
+    def squared_weights(self) -> Any:
+        return super().squared_weights()
 
     def wait(self) -> None:
         if self.on_gpu:

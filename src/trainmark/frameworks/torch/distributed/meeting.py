@@ -46,6 +46,7 @@ class Meeting:
 
     def __init__(self, spec: DistributedSpec, scratch: Path, terms: dict[str, Any]) -> None:
         self.prefix: str | None = None  # of this job's keys, once every host has come
+        self.first_terms: dict[str, Any] = {}  # host 0's
         self.heard_failure: Failure | None = None
         self.may_leave = threading.Event()
         self._spec, self._scratch, self._terms = spec, scratch, terms
@@ -99,7 +100,9 @@ class Meeting:
             self._absent = absent
             time.sleep(0.05)
         try:
-            refuse_differences([json.loads(store.get(f"terms/{host}")) for host in hosts], "host")
+            everyone = [json.loads(store.get(f"terms/{host}")) for host in hosts]
+            self.first_terms = everyone[0]
+            refuse_differences([everyone[0] | theirs for theirs in everyone], "host")
         except UsageError:
             time.sleep(2 * _BEAT_SECONDS)  # so that the others can read the terms too
             raise

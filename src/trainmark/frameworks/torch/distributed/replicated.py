@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import GradBucket
 
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
@@ -38,7 +39,7 @@ class Overlapped(Together):
             self._waiting = True
             self.waits.mark()
 
-    def _compressed(self, state: object, bucket: Any) -> torch.futures.Future[Tensor]:
+    def _compressed(self, state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         full = bucket.buffer()
         small = (full / self.team.size).to(TRANSFER_TYPES[self.spec.transfer])
         work: Any = dist.all_reduce(small, group=self.team.on_devices, async_op=True)

@@ -33,9 +33,10 @@ class Served(Together):
         parts: list[Part] = [{name: described[name] for name in names} for names in groups if names]
         transport = Servers if spec.server_count else AmongWorkers
         self._transport: Transport = transport(spec, self.team, parts)
-        self._flats = [Flat(weight_shapes(part)) for part in parts]
+        device = self.team.device if spec.parameter_device == "devices" else "cpu"
+        self._flats = [Flat(weight_shapes(part), device) for part in parts]
         # When staged, these hold the weights that are on their way while the others are filled.
-        self._coming = [Flat(weight_shapes(part)) for part in parts if spec.staged]
+        self._coming = [Flat(weight_shapes(part), device) for part in parts if spec.staged]
         self._pending: Future[None] | None = None
         self.load({})
 
@@ -70,7 +71,7 @@ class Served(Together):
             variables[key].copy_(value)
         if finite is not None and not finite:
             return None
-        return updater.clip(gradients) if self.spec.asynchronous else gradients
+        return updater.clip(variables, gradients) if self.spec.asynchronous else gradients
 
     def _settle(self) -> None:
         if self._pending:

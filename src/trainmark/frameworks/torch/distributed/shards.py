@@ -44,6 +44,8 @@ class Shard:
         """`peers` is the group of all the shards, over which a gradient's norm is taken."""
         # Workers undo the loss scale and, when each goes its own way, clip.
         clipping: Any = {"clip_norm": None, "clip_value": None} if spec.asynchronous else {}
+        if spec.asynchronous and spec.clip_decay:
+            clipping |= {"clip_decay": False, "weight_decay": 0.0}
         spec = dataclasses.replace(spec, compile=False, **clipping)
         updater = Updater(ARRAYS, spec, {name: weight.is_norm for name, weight in part.items()})
         updater.scales_loss, updater.over_shards = False, lambda value: _summed(value, peers)

@@ -37,6 +37,7 @@ class TorchTeam(Team):
         )
         workers, per_host = list(range(self.size)), spec.device_count * spec.local_size
         self.server_ranks = list(range(self.size, everyone))
+        self._onlookers = [] if getattr(spec, "has_servers", False) else self.server_ranks
         backend = "nccl" if on_gpu else "gloo"
         # Gradients may travel on a second thread, so they never share a group with the loop.
         self.control = _group(workers)
@@ -49,6 +50,10 @@ class TorchTeam(Team):
             for leader in self.host_leaders:
                 group = _group(workers[leader : leader + per_host], backend)
                 self.within_host = group if leader == self.host_leader else self.within_host
+
+    def tell_onlookers(self, value: Any) -> None:
+        for rank in self._onlookers if self.rank == 0 else ():
+            send_json(value, rank)
 
     def exchange(self, value: Any) -> list[Any]:
         own = _encode(value)

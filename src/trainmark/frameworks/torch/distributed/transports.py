@@ -1,4 +1,4 @@
-"""How workers reach the shards: on server processes, or among themselves. All on Gloo."""
+"""How workers reach the shards: on server processes, or among themselves."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -100,13 +100,14 @@ class AmongWorkers:
     def __init__(self, spec: TrainSpec, team: TorchTeam, parts: list[Part]) -> None:
         self._spec, self._team, self._parts = spec, team, parts
         spread = spec.parameter_device == "devices"
+        self._group = team.on_devices if spread else team.on_hosts
         own = parts[team.rank] if team.rank < len(parts) else {}
         self._shard = Shard(
             spec, own, team.device if spread else torch.device("cpu"), team.on_hosts
         )
 
     def step(self, flats: list[Flat], rate: float) -> None:
-        group, rank = self._team.on_hosts, self._team.rank
+        group, rank = self._group, self._team.rank
         wait_for(
             [dist.reduce(f.buffer, i, group=group, async_op=True) for i, f in enumerate(flats)]
         )

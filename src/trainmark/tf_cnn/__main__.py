@@ -1,0 +1,3 @@
+from trainmark.tf_cnn.main import main
+
+main()

@@ -1,0 +1,235 @@
+"""The original's Python API."""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from trainmark.core.errors import NO_CHECKPOINT, RunError, UsageError
+from trainmark.core.result import Result
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.train import TrainSpec
+from trainmark.launch.link import Listener
+from trainmark.models import Graph
+from trainmark.results.store import Store
+from trainmark.tf_cnn import mlperf, rates, translate
+from trainmark.tf_cnn.cluster import Cluster, strategy_options
+from trainmark.tf_cnn.datasets import Dataset, create_dataset
+from trainmark.tf_cnn.header import header_lines
+from trainmark.tf_cnn.lines import Lines
+from trainmark.tf_cnn.models.model import CNNModel
+from trainmark.tf_cnn.models.model_config import BuiltInModel, get_model_config
+from trainmark.tf_cnn.params import (
+    Params,
+    define_flags,
+    judge_flags,
+    make_params,
+    make_params_from_flags,
+    validate_params,
+)
+from trainmark.workflows.measure import measure
+
+__all__ = [
+    "BenchmarkCNN",
+    "CNNModel",
+    "Params",
+    "define_flags",
+    "make_params",
+    "make_params_from_flags",
+    "setup",
+    "validate_params",
+]
+
+LOSS_AND_ACCURACY_DIGITS_TO_SHOW = 3
+DEFAULT_BATCHES = 100
+# Launch scripts take a server that exits before its workers for a crash.
+LINGER_SECONDS = 4.0
+
+
+def log_fn(line: str) -> None:
+    print(line, flush=True)
+
+
+def setup(params: Any) -> Any:
+    """The workers are fresh processes, so nothing in this one needs setting."""
+    return params._replace(num_intra_threads=params.num_intra_threads or 0)
+
+
+class BenchmarkCNN:
+    def __init__(self, params: Any, dataset: Any = None, model: CNNModel | None = None) -> None:
+        validate_params(params)
+        judge_flags(params)
+        translate.check_combinations(params)
+        self.params, self.cluster = params, Cluster.of(params)
+        self.num_workers, self.init_global_step = self.cluster.workers, 0
+        self.framework = translate.choose_framework(params)
+        self._helps = params.job_name in (
+            "ps",
+            "controller",
+        )  # it has no devices, and reads no data
+        self.device = "cpu" if self._helps else translate.choose_device(params)
+        self.data_format = translate.choose_data_format(params, self.framework)
+        self._trains = not (params.eval or params.forward_only)
+        self._strategy = strategy_options(params, self.cluster, self.framework, self._trains)
+        self.result: Result | None = None
+        subset = "validation" if params.eval else "train"
+        if dataset is None and self._helps and not Path(params.data_dir or "").exists():
+            dataset = Dataset(params.data_name or "imagenet")
+        self.dataset = dataset or create_dataset(params.data_dir, params.data_name, subset)
+        self.model = model or get_model_config(params.model, self.dataset, params)
+        self.model.set_batch_size(params.batch_size or self.model.get_default_batch_size())
+        self.batch_size = self.model.get_batch_size() * params.num_gpus
+        self.num_warmup_batches = translate.warmup_steps(params)
+        self._count_batches(self.dataset.num_examples_per_epoch(subset))
+
+    def _count_batches(self, examples: int) -> None:
+        params, whole = self.params, self.batch_size * self.num_workers
+        given = translate.batch_count(params.num_batches, params.num_epochs, examples, whole)
+        self.num_batches = DEFAULT_BATCHES if given is None else given
+        self.num_epochs, self._per_epoch = self.num_batches * whole / examples, examples / whole
+        self.num_eval_batches = self.num_eval_epochs = self._eval_batches = None
+        if params.eval or translate.scores_during_training(params):
+            held_out = self.dataset.num_examples_per_epoch("validation")
+            batch = (params.eval_batch_size * params.num_gpus or self.batch_size) * self.num_workers
+            asked = translate.batch_count(
+                params.num_eval_batches, params.num_eval_epochs, held_out, batch
+            )
+            real = getattr(self.dataset, "data_dir", None)
+            self._eval_batches = (
+                asked or (given if params.eval else None) or (None if real else self.num_batches)
+            )
+            self.num_eval_batches = self._eval_batches or math.ceil(held_out / batch)
+            self.num_eval_epochs = (
+                self._eval_batches * batch / held_out if self._eval_batches else 1.0
+            )
+
+    def print_info(self) -> None:
+        for line in header_lines(self):
+            log_fn(line)
+
+    def run(self) -> dict[str, Any]:
+        params = self.params
+        graph, loss = self._build()
+        spec = self._spec(graph, loss)
+        # Under a controller, it alone prints, and for the whole job.
+        controlled = params.variable_update == "distributed_all_reduce" and params.job_name
+        silent = params.job_name == ("worker" if controlled else "ps")
+        whole = self.batch_size * self.num_workers
+        last_step = self.num_batches + self.num_warmup_batches
+        lines = Lines(
+            params,
+            whole if controlled else self.batch_size,
+            whole,
+            last_step,
+            lambda line: log_fn(line),
+            LOSS_AND_ACCURACY_DIGITS_TO_SHOW,
+        )
+        if silent:
+            log_fn(
+                f"{'Starting worker' if controlled else 'Running parameter server'} {params.task_index}"
+            )
+        else:
+            opening = ["Generating training model", "Initializing graph", "Running warm up"]
+            for line in ["Generating evaluation model"] if params.eval else opening:
+                log_fn(line)
+            mlperf.log_start(spec, graph, self.dataset)
+        try:
+            self.result = run_spec(spec, (lambda event: None) if silent else lines.hear)
+        except UsageError as error:
+            if not str(error).startswith(NO_CHECKPOINT):
+                raise
+            log_fn(f"Checkpoint not found in {params.train_dir}")
+            return {}
+        if silent:
+            time.sleep(LINGER_SECONDS)
+            return {}
+        return self._conclude(lines, self.result)
+
+    def _build(self) -> tuple[Graph, str]:
+        graph, loss = self.model.build(self.dataset.num_classes, not self.params.eval)
+        scores = translate.scores_during_training(self.params)
+        if scores and self.model.build(self.dataset.num_classes, False)[0].data != graph.data:
+            raise UsageError("add_inference builds other layers when phase_train is false.")
+        if self.params.graph_file:
+            Path(self.params.graph_file).write_text(json.dumps(graph.data))
+        return graph, loss
+
+    def _spec(self, graph: Graph, loss: str) -> TrainSpec:
+        params, model = self.params, self.model
+        options = self.cluster.placement | self._strategy
+        options |= {"framework": self.framework, "device": self.device, "devices": params.num_gpus}
+        if self._helps:
+            return TrainSpec.from_options(options)
+        if isinstance(model, BuiltInModel) and model.entry:
+            options |= {"model": model.entry.name, "dataset": model.entry.dataset}
+        else:
+            options |= {"model": model.get_model_name(), "graph": graph.data, "loss": loss}
+        options |= {"classes": graph.classes, "batch_size": model.get_batch_size()}
+        options |= translate.machine_options(params, self.data_format)
+        options |= translate.data_options(params, self.dataset, self.batch_size, self.num_workers)
+        options |= translate.checkpoint_options(params)
+        if self.num_eval_batches:
+            options |= {
+                "eval_batches": self._eval_batches,
+                "eval_batch_size": params.eval_batch_size or None,
+            }
+        if not params.eval:
+            options |= {
+                "steps": self.num_batches,
+                "warmup": self.num_warmup_batches,
+                "forward_only": params.forward_only,
+                "train_accuracy": params.print_training_accuracy or params.forward_only,
+                "report_every": params.display_every,
+                "trace": params.trace_file or params.tfprof_file,
+            }
+        if self._trains:
+            last_step = self.num_batches + self.num_warmup_batches
+            options |= rates.optimizer_options(params, model)
+            options |= rates.rate_options(params, model, self._per_epoch, last_step)
+            options |= translate.during_training_options(params, self._per_epoch)
+        return TrainSpec.from_options(options)
+
+    def _conclude(self, lines: Lines, result: Result) -> dict[str, Any]:
+        params, stats = self.params, dict[str, Any]()
+        self.init_global_step = lines.resumed_at
+        if not params.eval:
+            stats = {
+                "num_workers": self.num_workers,
+                "num_steps": len(lines.times) * self.num_workers,
+                "average_wall_time": lines.seconds / max(1, len(lines.times)),
+                "images_per_sec": lines.images_per_second if lines.times else 0.0,
+                "last_average_loss": lines.last_loss,
+            } | lines.accuracies
+            if not lines.accuracies:
+                lines.print_total(stats["images_per_sec"])
+        target = params.stop_at_top_1_accuracy
+        mlperf.log_end(bool(target and lines.accuracies["top_1_accuracy"] >= target))
+        if params.benchmark_log_dir and result.value("throughput"):
+            _write_benchmark_log(Path(params.benchmark_log_dir), result, stats or lines.accuracies)
+        return stats
+
+
+def run_spec(spec: Spec, listen: Listener) -> Result:
+    """Store an ordinary Result, and raise unless it is ok."""
+    result = measure(spec, Store(), listen)
+    if result.status == "interrupted":
+        raise KeyboardInterrupt
+    if result.status != "ok":
+        raise RunError(f"{result.status}: {result.error}")
+    for note in result.notes:
+        if not note.startswith(("Stopped", "Too few steps")):
+            print(f"NOTE: {note}", file=sys.stderr)
+    return result
+
+
+def _write_benchmark_log(folder: Path, result: Result, stats: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "benchmark_run.log").write_text(json.dumps(result.to_dict()) + "\n")
+    metrics = stats | {"average_examples_per_sec": result.value("throughput")}
+    with (folder / "metric.log").open("a") as file:
+        for name, value in metrics.items():
+            print(
+                json.dumps({"name": name, "value": value, "timestamp": result.started}), file=file
+            )

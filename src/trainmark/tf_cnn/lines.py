@@ -1,0 +1,119 @@
+"""Events as the original's lines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainmark.core.events import Event
+from trainmark.tf_cnn import mlperf
+from trainmark.tf_cnn.translate import scores_during_training
+
+RULE = "-" * 64
+
+
+class Lines:
+    """`batch` is what one step of a line's scope takes; `job_batch` is the whole job's."""
+
+    def __init__(
+        self,
+        params: Any,
+        batch: int,
+        job_batch: int,
+        last_step: int,
+        log: Callable[[str], None],
+        digits: int,
+    ) -> None:
+        self.times: list[float] = []
+        self.seconds, self.last_loss, self.resumed_at = 0.0, 0.0, 0
+        self.accuracies: dict[str, float] = {}
+        self._params, self._batch, self._job_batch, self._last_step = (
+            params,
+            batch,
+            job_batch,
+            last_step,
+        )
+        self._log, self._digits = log, digits
+        self._shows_accuracy = params.print_training_accuracy or params.forward_only
+        self._window: list[Event] = []
+        self._eval_batches = self._scored_at = 0
+
+    @property
+    def images_per_second(self) -> float:
+        return len(self.times) * self._job_batch / self.seconds
+
+    def hear(self, event: Event) -> None:
+        if event["event"] == "steps":
+            self._steps(event)
+        elif event["event"] == "block" and self._params.eval:
+            self._evaluation_batch(event)
+        elif event["event"] == "evaluation":
+            self._evaluation(event)
+
+    def print_total(self, rate: float) -> None:
+        for line in (RULE, f"total images/sec: {rate:.2f}", RULE):
+            self._log(line)
+
+    def _steps(self, block: Event) -> None:
+        params, self.resumed_at = self._params, block["resumed_at"]
+        if block["first"] < 1:
+            return
+        if block["first"] == 1:
+            self._log("Done warm up")
+            accuracies = "\ttop_1_accuracy\ttop_5_accuracy" * self._shows_accuracy
+            self._log(f"Step\tImg/sec\t{params.loss_type_to_report}{accuracies}")
+        self.seconds += block["seconds"]
+        penalties = block.get("penalties", {}) if params.loss_type_to_report == "total_loss" else {}
+        for index, seconds in enumerate(block["times"]):
+            self.times.append(seconds)
+            step, loss = len(self.times), block["losses"][index] if "losses" in block else 0.0
+            penalty = penalties.get(str(step), 0.0)
+            self.last_loss = float("nan") if loss is None or penalty is None else loss + penalty
+            if step == 1 or step % params.display_every == 0:
+                hits = block["step_hits"][index] if self._shows_accuracy else []
+                figures = [self.last_loss, *(count / self._batch for count in hits)]
+                self._log(
+                    "\t".join(
+                        [str(step), self._speed(), *(f"{x:.{self._digits}f}" for x in figures)]
+                    )
+                )
+
+    def _speed(self) -> str:
+        times, smoothing = np.array(self.times), self._params.display_perf_ewma
+        weights = (1 - smoothing) ** np.arange(len(times))[::-1] if smoothing else None
+        speeds, mean = self._batch / times, self._batch / np.average(times, weights=weights)
+        jitter = 1.4826 * np.median(np.abs(speeds - np.median(speeds)))
+        return f"images/sec: {mean:.1f} +/- {speeds.std() / len(times) ** 0.5:.1f} (jitter = {jitter:.1f})"
+
+    def _evaluation_batch(self, block: Event) -> None:
+        if not self._eval_batches:
+            self._log(f"Successfully loaded model from {self._params.train_dir}.")
+        self._eval_batches += 1
+        self._window.append(block)
+        if self._eval_batches % self._params.display_every == 0:
+            work, seconds = (sum(each[key] for each in self._window) for key in ("work", "seconds"))
+            self._log(f"{self._eval_batches}\t{work / seconds:.1f} examples/sec")
+            self._window = []
+
+    def _evaluation(self, event: Event) -> None:
+        step, top_1, target = event["step"], event["top_1"], self._params.stop_at_top_1_accuracy
+        during = scores_during_training(self._params)
+        final = step >= self._last_step
+        if during and final:
+            self._log("Done with training")
+        if during:
+            self._log(f"Running {'final ' * final}evaluation at global_step {step}")
+        self._log(
+            f"Accuracy @ 1 = {top_1:.4f} Accuracy @ 5 = {event['top_5']:.4f} [{event['examples']} examples]"
+        )
+        self.accuracies = {"top_1_accuracy": top_1, "top_5_accuracy": event["top_5"]}
+        mlperf.log_evaluation(event, (step - self._scored_at) * self._job_batch, target)
+        self._scored_at = step
+        if not during:
+            self.print_total(event["examples"] / event["seconds"])
+            self._eval_batches, self._window = 0, []
+        elif not final and target and top_1 >= target:
+            self._log(f"Stopping, as eval accuracy at least {target} was reached")
+            self._log("Done with training")
+        elif not final:
+            self._log("Resuming training")
