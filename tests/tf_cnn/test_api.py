@@ -243,10 +243,11 @@ def test_mlperf_tags_are_true_to_the_run(run_here, black_and_white, caplog):
     ]
     counts = collections.Counter(tags + [tag.split(":")[0] for tag in tags if ":" in tag])
     wanted = {
-        1: "run_start|run_stop|run_final|train_loop|train_epoch|input_batch_size: 2|input_random_flip"
-        "|preproc_num_train_examples: 64|preproc_num_eval_examples: 16|input_central_crop: [224, 224]"
-        '|input_resize_aspect_preserving: {"min": 256}|model_l2_regularization: 0.5|opt_momentum: 0.5'
-        '|opt_name: "stochastic_gradient_descent_with_momentum"|input_distorted_crop_area_range',
+        1: "run_start|run_stop|run_final|train_loop|train_epoch|input_batch_size: 2"
+        "|preproc_num_train_examples: 64|preproc_num_eval_examples: 16|input_random_flip"
+        '|input_central_crop: [224, 224]|input_resize_aspect_preserving: {"min": 256}'
+        "|model_l2_regularization: 0.5|opt_momentum: 0.5|input_distorted_crop_area_range"
+        '|opt_name: "stochastic_gradient_descent_with_momentum"',
         2: "input_order|run_set_random_seed: 9876|input_mean_subtraction: [123.68, 116.78, 103.94]"
         "|input_resize: [224, 224]|model_hp_batch_norm|model_hp_relu|model_hp_initial_max_pool"
         "|input_size: 2|eval_start|eval_stop|eval_size: 6|eval_accuracy|eval_target: 2.0",

@@ -32,7 +32,7 @@ class Node:
         groups: int = 1,
         bias: bool = True,
         std: float | None = None,
-        **start: float,
+        **start: Any,
     ) -> "Node":
         """`same` puts an odd pixel of padding at the bottom and right, as TensorFlow does.
 
@@ -44,7 +44,7 @@ class Node:
         )
 
     def dense(
-        self, units: int, *, bias: bool = True, std: float | None = None, **start: float
+        self, units: int, *, bias: bool = True, std: float | None = None, **start: Any
     ) -> "Node":
         return Node("dense", self, units=units, bias=bias, std=std, **start)
 

@@ -127,9 +127,8 @@ class BenchmarkCNN:
             LOSS_AND_ACCURACY_DIGITS_TO_SHOW,
         )
         if silent:
-            log_fn(
-                f"{'Starting worker' if controlled else 'Running parameter server'} {params.task_index}"
-            )
+            role = "Starting worker" if controlled else "Running parameter server"
+            log_fn(f"{role} {params.task_index}")
         else:
             opening = ["Generating training model", "Initializing graph", "Running warm up"]
             for line in ["Generating evaluation model"] if params.eval else opening:

@@ -111,7 +111,8 @@ class ConvNetBuilder:
         return self._push(getattr(self._source(input_layer), method)(kernel, stride, mode.lower()))
 
     def apool(self, *arguments: Any, **keywords: Any) -> Tensor:
-        return self.mpool(*arguments, **keywords | {"method": "average_pool"})
+        keywords["method"] = "average_pool"
+        return self.mpool(*arguments, **keywords)
 
     def affine(
         self,

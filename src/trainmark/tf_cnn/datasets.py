@@ -47,9 +47,7 @@ class ArrayDataset:
         self.images, self.labels = np.asarray(images, np.uint8), np.asarray(labels, np.int64)
         self.pixel_mean, self.pixel_std = pixel_mean, pixel_std
         if self.images.ndim != 4 or not 0 < self.images.size <= MAX_ARRAY_ELEMENTS:
-            raise UsageError(
-                f"Images are (count, height, width, channels), of up to {MAX_ARRAY_ELEMENTS:,} values."
-            )
+            raise UsageError(f"Images have four axes, and at most {MAX_ARRAY_ELEMENTS:,} values.")
         if (
             self.labels.shape != self.images.shape[:1]
             or not np.isin(self.labels, range(num_classes)).all()

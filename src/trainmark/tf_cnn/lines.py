@@ -83,7 +83,8 @@ class Lines:
         weights = (1 - smoothing) ** np.arange(len(times))[::-1] if smoothing else None
         speeds, mean = self._batch / times, self._batch / np.average(times, weights=weights)
         jitter = 1.4826 * np.median(np.abs(speeds - np.median(speeds)))
-        return f"images/sec: {mean:.1f} +/- {speeds.std() / len(times) ** 0.5:.1f} (jitter = {jitter:.1f})"
+        uncertainty = speeds.std() / len(times) ** 0.5
+        return f"images/sec: {mean:.1f} +/- {uncertainty:.1f} (jitter = {jitter:.1f})"
 
     def _evaluation_batch(self, block: Event) -> None:
         if not self._eval_batches:
@@ -103,9 +104,8 @@ class Lines:
             self._log("Done with training")
         if during:
             self._log(f"Running {'final ' * final}evaluation at global_step {step}")
-        self._log(
-            f"Accuracy @ 1 = {top_1:.4f} Accuracy @ 5 = {event['top_5']:.4f} [{event['examples']} examples]"
-        )
+        scores = f"Accuracy @ 1 = {top_1:.4f} Accuracy @ 5 = {event['top_5']:.4f}"
+        self._log(f"{scores} [{event['examples']} examples]")
         self.accuracies = {"top_1_accuracy": top_1, "top_5_accuracy": event["top_5"]}
         mlperf.log_evaluation(event, (step - self._scored_at) * self._job_batch, target)
         self._scored_at = step

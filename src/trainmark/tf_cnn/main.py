@@ -16,7 +16,7 @@ _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 def main(other_benchmark: Callable[[BenchmarkCNN, int], None] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    values = flags.FlagValues()
+    values = flags.FlagValues()  # type: ignore[no-untyped-call]
     benchmark_cnn.define_flags(values)
     if _HELP & set(sys.argv):
         print(f"usage: tf_cnn_benchmarks [flags]\n{values.get_help()}")

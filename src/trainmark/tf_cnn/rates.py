@@ -111,7 +111,7 @@ def _parse_piecewise(text: str) -> tuple[float, list[tuple[int, float]]]:
         return float(first), list(zip(map(int, rest[::2]), map(float, rest[1::2]), strict=True))
     except ValueError:
         raise UsageError(
-            f"--piecewise_learning_rate_schedule is rate;epoch;rate;... with whole epochs, not {text!r}."
+            f"--piecewise_learning_rate_schedule is rate;whole epoch;rate;..., not {text!r}."
         ) from None
 
 
