@@ -11,16 +11,18 @@ import torchvision
 from harness import alternate, print_header, print_row
 
 import trainmark
+from trainmark.machine.limits import usable_cores
 
 PERIOD, SAVES = 5, 5
 
 
-def ours(mode):
+def ours(mode, threads=None):
     """The pause, and that plus what the steps after a save lose to its writer."""
     with tempfile.TemporaryDirectory() as folder:
         result = trainmark.run(
             model="resnet50",
             batch_size=1,
+            threads=threads,
             warmup=PERIOD - 1,
             steps=PERIOD * SAVES,
             checkpoint_dir=folder,
@@ -56,6 +58,7 @@ if __name__ == "__main__":
         "torch.save": torch_save,
         "blocking": lambda: ours("blocking"),
         "background": lambda: ours("background"),
+        "background, with a spare core": lambda: ours("background", max(1, usable_cores() - 1)),
     }
     medians = alternate(contenders, rounds=3)
     print_header("Save", "Pause", "Over torch.save", "With the slowed steps after it")
