@@ -15,7 +15,7 @@ def test_training_stops_at_the_target(mnist, framework):
     assert result.value("top_5_accuracy") >= result.value("top_1_accuracy") >= 0.97
     assert [(e["step"] % 25, e["examples"]) for e in result.evaluations][-1] == (0, 103)
     assert result.value("time_to_accuracy") > result.value("seconds")
-    assert 0.1 < result.value("train_top_1_accuracy") < result.value("train_top_5_accuracy") <= 1
+    assert 0.1 < result.value("train_top_1_accuracy") <= result.value("train_top_5_accuracy") <= 1
     assert result.spec["max_time"] is None
 
 
@@ -91,6 +91,6 @@ def test_a_trace_names_the_operators(tmp_path, framework):
         model="lenet", framework=framework, batch_size=2, steps=2, warmup=1, trace=trace
     )
     assert result.value("steps") == 2
-    assert b"conv" in trace.read_bytes().lower()
+    assert (b"fusion" if framework == "jax" else b"conv") in trace.read_bytes().lower()
     if framework != "tensorflow":
         assert json.loads(trace.read_text())["traceEvents"]

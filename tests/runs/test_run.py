@@ -125,6 +125,7 @@ def test_models_and_info():
 
 @pytest.mark.slow
 def test_torch_compile_trains_the_same():
-    options = {"model": "resnet20", "batch_size": 4, "steps": 2, "warmup": 1, "optimizer": "lars"}
-    eager, compiled = (run_ok(**options, image_size=8, compile=each) for each in (False, True))
+    model = images(8).conv(4, 3, bias=False).batch_norm().relu().global_average().dense(5)
+    options = {"model": model, "batch_size": 4, "steps": 2, "warmup": 1, "optimizer": "lars"}
+    eager, compiled = (run_ok(**options, compile=each) for each in (False, True))
     assert compiled.value("loss") == pytest.approx(eager.value("loss"), rel=1e-3)

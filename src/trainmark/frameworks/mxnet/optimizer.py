@@ -19,16 +19,11 @@ ARRAYS = Arrays(
     np.float32,
 )
 
-# The kernel's buffer holds −rate · velocity, which a rate of zero would wipe out.
-_SMALLEST_RATE = 1e-15
-
 
 class Optimizer:
     def __init__(self, updater: Updater, variables: Variables) -> None:
         self._updater, self._variables, spec = updater, variables, updater.spec
-        plain = spec.optimizer in ("sgd", "momentum") and not spec.nesterov
-        self.fused = plain and not updater.scales_loss
-        self.velocity_factor = 1.0  # a stored velocity over the formula's
+        self.fused = spec.optimizer in ("sgd", "momentum") and not updater.scales_loss
 
     def step(self, gradients: Variables, rate: float) -> None:
         with mx.util.np_shape(True):
@@ -45,19 +40,24 @@ class Optimizer:
             clipped, _ = updater.prepare(_as_numpy(variables), _as_numpy(gradients))
             gradients = {name: each.as_nd_ndarray() for name, each in clipped.items()}
         variables[UPDATES].__iadd__(1)
-        if spec.optimizer == "sgd":
-            for name, gradient in gradients.items():
-                weight = variables[name]
-                mx.nd.sgd_update(weight, gradient, lr=rate, wd=updater.decay[name], out=weight)
-            return
-        rate = max(rate, _SMALLEST_RATE)
-        common = {"lr": rate, "momentum": spec.momentum * -rate / self.velocity_factor}
-        self.velocity_factor = -rate
+        # MXNet's momentum kernel keeps the rate inside its buffer, which is another formula.
         for name, gradient in gradients.items():
-            weight, velocity = variables[name], variables[f"velocity/{name}"]
-            mx.nd.sgd_mom_update(
-                weight, gradient, velocity, wd=updater.decay[name], out=weight, **common
-            )
+            weight = variables[name]
+            if decay := updater.decay[name]:
+                _scale_and_add(gradient, 1, weight, decay)
+            if spec.optimizer == "momentum":
+                velocity = variables[f"velocity/{name}"]
+                _scale_and_add(velocity, spec.momentum, gradient, 1)
+                if spec.nesterov:
+                    _scale_and_add(gradient, 1, velocity, spec.momentum)
+                else:
+                    gradient = velocity
+            _scale_and_add(weight, 1, gradient, -rate)
+
+
+def _scale_and_add(x: Any, a: float, y: Any, b: float) -> None:
+    """x = a·x + b·y, in one pass of the SGD kernel."""
+    mx.nd.sgd_update(x, y, lr=-b, wd=0 if a == 1 else (a - 1) / b, out=x)
 
 
 def _as_numpy(arrays: Variables) -> dict[str, Any]:

@@ -128,20 +128,14 @@ class MXNetTrainer(GraphTrainer):
     def new_variable(self, value: NDArray[Any]) -> Array:
         return mx.nd.array(np.atleast_1d(value), self._context, value.dtype)
 
-    def _factor(self, key: str) -> float:
-        """What is stored, over its common form."""
-        is_velocity = key.startswith("velocity/")
-        return (
-            self._optimizer.velocity_factor if is_velocity else self._variance_factors.get(key, 1)
-        )
-
     def read_variable(self, key: str) -> NDArray[Any]:
         value: NDArray[Any] = self.variables[key].asnumpy()
-        value /= self._factor(key)
+        if key in self._variance_factors:  # in fp64, so that a resume gets the same bits back
+            return value.astype(np.float64) / self._variance_factors[key]
         return value.reshape(()) if key.startswith("counter/") else value
 
     def write_variable(self, key: str, value: NDArray[Any]) -> None:
-        self.variables[key][:] = np.atleast_1d(value * self._factor(key))
+        self.variables[key][:] = np.atleast_1d(value * self._variance_factors.get(key, 1))
         if key == UPDATES:
             self._batches = int(value) * self.spec.accumulate
 
