@@ -63,7 +63,8 @@ def check_training(lines, flags, count):
         (n + 1, 11 if accuracy else 9) for n in range(count)
     ]
     losses = [float(step[8]) for step in steps]
-    assert max(losses) <= 100
+    # On stale weights, this rate overshoots for a few steps.
+    assert max(losses) <= (1e5 if flags.get("staged_vars") else 100)
     assert losses[-1] == 0 if flags.get("forward_only") else 0 < losses[-1] < 2 * math.log(1001)
     assert all(0 <= float(figure) <= 1 for step in steps for figure in step[9:])
     (total,) = re.findall(r"^total images/sec: (\S+)$", "\n".join(lines), re.M)

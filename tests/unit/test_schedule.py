@@ -5,8 +5,8 @@ import pytest
 
 from trainmark import UsageError
 from trainmark.core.specs.train import TrainSpec
-from trainmark.training.evaluation import count_hits
 from trainmark.training.schedule import make_schedule
+from trainmark.training.trainer import count_hits
 
 
 def schedule(**options):

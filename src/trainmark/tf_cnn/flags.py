@@ -197,11 +197,14 @@ FLAGS: dict[str, Flag] = {
 }
 
 OWN_FLAGS = {
+    "tf32": Flag(
+        bool, False, "Ours. `--precision tf32`, which TensorFlow 2 uses unasked from Ampere on"
+    ),
     "framework": Flag(
         ("torch", "jax", "tensorflow", "mxnet"),
         None,
         "Ours. Else $TRAINMARK_FRAMEWORK; else TensorFlow if it is installed, or PyTorch",
-    )
+    ),
 }
 COMMAND_LINE_FLAGS = {
     "ml_perf_compliance_logging": Flag(bool, False, "Prints MLPerf v0.5's tags"),

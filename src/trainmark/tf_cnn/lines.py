@@ -8,6 +8,7 @@ import numpy as np
 from trainmark.core.events import Event
 from trainmark.tf_cnn import mlperf
 from trainmark.tf_cnn.translate import scores_during_training
+from trainmark.timing.meter import COMPILE
 
 RULE = "-" * 64
 
@@ -36,6 +37,7 @@ class Lines:
         self._log, self._digits = log, digits
         self._shows_accuracy = params.print_training_accuracy or params.forward_only
         self._window: list[Event] = []
+        self._timed: list[Event] = []  # this evaluation's batches after compilation
         self._eval_batches = self._scored_at = 0
 
     @property
@@ -90,10 +92,11 @@ class Lines:
         if not self._eval_batches:
             self._log(f"Successfully loaded model from {self._params.train_dir}.")
         self._eval_batches += 1
-        self._window.append(block)
-        if self._eval_batches % self._params.display_every == 0:
-            work, seconds = (sum(each[key] for each in self._window) for key in ("work", "seconds"))
-            self._log(f"{self._eval_batches}\t{work / seconds:.1f} examples/sec")
+        if block["phase"] != COMPILE:
+            self._window.append(block)
+            self._timed.append(block)
+        if self._eval_batches % self._params.display_every == 0 and self._window:
+            self._log(f"{self._eval_batches}\t{_rate(self._window):.1f} examples/sec")
             self._window = []
 
     def _evaluation(self, event: Event) -> None:
@@ -110,10 +113,16 @@ class Lines:
         mlperf.log_evaluation(event, (step - self._scored_at) * self._job_batch, target)
         self._scored_at = step
         if not during:
-            self.print_total(event["examples"] / event["seconds"])
-            self._eval_batches, self._window = 0, []
+            self.print_total(
+                _rate(self._timed) if self._timed else event["examples"] / event["seconds"]
+            )
+            self._eval_batches, self._window, self._timed = 0, [], []
         elif not final and target and top_1 >= target:
             self._log(f"Stopping, as eval accuracy at least {target} was reached")
             self._log("Done with training")
         elif not final:
             self._log("Resuming training")
+
+
+def _rate(blocks: list[Event]) -> float:
+    return float(sum(block["work"] for block in blocks) / sum(block["seconds"] for block in blocks))

@@ -90,7 +90,7 @@ def machine_options(params: Any, data_format: str) -> dict[str, Any]:
         "threads": params.num_intra_threads or None,
         "seed": params.tf_random_seed,
         "preset": "tuned" if params.enable_optimizations else "stock",
-        "precision": "fp16" if params.use_fp16 else "fp32",
+        "precision": "fp16" if params.use_fp16 else "tf32" if params.tf32 else "fp32",
         "compile": params.xla or params.xla_compile or None,
         "layout": _LAYOUTS[data_format],
         "label": {"benchmark_test_id": params.benchmark_test_id}

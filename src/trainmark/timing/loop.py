@@ -55,6 +55,10 @@ def run_loop(
     length = pacer.next_length()
     report.phase = pacer.phase
     report.progress("First step, with any compilation")
+    if 0 < (plan.warmup or 0) < plan.compile_steps:
+        report.note(
+            f"Compilation takes {plan.compile_steps} steps, so the rate includes some of it."
+        )
     start = _start_together(workload, team)
     while reason is None:
         steps = min([length, *(due for hook in hooks if (due := hook.steps_until_due()))])

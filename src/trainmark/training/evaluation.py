@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +12,9 @@ from trainmark.core.events import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE
 from trainmark.timing.team import Team
 from trainmark.training.position import Periodic, Position
-from trainmark.training.trainer import Trainer
+from trainmark.training.trainer import Trainer, count_hits
 
 Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
-
-
-def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """How many labels are in the top 1 and the top 5. Ties and NaN count against the model."""
-    own = np.take_along_axis(logits, labels[..., None], axis=-1)
-    rank = logits.shape[-1] - (logits < own).sum(axis=-1)
-    return np.array([(rank <= 1).sum(), (rank <= 5).sum()])
 
 
 class Evaluator:
@@ -39,7 +31,7 @@ class Evaluator:
     ) -> None:
         self._trainer, self._team, self._report = trainer, team, report
         self._batches, self._shape, self._size = batches, shape, size
-        self._compiled = False
+        self._batches_run = 0
 
     def score(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
         """Report one pass, and give its top-1. If `timed`, each batch is a block for the meter."""
@@ -51,9 +43,9 @@ class Evaluator:
             totals += counts
             before, lap = lap, time.perf_counter()
             if timed:
-                kind = MEASURE if self._compiled else COMPILE
+                kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
                 report.emit("block", phase=kind, steps=1, work=int(counts[0]), seconds=lap - before)
-            self._compiled = True
+            self._batches_run += 1
             if lap - shown > 0.5:
                 shown = lap
                 report.progress("Evaluating", int(totals[0]), self._size)

@@ -1,7 +1,7 @@
 """What a framework supplies: a training step, a forward pass, a wait, and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,13 @@ from trainmark.training.rules import Array
 from trainmark.training.update import Updater
 
 State = dict[str, NDArray[Any]]
+
+
+def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """How many labels are in the top 1 and the top 5. Ties and NaN count against the model."""
+    own = np.take_along_axis(logits, labels[..., None], axis=-1)
+    rank = logits.shape[-1] - (logits < own).sum(axis=-1)
+    return np.array([(rank <= 1).sum(), (rank <= 5).sum()])
 
 
 class Trainer(ABC):
@@ -76,6 +83,10 @@ class Trainer(ABC):
     @abstractmethod
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profile what runs inside, and write the profile to `path`."""
+
+    def hits_later(self, logits: Array, labels: Array, on_host: Any) -> Callable[[], NDArray[Any]]:
+        """`count_hits` of a step, to be read once its block has ended."""
+        return lambda: count_hits(self.read([logits])[0], on_host)
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""

@@ -1,6 +1,6 @@
 """A training or inference step for the timing loop, and the check of its work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from trainmark.benchmarks.train.feeds import Placed
 from trainmark.benchmarks.train.job import Job
 from trainmark.timing.clocks import Clock
 from trainmark.timing.loop import Check, Workload
-from trainmark.training.evaluation import count_hits
 from trainmark.training.position import Position
 from trainmark.training.schedule import Schedule
 from trainmark.training.update import LOSS_SCALE, SKIPPED_STEPS
@@ -27,7 +26,7 @@ class Steps:
         self._job, self._spec, self._trainer = job, job.spec, job.trainer
         self._feed, self._schedule, self._position, self._waits = feed, schedule, position, waits
         self._losses: list[Any] = []
-        self._predictions: list[tuple[Any, Any]] = []
+        self._predictions: list[Callable[[], Any]] = []
         self._output: Any = None
         self._first_timed = position.step + (job.spec.warmup or 0)
         self._squares: dict[int, Any] = {}
@@ -55,7 +54,7 @@ class Steps:
             loss, logits = self._trainer.train(batch.inputs, batch.labels, rate)
             self._losses.append(loss)
             if spec.train_accuracy:
-                self._predictions.append((logits, batch.host_labels))
+                self._predictions.append(self._trainer.hits_later(logits, *batch[1:]))
             position.examples += spec.global_batch
         position.step += 1
 
@@ -63,7 +62,7 @@ class Steps:
         batch = next(self._feed)
         self._output = self._trainer.forward(batch.inputs)
         if self._spec.train_accuracy:
-            self._predictions.append((self._output, batch.host_labels))
+            self._predictions.append(self._trainer.hits_later(self._output, *batch[1:]))
         self._position.step += 1
         self._position.examples += self._spec.global_batch
 
@@ -75,7 +74,7 @@ class Steps:
             seen["communication"] = [sum(laps[::2])]
         read = self._trainer.read
         if self._predictions:
-            hits = [count_hits(read([logits])[0], labels) for logits, labels in self._predictions]
+            hits = [read_hits() for read_hits in self._predictions]
             seen["hits"] = np.sum(hits, 0).tolist()
             seen |= {"step_hits": np.array(hits).tolist()} if self._spec.report_every else {}
         if self._squares:

@@ -130,9 +130,15 @@ class Operators:
     def attention(self, layer: Layer, x: Array) -> Array:
         heads = x.reshape(*x.shape[:2], 3, layer.options["heads"], -1)
         query, key, value = (heads[:, :, index] for index in range(3))
-        # cuDNN's fused kernel takes 16-bit heads of these widths, and even lengths to train.
-        fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and x.shape[1] % 2 == 0
-        fused = self._spec.device == "gpu" and self._dtype == jnp.bfloat16 and fits
+        # cuDNN's fused kernel takes 16-bit heads of these widths, from Ampere on.
+        fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and self._dtype != jnp.float32
+        capability = getattr(jax.devices()[0], "compute_capability", "0")
+        fused = (
+            self._spec.device == "gpu"
+            and fits
+            and capability[0].isdigit()
+            and float(capability) >= 8
+        )
         mixed = jax.nn.dot_product_attention(
             query,
             key,

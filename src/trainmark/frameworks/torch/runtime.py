@@ -55,7 +55,7 @@ class TorchRuntime(Runtime):
     def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
         tuned, compile_step = spec.preset == "tuned", spec.compile
         wanted = compile_step or (compile_step is None and tuned and self.gpu is not None)
-        missing = self._missing_for_compiling() if wanted else None
+        missing = self._missing_for_compiling(spec) if wanted else None
         if missing and compile_step:
             raise UsageError(f"--compile cannot work here: {missing}.")
         if missing:
@@ -71,7 +71,9 @@ class TorchRuntime(Runtime):
         loss = cross_entropy if spec.loss == "cross_entropy" else lambda logits, _: logits.mean()
         return TorchTrainer(spec, self.team, GraphNetwork(graph, spec), loss)
 
-    def _missing_for_compiling(self) -> str | None:
+    def _missing_for_compiling(self, spec: TrainSpec) -> str | None:
+        if spec.strategy == "sharded":
+            return "FSDP's hooks would cut the model into pieces too small to compile"
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return "TORCHDYNAMO_DISABLE is set"
         variable, names = ("CC", ["gcc", "clang"]) if self.gpu else ("CXX", ["g++", "clang++"])

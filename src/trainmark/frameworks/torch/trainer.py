@@ -148,15 +148,21 @@ class TorchTrainer(Trainer):
             self.updater.objective(self.variables, loss).backward()
         if rate is not None:
             self._strategy.update(rate)
-        if self._replays:  # the next replay writes over these
-            return loss.detach().clone(), None if logits is None else logits.clone()
-        return loss.detach(), logits
+        # The next replay writes over its outputs.
+        return loss.detach().clone() if self._replays else loss.detach(), logits
 
     def forward(self, inputs: Any) -> Any:
         self._begin(training=False)
         with torch.no_grad():
-            logits = self._logits(inputs)
-        return logits.clone() if self._replays and self.spec.train_accuracy else logits
+            return self._logits(inputs)
+
+    def hits_later(
+        self, logits: Tensor, labels: Tensor, on_host: Any
+    ) -> Callable[[], NDArray[Any]]:
+        # On the device, where whole logits need not be kept or copied.
+        rank = logits.shape[-1] - (logits < logits.gather(-1, labels[..., None])).sum(-1)
+        hits = torch.stack([(rank <= 1).sum(), (rank <= 5).sum()])
+        return lambda: hits.cpu().numpy()
 
     @torch.no_grad()
     def squared_weights(self) -> Any:

@@ -9,10 +9,13 @@ from torch import Tensor
 
 class Flat:
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], device: torch.device | str = "cpu"
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        device: torch.device | str = "cpu",
+        pinned: bool = False,
     ) -> None:
         sizes = [math.prod(shape) for shape in shapes.values()]
-        self.buffer = torch.zeros(sum(sizes), device=device)
+        self.buffer = torch.zeros(sum(sizes), device=device, pin_memory=pinned)
         self.parts = list(self.buffer.split_with_sizes(sizes))
         self.views = {
             name: part.view(tuple(shape))

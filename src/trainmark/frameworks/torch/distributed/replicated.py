@@ -1,7 +1,7 @@
 """Strategies in which every rank holds the whole model and applies the averaged gradient."""
 
 import contextlib
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +68,6 @@ class Reduced(Together):
         self._fresh = Flat(shapes, self.team.device)
         if self.spec.late_gradients:
             self._late = Flat(shapes, self.team.device)
-            self._pending: Future[None] | None = None
 
     @torch.no_grad()
     def update(self, rate: float) -> None:
@@ -77,10 +76,11 @@ class Reduced(Together):
         flat.buffer /= self.team.size  # before the sum, which fp16 might not hold
         if self.spec.late_gradients:
             with self.waiting():
-                self._settle()
-            self._pending = self.background.submit(
-                self._reduce, flat, None if scale is None else scale.clone()
-            )
+                self.settle()
+            self._scale_then = (
+                None if scale is None else scale.clone()
+            )  # outlives the other stream's use
+            self.in_background(partial(self._reduce, flat, self._scale_then))
             flat, self._late = self._late, flat
             self._fresh = flat
             if scale is not None:
@@ -98,12 +98,8 @@ class Reduced(Together):
         if scale is not None:  # it may have changed by the time this is applied
             flat.buffer /= scale
 
-    def _settle(self) -> None:
-        if self.spec.late_gradients and self._pending:
-            self._pending.result()
-
     def extra_state(self) -> State:
-        self._settle()
+        self.settle()
         late = self._late.views if self.spec.late_gradients else {}
         return {LATE + name: view.to("cpu", copy=True).numpy() for name, view in late.items()}
 
@@ -113,7 +109,7 @@ class Reduced(Together):
                 view.copy_(torch.from_numpy(state[LATE + name]))
 
     def finish(self) -> None:
-        self._settle()
+        self.settle()
 
 
 def _like(weight: Tensor, gradient: Tensor) -> Tensor:

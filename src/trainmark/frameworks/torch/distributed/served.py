@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import Future
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -34,10 +34,10 @@ class Served(Together):
         transport = Servers if spec.server_count else AmongWorkers
         self._transport: Transport = transport(spec, self.team, parts)
         device = self.team.device if spec.parameter_device == "devices" else "cpu"
-        self._flats = [Flat(weight_shapes(part), device) for part in parts]
+        pinned = device == "cpu" and spec.device == "gpu"
+        self._flats = [Flat(weight_shapes(part), device, pinned) for part in parts]
         # When staged, these hold the weights that are on their way while the others are filled.
-        self._coming = [Flat(weight_shapes(part), device) for part in parts if spec.staged]
-        self._pending: Future[None] | None = None
+        self._coming = [Flat(weight_shapes(part), device, pinned) for part in parts if spec.staged]
         self.load({})
 
     @torch.no_grad()
@@ -45,19 +45,19 @@ class Served(Together):
         gradients = self._unscaled(self.take_gradients())
         if gradients is None:
             return
-        for flat in self._flats:
-            flat.fill(gradients)
-            if not self.spec.asynchronous:
-                flat.buffer /= self.team.size
-        with self.waiting():
+        with self.waiting():  # copies to and from the host are part of the exchange
+            for flat in self._flats:
+                flat.fill(gradients)
+                if not self.spec.asynchronous:
+                    flat.buffer /= self.team.size
             if self.spec.staged:
-                self._settle()
-                self._pending = self.background.submit(self._transport.step, self._flats, rate)
+                self.settle()
+                self.in_background(partial(self._transport.step, self._flats, rate))
                 self._flats, self._coming = self._coming, self._flats
             else:
                 self._transport.step(self._flats, rate)
-        for flat in self._flats:
-            flat.pour(self.weights)
+            for flat in self._flats:
+                flat.pour(self.weights)
 
     def _unscaled(self, gradients: Variables) -> Variables | None:
         """None if the step is skipped. They are about to go to the host, so looking is free."""
@@ -73,14 +73,10 @@ class Served(Together):
             return None
         return updater.clip(variables, gradients) if self.spec.asynchronous else gradients
 
-    def _settle(self) -> None:
-        if self._pending:
-            self._pending.result()
-
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Score the master weights, which a worker's may trail."""
-        self._settle()
+        self.settle()
         master, own = (
             self._transport.fetch(),
             {n: w.detach().clone() for n, w in self.weights.items()},
@@ -95,7 +91,7 @@ class Served(Together):
             weight.detach().copy_(values[name])
 
     def extra_state(self) -> State:
-        self._settle()
+        self.settle()
         state = {key: value.clone().numpy() for key, value in self._transport.fetch().items()}
         for name, weight in self.weights.items() if self.spec.staged else ():
             state[STAGED + name] = weight.detach().float().contiguous().cpu().numpy().copy()
@@ -118,5 +114,5 @@ class Served(Together):
             )
 
     def finish(self) -> None:
-        self._settle()
+        self.settle()
         self._transport.stop()

@@ -57,12 +57,14 @@ class Shard:
             )
             for key, shape in state_shapes(part, spec).items()
         }
+        self._device = device
         self._optimizer = Optimizer(updater, self.variables)
 
     def step(self, flat: Flat, rate: float) -> None:
         """Take the averaged gradients in `flat`, and leave the new weights there."""
-        device = self.variables[UPDATES].device
-        self._optimizer.step({name: view.to(device) for name, view in flat.views.items()}, rate)
+        self._optimizer.step(
+            {name: view.to(self._device) for name, view in flat.views.items()}, rate
+        )
         flat.fill(self.variables)
 
 

@@ -1,8 +1,8 @@
 """What the strategies for several ranks share."""
 
 import contextlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,30 @@ class Together(Strategy):
     def __init__(self, spec: TrainSpec, team: TorchTeam, waits: Clock) -> None:
         super().__init__(spec)
         self.team, self.waits = team, waits
-        on_gpu = team.device.type == "cuda"
-        start = (lambda: torch.cuda.set_device(team.device)) if on_gpu else None
-        self.background = ThreadPoolExecutor(1, initializer=start)
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        # On the step's own stream, a collective would hold up the kernels queued after it.
+        self._stream = torch.cuda.Stream() if team.device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """Start on what has been computed so far, beside the next step."""
+        stream = self._stream
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+
+        def run() -> None:
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            work()
+
+        self._pending = self._thread.submit(run)
+
+    def settle(self) -> None:
+        """What follows sees the background's results."""
+        if self._pending:
+            self._pending.result()
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

@@ -35,9 +35,7 @@ class Servers:
         self._parts = dict(zip(team.server_ranks, parts, strict=True))
         self._clients = team.host_leaders if team.within_host else list(range(team.size))
         for server, part in self._parts.items() if team.rank == 0 else ():
-            send_json(
-                {"options": spec.to_options(), "part": part, "clients": self._clients}, server
-            )
+            send_json({"options": spec.to_record(), "part": part, "clients": self._clients}, server)
 
     def _command(self, server: int, command: int, rate: float = 0.0) -> None:
         dist.send(
