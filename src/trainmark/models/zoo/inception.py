@@ -21,7 +21,7 @@ GOOGLENET_STAGES = [
 
 
 def googlenet(x: Node, classes: int) -> Node:
-    x = x.conv(64, 7, 2).relu().max_pool(3, 2, "same").conv(64, 1).relu().conv(192, 3).relu()
+    x = x.conv(64, 7, 2).max_pool(3, 2, "same").relu().conv(64, 1).relu().conv(192, 3).relu()
     for stage in GOOGLENET_STAGES:
         x = x.max_pool(3, 2, "same")
         for one, before_three, three, before_five, five, pooled in stage:
