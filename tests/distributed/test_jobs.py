@@ -17,6 +17,7 @@ from support import (
     wait_until,
 )
 
+from trainmark.host.devices import share_of_cores
 from trainmark.models import images
 
 SLOW = pytest.mark.slow
@@ -103,6 +104,7 @@ def test_the_slowest_rank_is_named(model_file):
     assert "rank 1 on" in cli("results", "show").stdout
 
 
+@pytest.mark.skipif(not share_of_cores(0, 2), reason="needs two cores of its own")
 def test_each_device_gives_a_result_for_each():
     results = json.loads(
         cli("run", *TINY_FLAGS, "--each-device", "--devices", 2, "--steps", 2, "--json").stdout

@@ -32,7 +32,6 @@ def assert_same_outputs(name, theirs, extra=None):
     wanted, weights = weights_in_running_order(theirs.eval(), images)
 
     graph = find_model(name).graph()
-    ours = GraphNetwork(graph, TrainSpec()).eval()
     state = dict(extra or {})
     layers = [
         layer for layer in graph.layers if layer.weights and f"{layer.name}.weight" not in state
@@ -41,8 +40,10 @@ def assert_same_outputs(name, theirs, extra=None):
         state |= {layer.weights[ROLES[role]]: own[role] for role in own.keys() & ROLES.keys()}
     if name.startswith("vgg"):  # we flatten with channels last
         state["dense_1.weight"] = state["dense_1.weight"].view(-1, 512, 49).mT.flatten(1)
-    ours.load_state_dict(state)
-    assert (ours(images) - wanted).norm() < 1e-4 * wanted.norm()
+    for forward_only in (False, True):  # which folds batch norm into the convolutions
+        ours = GraphNetwork(graph, TrainSpec(forward_only=forward_only)).eval()
+        ours.load_state_dict(state)
+        assert (ours(images) - wanted).norm() < 1e-4 * wanted.norm()
     assert (wanted[0] - wanted[1]).norm() > 1e-3 * wanted.norm()
 
 

@@ -88,7 +88,7 @@ def test_the_stock_preset_sets_nothing():
     assert added_variables(TrainSpec(preset="stock"), {}, on_gpu=False) == {}
 
 
-def test_the_allocator_is_tuned_for_cpu_training_alone():
+def test_the_allocator_is_tuned_for_models_on_a_cpu_alone():
     assert "MALLOC_MMAP_MAX_" not in added_variables(TrainSpec(), {}, on_gpu=True)
     assert added_variables(TrainSpec(device="cpu"), {}, on_gpu=False)["CUDA_VISIBLE_DEVICES"] == ""
 

@@ -86,9 +86,9 @@ class Option:
 
     def _convert(self, value: Any, wanted: Any) -> Any:
         if get_origin(wanted) is Literal:
-            if str(value).lower() not in get_args(wanted):
+            if (choice := str(value).lower().replace("-", "_")) not in get_args(wanted):
                 raise unknown_name(self.flag, str(value), get_args(wanted))
-            return str(value).lower()
+            return choice
         if get_origin(wanted) is tuple:
             return tuple(self._convert(item, get_args(wanted)[0]) for item in as_items(value))
         if wanted is str and isinstance(value, os.PathLike):

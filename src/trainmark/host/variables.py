@@ -9,7 +9,7 @@ from trainmark.frameworks import FRAMEWORKS
 from trainmark.host.devices import cores_of_this_task
 from trainmark.machine.limits import usable_physical_cores
 
-# Training frees and takes back the same large arrays in every step. By default glibc returns
+# A model frees and takes back the same large arrays in every step. By default glibc returns
 # them to the kernel each time, and the page faults cost a fifth of the step or more.
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
@@ -27,7 +27,7 @@ def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> d
         tuned.update(dict.fromkeys(framework.thread_variables, str(threads)))
     if spec.preset == "tuned":
         tuned.update(framework.tuned_environment)
-        if not on_gpu and spec.trains and platform.libc_ver()[0] == "glibc":
+        if not on_gpu and spec.runs_model and platform.libc_ver()[0] == "glibc":
             tuned.update(KEEP_FREED_MEMORY)
     default = None if "bf16" in framework.precisions["gpu"] else "fp32"
     if on_gpu and (getattr(spec, "precision", None) or default) == "fp32":

@@ -90,12 +90,14 @@ class Trainer(ABC):
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""
-        xp, decaying = (
-            self.updater.xp,
-            (name for name, norm in self.updater.is_norm.items() if not norm),
+        xp, is_norm = self.updater.xp, self.updater.is_norm
+        weights = (
+            xp.cast(self.variables[name], xp.float32) for name in is_norm if not is_norm[name]
         )
-        weights = (xp.cast(self.variables[name], xp.float32) for name in decaying)
-        return sum(xp.sum(weight * weight) for weight in weights)
+        return sum(map(self.sum_of_squares, weights))
+
+    def sum_of_squares(self, weight: Array) -> Array:
+        return self.updater.xp.sum(weight * weight)
 
     def evaluating(self) -> AbstractContextManager[Any]:
         """Inside, every device holds the one model that a checkpoint would."""

@@ -161,6 +161,6 @@ class Spec(MonitorOptions, TimingOptions):
         return [self]
 
     @property
-    def trains(self) -> bool:
-        """Whether steps run a backward pass, whose churn of memory the tuned preset serves."""
+    def runs_model(self) -> bool:
+        """Whether steps compute a model, whose churn of memory the tuned preset serves."""
         return False

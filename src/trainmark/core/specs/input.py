@@ -42,7 +42,7 @@ class InputSpec(Spec, DataOptions, LoaderOptions):
     benchmark: ClassVar[str] = "input"
 
     @property
-    def trains(self) -> bool:
+    def runs_model(self) -> bool:
         return self.model is not None
 
     def check_together(self) -> None:

@@ -216,6 +216,10 @@ class TrainSpec(
     benchmark: ClassVar[str] = "train"
 
     @property
+    def runs_model(self) -> bool:
+        return True
+
+    @property
     def trains(self) -> bool:
         return bool(TRAINING.holds(self))
 

@@ -103,6 +103,9 @@ class TensorFlowTrainer(GraphTrainer):
     def forward(self, inputs: Tensor) -> Tensor:
         return self._infer(inputs)
 
+    def sum_of_squares(self, weight: Tensor) -> Tensor:
+        return 2 * tf.nn.l2_loss(weight)
+
     def wait(self) -> None:
         if self.on_gpu:
             tf.test.experimental.sync_devices()

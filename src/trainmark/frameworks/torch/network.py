@@ -28,6 +28,17 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.graph = graph
         self._operators = {training: Operators(spec, training) for training in (False, True)}
+        folds = spec.forward_only and spec.preset == "tuned" and not spec.compile
+        # In inference, a batch norm is a constant factor and shift of the convolution before it.
+        self._norm_after = {
+            graph.layers[layer.inputs[0]].name: layer
+            for layer in (graph.layers if folds else ())
+            if layer.kind == "batch_norm"
+            and layer.may_overwrite_input
+            and graph.layers[layer.inputs[0]].kind == "conv"
+        }
+        self._folded_norms = {layer.name for layer in self._norm_after.values()}
+        self._folded: dict[str, tuple[Tensor, Tensor]] = {}
         for name, values in initial_weights(graph, spec.seed):
             owner, role = name.split(".")
             use = graph.parameters[name].use
@@ -46,9 +57,25 @@ class GraphNetwork(nn.Module):
 
     def _run_layer(self, layer: Layer, *inputs: Tensor) -> Any:
         operator = getattr(self._operators[self.training], layer.kind)
+        if layer.name in self._norm_after:
+            return operator(layer, *inputs, *self._fold(layer))
+        if layer.name in self._folded_norms:
+            return inputs[0]
         if layer.weights:
             return getattr(self, layer.owner)(operator, layer, *inputs)
         return operator(layer, *inputs)
+
+    def _fold(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """Worked out at the first step, since a forward-only run's weights never change."""
+        if layer.name not in self._folded:
+            norm = self._norm_after[layer.name]
+            own, theirs = getattr(self, layer.name), getattr(self, norm.name)
+            factor = (
+                getattr(theirs, "weight", 1) * (theirs.variance + norm.options["epsilon"]).rsqrt()
+            )
+            bias = (getattr(own, "bias", 0) - theirs.mean) * factor + theirs.bias
+            self._folded[layer.name] = own.weight * factor[:, None, None, None], bias
+        return self._folded[layer.name]
 
     def separable_layers(self) -> list[nn.Module]:
         """Those whose weights no other layer uses."""

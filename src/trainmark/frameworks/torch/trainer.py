@@ -164,9 +164,9 @@ class TorchTrainer(Trainer):
         hits = torch.stack([(rank <= 1).sum(), (rank <= 5).sum()])
         return lambda: hits.cpu().numpy()
 
-    @torch.no_grad()
-    def squared_weights(self) -> Any:
-        return super().squared_weights()
+    def sum_of_squares(self, weight: Tensor) -> Any:
+        flat = weight.detach().flatten()
+        return self.updater.xp.sum(flat @ flat)
 
     def wait(self) -> None:
         if self.on_gpu:
