@@ -107,7 +107,7 @@ def watch_true(store):
 
 def resnet_slowdown():
     run = partial(ours, model="resnet50", batch_size=4, warmup=2, max_time=8, min_time=8)
-    rates = alternate({"on": run, "off": partial(run, no_monitors=True)}, rounds=3)
+    rates = alternate({"on": run, "off": partial(run, no_monitors=True)}, rounds=6)
     return 1 - rates["on"][0] / rates["off"][0]
 
 
