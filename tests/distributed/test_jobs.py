@@ -17,7 +17,7 @@ from support import (
     wait_until,
 )
 
-from trainmark.host.devices import share_of_cores
+from trainmark.host.cores import share_of_cores
 from trainmark.models import images
 
 SLOW = pytest.mark.slow

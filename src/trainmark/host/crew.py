@@ -18,7 +18,7 @@ from trainmark.frameworks.torch.distributed.meeting import Meeting, open_store
 from trainmark.frameworks.torch.distributed.shards import serve
 from trainmark.frameworks.torch.distributed.team import TorchTeam, receive_json
 from trainmark.host import endings, linux
-from trainmark.host.devices import cores_of
+from trainmark.host.cores import cores_of
 
 # When one rank fails, the others complain of it. Their words wait this long for the real cause.
 _ECHO = re.compile(r"gloo|Dist(Backend|Network|Store)Error|NCCL (error|communicator)", re.I)
