@@ -38,6 +38,8 @@ Event = dict[str, Any]
 Failure = tuple[str, str]  # a status, and its cause
 
 REFUSED = "refused"
+INTERRUPTION: Failure = "interrupted", "The run was interrupted."
+UNFINISHED = "The run has not ended, or its command was killed."
 
 
 def encode(event: Event) -> str:

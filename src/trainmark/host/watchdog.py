@@ -9,6 +9,7 @@ import time
 
 import psutil
 
+from trainmark.core.events import INTERRUPTION
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
 
@@ -58,7 +59,7 @@ class Watchdog:
     def _judge(self) -> tuple[str, str] | None:
         now, spec = time.monotonic(), self._spec
         if self._input_ended.is_set():
-            return "interrupted", "The run was interrupted."
+            return INTERRUPTION
         if now - self._last_heartbeat > HEARTBEAT_LIMIT:
             return "incomplete", f"The launcher was silent for {HEARTBEAT_LIMIT:g} s."
         if self._worker and spec.timeout and now - self._started > spec.timeout:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trainmark.core.events import Event
+from trainmark.core.events import UNFINISHED, Event
 from trainmark.core.result import Metric
 from trainmark.results.monitors import summarise
 from trainmark.results.phases import Span, find_spans
@@ -55,7 +55,7 @@ class Process:
         if failures := self._events["failure"]:
             return failures[0]["status"], failures[0]["message"]
         if not self._events["done"]:
-            return "incomplete", "The run has not ended, or its command was killed."
+            return "incomplete", UNFINISHED
         skipped, steps = _total(self._measured, "skipped"), _total(self._measured, "steps")
         if skipped > steps / 2:
             return (

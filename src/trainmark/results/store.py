@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, encode
+from trainmark.core.events import UNFINISHED, Event, encode
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
@@ -29,7 +29,7 @@ class Store:
             started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             benchmark=spec.benchmark,
             status="incomplete",
-            error="The run has not ended, or its command was killed.",
+            error=UNFINISHED,
             spec=spec.to_record(),
             requested=spec.to_record(),
             labels=dict(spec.label),

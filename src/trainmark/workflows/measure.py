@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import REFUSED, Event
+from trainmark.core.events import INTERRUPTION, REFUSED, Event
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
@@ -102,7 +102,5 @@ def _run_processes(spec: Spec, folder: RunFolder, show: Listener) -> None:
             if Process(folder.events[earlier:]).failure:
                 return
     except KeyboardInterrupt:
-        message = "The run was interrupted."
-        folder.record(
-            {"event": "failure", "status": "interrupted", "message": message, "repeat": repeat}
-        )
+        status, message = INTERRUPTION
+        folder.record({"event": "failure", "status": status, "message": message, "repeat": repeat})

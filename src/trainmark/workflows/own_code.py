@@ -8,7 +8,7 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainmark.core.events import Failure, Reporter
+from trainmark.core.events import INTERRUPTION, Failure, Reporter
 from trainmark.core.result import Result
 from trainmark.core.specs.watch import BlockSpec
 from trainmark.host import endings, linux
@@ -84,6 +84,6 @@ def _failure(error: BaseException | None) -> Failure | None:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return None
     if isinstance(error, KeyboardInterrupt | GeneratorExit):
-        return "interrupted", "The run was interrupted."
+        return INTERRUPTION
     with contextlib.redirect_stderr(io.StringIO()):  # the traceback is the caller's to show
         return endings.of_exception(error)
