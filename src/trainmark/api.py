@@ -7,7 +7,7 @@ from trainmark.core.specs import make_spec
 from trainmark.models import Graph, Node
 from trainmark.report.progress import showing_progress
 from trainmark.results.store import Store
-from trainmark.workflows.measure import measure_points
+from trainmark.workflows.running import run_spec
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
         options |= {"model": f"graph-{graph.fingerprint[:8]}", "graph": graph.data}
     spec = make_spec(benchmark, options)
     with showing_progress(spec.repeats, quiet) as show:
-        found = measure_points(spec, Store(results), show)
+        found = run_spec(spec, Store(results), show)
     if found[-1].status == "interrupted":
         raise KeyboardInterrupt
     return found if spec.is_sweep else found[0]

@@ -11,11 +11,18 @@ from trainmark.core.errors import RunError, UsageError
 
 # Import strings, so that a command loads only what it needs.
 COMMANDS = {
-    "run": "Run a benchmark: train (the default), input or allreduce.",
+    "run": "Run a benchmark: train (the default), input, allreduce, or a hardware test.",
+    "suite": "Run a matrix of benchmarks from a file, or a built-in one.",
+    "check": "Judge runs against gates: did it get slower?",
+    "compare": "Compare two runs, two setups, or the hosts of a fleet.",
+    "baseline": "Save runs as a baseline for gates.",
+    "tune": "Search for the fastest valid settings.",
+    "report": "Write one HTML page, or Markdown, about stored runs.",
+    "cloud": "List or remove what trainmark started on EC2.",
     "watch": "Run any program under the monitors: trainmark watch -- COMMAND.",
     "import": "Make Results from saved logs of other programs.",
     "verify": "Show that several frameworks train the same network.",
-    "results": "List and show stored runs.",
+    "results": "List, show and export stored runs.",
     "models": "List the built-in models.",
     "data": "Make or download a data set.",
     "info": "Show the machine and the software, and what is missing.",

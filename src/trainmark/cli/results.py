@@ -7,8 +7,9 @@ from cyclopts import App, Parameter
 
 from trainmark.cli.common import Json, Results, print_json
 from trainmark.report.facts import print_facts
+from trainmark.report.listing import print_list
 from trainmark.report.monitors import print_monitors
-from trainmark.report.summary import print_list, print_summary
+from trainmark.report.summary import print_summary
 from trainmark.report.text import console
 from trainmark.results.store import Store, read_result
 

@@ -16,11 +16,11 @@ def _command_for(benchmark: str) -> Callable[..., int]:
     def run(*, json: Json = False, results: Results = None, **options: Any) -> int:
         from trainmark.report.progress import showing_progress
         from trainmark.results.store import Store
-        from trainmark.workflows.measure import measure_points
+        from trainmark.workflows.running import run_spec
 
         spec, store = make_spec(benchmark, options), Store(results)
         with showing_progress(spec.repeats) as show:
-            found = measure_points(spec, store, show)
+            found = run_spec(spec, store, show)
         _show(found, store.path, spec.is_sweep, json)
         return exit_status(found)
 
@@ -30,7 +30,8 @@ def _command_for(benchmark: str) -> Callable[..., int]:
 
 
 def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
-    from trainmark.report.summary import print_summary, print_sweep
+    from trainmark.report.summary import print_summary
+    from trainmark.report.sweep import print_sweep
     from trainmark.report.text import console, printable
 
     # Other hosts print nothing, so that a launcher's merged output is one Result.

@@ -15,7 +15,7 @@ Status = Literal["ok", "invalid", "incomplete", "failed", "out_of_memory", "time
 class Metric:
     """A figure. What is unknown is None, never 0."""
 
-    value: float | None
+    value: int | float | None
     unit: str
     better: Literal["higher", "lower"] | None = None
     low: float | None = None
@@ -28,6 +28,8 @@ class Result:
     schema_version: int = SCHEMA_VERSION
     id: str
     started: str
+    invocation: str | None = None  # shared by the runs that one command stored
+    suite: dict[str, Any] | None = None  # its `name`, and this run's `key` and `attempt` in it
     benchmark: str
     status: Status
     error: str | None = None  # why the status is not ok
@@ -45,6 +47,7 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)  # what trainmark changed
     machine: dict[str, Any] = field(default_factory=dict)
     software: dict[str, Any] = field(default_factory=dict)
+    diagnosis: dict[str, Any] = field(default_factory=dict)  # where the time went, and doubts
     notes: list[str] = field(default_factory=list)
 
     def value(self, metric: str) -> float | None:
@@ -57,7 +60,11 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":
-        if data["schema_version"] > SCHEMA_VERSION:
-            raise ValueError(f"its schema, {data['schema_version']}, needs a newer trainmark")
+        require_known_schema(data["schema_version"])
         metrics = {name: Metric(**metric) for name, metric in data["metrics"].items()}
         return dataclasses.replace(cls(**data), metrics=metrics)
+
+
+def require_known_schema(version: int) -> None:
+    if version > SCHEMA_VERSION:
+        raise ValueError(f"its schema, {version}, needs a newer trainmark")

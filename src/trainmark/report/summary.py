@@ -1,15 +1,17 @@
-"""A Result in a few lines, and a list of Results as a table."""
+"""A Result in a few lines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
 from trainmark.core.result import Result
+from trainmark.report.hardware import hardware_lines
 from trainmark.report.monitors import usage_lines
-from trainmark.report.text import duration, number, printable, size, table
-from trainmark.report.titles import subject, where, work
+from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.text import duration, number, printable, size
+from trainmark.report.titles import where, work
 
 
 def print_summary(out: Console, result: Result, folder: Path) -> None:
@@ -37,57 +39,14 @@ def print_summary(out: Console, result: Result, folder: Path) -> None:
     line(f"\nStored in {folder}", "dim")
 
 
-def print_list(out: Console, results: Sequence[Result]) -> None:
-    headers = ["Run", "Status", "Model", "Framework", "Device", "Precision", "Batch", "Throughput"]
-    rows: list[list[object]] = [
-        [
-            result.id,
-            result.status,
-            subject(result),
-            *(result.spec.get(key) for key in ("framework", "device", "precision", "batch_size")),
-            _rate(result) if result.status == "ok" and result.value("throughput") else None,
-            " ".join(f"{key}={value}" for key, value in result.labels.items()),
-        ]
-        for result in results
-    ]
-    out.print(table([*headers, "Labels"], rows, right=("Batch", "Throughput")))
-
-
-def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
-    out.print(printable(work(results[0], whole_sweep=True)), style="bold")
-    out.print(printable(where(results[0])) + "\n", soft_wrap=True)
-    rows: list[list[object]] = []
-    for result in results:
-        ok, gpu = result.status == "ok", result.machine.get("gpu")
-        device = f"{result.spec['device_index']}" + (f" {gpu['uuid']}" if gpu else "")
-        point = f"{result.spec['size'][0]:,}" if result.benchmark == "allreduce" else device
-        figures = [duration(result.value("step_time_mean")), _rate(result) + _margin(result)]
-        bus = [number(result.value("bus_bandwidth")) + " GB/s"] * (result.benchmark == "allreduce")
-        rows.append([point, result.status, *(figures + bus if ok else [])])
-    reduces = results[0].benchmark == "allreduce"
-    headers = ["Bytes" if reduces else "Device", "Status", "Step", "Throughput"] + ["Bus"] * reduces
-    out.print(table(headers, rows, right=("Bytes", "Step", "Throughput", "Bus")))
-    out.print(printable(f"\nStored in {store}"), style="dim")
-
-
-def _margin(result: Result) -> str:
-    rate = result.metrics["throughput"]
-    return f" ±{rate.high / rate.value - 1:.1%}" if rate.high and rate.value else ""
-
-
-def _rate(result: Result) -> str:
-    rate = result.metrics["throughput"]
-    return f"{number(rate.value)} {rate.unit}"
-
-
 def _headline(result: Result) -> str:
     rate = result.metrics["throughput"]
     if rate.value is None or rate.low is None or rate.high is None:
-        return f"{_rate(result)}   no interval"
+        return f"{rate_text(result)}   no interval"
     within = rate.interval == "within_run"
     kind = "within this run" if within else f"between {len(result.repeats)} processes"
     bounds = f"{number(rate.low)} to {number(rate.high)}"
-    return f"{_rate(result)}{_margin(result)}   95% interval {kind}: {bounds}"
+    return f"{rate_text(result)}{margin_text(result)}   95% interval {kind}: {bounds}"
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
@@ -133,4 +92,5 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
     if saved := value("checkpoints"):
         stall = duration(value("checkpoint_stall_time"))
         yield "Checkpoints", f"{number(saved)} saved, each pausing training for {stall}"
+    yield from hardware_lines(result)
     yield from usage_lines(result)

@@ -1,32 +1,53 @@
 """The store: one folder per run, holding `result.json`, the raw events and the workers' logs."""
 
+import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import UNFINISHED, Event, encode
 from trainmark.core.files import replacing
-from trainmark.core.result import Result
+from trainmark.core.result import Result, require_known_schema
 from trainmark.core.specs.base import Spec
 
-RESULT_FILE, EVENTS_FILE = "result.json", "events.jsonl"
+RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
+REFUSAL_FILE = "last-refusal"
+
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+def new_id(now: datetime | None = None) -> str:
+    now = now or datetime.now(timezone.utc)
+    return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(3)}"
+
+
+def is_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{9}", name))
 
 
 class Store:
+    """The runs that are begun through one Store object count as one command's."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         chosen = path or os.environ.get("TRAINMARK_RESULTS") or "trainmark-results"
         self.path = Path(chosen).expanduser()
+        self.invocation = new_id()
+        self.suite: dict[str, Any] | None = None  # for the runs that are begun next
 
     def begin(self, spec: Spec) -> "RunFolder":
         now = datetime.now(timezone.utc)
         blank = Result(
-            id=f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(3)}",
+            id=new_id(now),
             started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            invocation=self.invocation,
+            suite=self.suite,
             benchmark=spec.benchmark,
             status="incomplete",
             error=UNFINISHED,
@@ -39,15 +60,41 @@ class Store:
         except OSError as error:
             raise UsageError(f"Cannot store results in {self.path}: {error.strerror}.") from None
 
+    def rewrite(self, result: Result) -> None:
+        if (self.path / result.id).is_dir():  # only host 0 keeps a job's
+            _write_json(self.path / result.id / RESULT_FILE, result.to_dict())
+
+    def note_refusal(self) -> None:
+        """That a command meant to measure ended in an error, so that no gate passes for it."""
+        with contextlib.suppress(OSError):  # without a store, there is nothing to pass on
+            (self.path / REFUSAL_FILE).write_text(new_id())
+
+    def last_refusal(self) -> str | None:
+        """When, as an id."""
+        file = self.path / REFUSAL_FILE
+        return file.read_text() if file.is_file() else None
+
     def ids(self) -> list[str]:
         """Oldest first."""
-        return sorted(file.parent.name for file in self.path.glob(f"*/{RESULT_FILE}"))
+        if not self.path.is_dir():
+            return []
+        with os.scandir(self.path) as entries:
+            return sorted(
+                entry.name
+                for entry in entries
+                if entry.is_dir()
+                and (is_id(entry.name) or os.access(f"{entry.path}/{RESULT_FILE}", os.F_OK))
+            )
 
     def results(self, warn: Callable[[str], None]) -> Iterator[Result]:
         """Oldest first. A run that cannot be read is named, and does not hide the others."""
-        for run in self.ids():
+        return (result for _, result in self.named_results(warn))
+
+    def named_results(self, warn: Callable[[str], None]) -> Iterator[tuple[str, Result]]:
+        """With the names of their folders."""
+        for name in self.ids():
             try:
-                yield read_result(self.path / run)
+                yield name, read_result(f"{self.path}/{name}")
             except UsageError as error:
                 warn(str(error))
 
@@ -84,8 +131,7 @@ class RunFolder:
             self._file.write(encode(event))
 
     def write(self, result: Result) -> None:
-        with replacing(self.path / RESULT_FILE) as partial:
-            partial.write_text(json.dumps(result.to_dict(), indent=2) + "\n")
+        _write_json(self.path / RESULT_FILE, result.to_dict())
 
     def close(self) -> None:
         self._file.close()
@@ -99,9 +145,49 @@ def read_events(folder: Path) -> list[Event]:
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def read_result(folder: Path) -> Result:
-    file = folder / RESULT_FILE
+def read_result(folder: Path | str) -> Result:
+    file = f"{folder}/{RESULT_FILE}"
     try:
-        return Result.from_dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (pathlib costs more than this)
+            return _decode(stream.read())
+    except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
+
+
+def read_results(file: Path) -> list[Result]:
+    """What --json or `results export` printed: one Result, or a list."""
+    try:
+        found = json.loads(file.read_bytes())
+        return [_decode(json.dumps(each)) for each in (found if type(found) is list else [found])]
+    except _UNREADABLE as error:
+        raise UsageError(f"Cannot read {file} as Results: {error}") from None
+
+
+def _decode(content: bytes | str) -> Result:
+    import msgspec  # late: only readers need it
+
+    try:
+        result = msgspec.json.decode(content, type=Result)
+    except msgspec.DecodeError:
+        Result.from_dict(data := json.loads(content))  # which names a newer schema
+        return msgspec.convert(data, Result)  # JSON allows lone surrogates, and msgspec does not
+    require_known_schema(result.schema_version)
+    return result
+
+
+def write_verdicts(folder: Path, verdicts: list[dict[str, Any]]) -> None:
+    """What the gates last said of a run: each has `gate`, `metric`, `verdict` and `reason`."""
+    _write_json(folder / VERDICTS_FILE, verdicts)
+
+
+def read_verdicts(folder: Path) -> list[dict[str, Any]]:
+    file = folder / VERDICTS_FILE
+    try:
+        return list(json.loads(file.read_bytes())) if file.exists() else []
+    except _UNREADABLE as error:
+        raise UsageError(f"Cannot read {file}: {error}") from None
+
+
+def _write_json(file: Path, document: object) -> None:
+    with replacing(file) as partial:
+        partial.write_text(json.dumps(document, indent=2) + "\n")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.errors import UsageError
 from trainmark.core.events import INTERRUPTION, REFUSED, Event
 from trainmark.core.result import Result
@@ -56,7 +57,7 @@ def measure(spec: Spec, store: Store, show: Listener) -> Result:
     if refusal and "block" not in kinds:
         folder.discard()
         raise UsageError(refusal)
-    result = build_result(folder.blank, folder.events)
+    result = diagnosed(build_result(folder.blank, folder.events), folder.events)
     if getattr(spec, "host_rank", 0) and result.status == "ok":
         folder.discard()
         return dataclasses.replace(result, notes=["The job's Result is on host 0."])

@@ -1,0 +1,152 @@
+"""Suite and gate files: YAML whose values stay text until their reader says what it wants.
+
+So `1e-3`, `no` and the version `2.10` mean what the user meant, and every error has a line.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from trainmark.core.errors import UsageError, unknown_name
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000  # with aliases written out
+
+_TRUTHS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Text, a list, a mapping or nothing, and where it stands."""
+
+    data: "str | list[Value] | dict[str, Value] | None"
+    file: str
+    line: int  # in a mapping, that of its key
+
+    def error(self, message: object) -> UsageError:
+        return UsageError(f"{self.file}, line {self.line}: {message}")
+
+    def text(self) -> str:
+        if not isinstance(self.data, str):
+            raise self._not("one value")
+        return self.data
+
+    def number(self) -> int | float:
+        text = self.text().strip()
+        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+            raise self._not("a number, such as 7000, 0.5 or 1e-3")
+        return int(text) if re.fullmatch(r"[+-]?[\d_]+", text) else float(text)
+
+    def boolean(self) -> bool:
+        if (truth := _TRUTHS.get(self.text().strip().lower())) is None:
+            raise self._not("true or false")
+        return truth
+
+    def items(self) -> "list[Value]":
+        """A list's items; anything else stands for a list of one, and nothing for none."""
+        return self.data if isinstance(self.data, list) else [] if self.data is None else [self]
+
+    def mapping(self, known: Collection[str] | None = None) -> "dict[str, Value]":
+        """Where the keys are `known`, their letter case is free, and - may stand for _."""
+        if not isinstance(self.data, dict | None):
+            raise self._not("keys with values")
+        if known is None:
+            return self.data or {}
+        found: dict[str, Value] = {}
+        for written, value in (self.data or {}).items():
+            key = written.strip().lower().replace("-", "_")
+            if key not in known:
+                raise value.error(unknown_name("key", written, known))
+            if key in found:
+                raise value.error(f"{key} is already given on line {found[key].line}.")
+            found[key] = value
+        return found
+
+    def _not(self, wanted: str) -> UsageError:
+        kinds = {list: "a list", dict: "keys with values", type(None): "nothing"}
+        return self.error(f"Expected {wanted}, not {kinds.get(type(self.data), repr(self.data))}.")
+
+
+def load_document(path: Path) -> Value:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB.")
+    try:
+        # Events, because composing recurses in C, without a limit on depth.
+        return _Builder(str(path), yaml.parse(content, yaml.CSafeLoader)).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = " ".join(filter(None, (error.problem, error.context)))
+        raise Value(None, str(path), line).error(f"This is not YAML: {problem}.") from None
+    except yaml.YAMLError as error:
+        problem = str(error).splitlines()[0]
+        raise UsageError(f"{path} is not text in UTF-8 or UTF-16: {problem}.") from None
+
+
+class _Builder:
+    def __init__(self, file: str, events: Iterator[yaml.Event]) -> None:
+        self._file, self._events, self._count = file, events, 0
+        self._anchors: dict[str, tuple[Value, int]] = {}
+
+    def document(self) -> Value:
+        found = [
+            self._value(next(self._events), 0)
+            for event in self._events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
+        first, *others = [v for v in found if v.data is not None] or [Value(None, self._file, 1)]
+        if others:
+            raise others[0].error("A second document begins here; the file must hold one.")
+        return first
+
+    def _value(self, event: yaml.Event, depth: int) -> Value:
+        assert isinstance(event, yaml.NodeEvent)
+        assert event.start_mark
+        here, before = Value(None, self._file, event.start_mark.line + 1), self._count
+        if depth > MAX_DEPTH:
+            raise here.error(f"Nested deeper than the limit of {MAX_DEPTH}.")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise here.error(f"No anchor &{event.anchor} is complete before this line.")
+            value, size = self._anchors[event.anchor]
+        else:
+            value, size = Value(self._data(event, here, depth), here.file, here.line), 1
+        self._count += size
+        if self._count > MAX_VALUES:
+            raise here.error(f"The file holds more than the limit of {MAX_VALUES:,} values.")
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - before
+        return value
+
+    def _data(
+        self, event: yaml.NodeEvent, here: Value, depth: int
+    ) -> "str | list[Value] | dict[str, Value] | None":
+        if (tag := getattr(event, "tag", None)) not in (None, "tag:yaml.org,2002:str"):
+            raise here.error(f"The tag {tag} has no meaning here. Quote text that starts with !.")
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = event.implicit[0] and event.value.lower() in ("", "~", "null")
+            return None if is_null else str(event.value)
+        inner = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):  # type: ignore[assignment]
+            inner.append(self._value(event, depth + 1))
+        return inner if isinstance(event, yaml.SequenceEndEvent) else _pairs(inner)
+
+
+def _pairs(inner: list[Value]) -> dict[str, Value]:
+    own: dict[str, Value] = {}
+    for key, value in zip(inner[::2], inner[1::2], strict=True):
+        if (name := key.text()) in own:
+            raise key.error(f"{name} is already given on line {own[name].line}.")
+        own[name] = Value(value.data, key.file, key.line)
+    merged = own.pop("<<").items() if "<<" in own else []
+    return {k: v for each in reversed(merged) for k, v in each.mapping().items()} | own

@@ -1,0 +1,24 @@
+"""All that one Spec asks for: its machines, its points, their explanation and their upload."""
+
+import dataclasses
+
+from trainmark.core.result import Result
+from trainmark.core.specs.base import Spec
+from trainmark.launch.link import Listener
+from trainmark.results.store import Store
+from trainmark.workflows.cloud import provisioned, upload
+from trainmark.workflows.explain import explained
+from trainmark.workflows.measure import measure_points
+
+
+def run_spec(spec: Spec, store: Store, show: Listener) -> list[Result]:
+    """One Result for each point. Bad input raises UsageError; Ctrl-C gives `interrupted`."""
+    with provisioned(spec, show) as (placed, cloud):
+        found = measure_points(placed, store, show)
+        for index, measured in enumerate(found):
+            result = dataclasses.replace(measured, machine=measured.machine | cloud)
+            found[index] = explained(placed, result, show)
+            if found[index] != measured:
+                store.rewrite(found[index])
+    upload(spec, found, store)
+    return found
