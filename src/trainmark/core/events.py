@@ -20,6 +20,7 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     failure     `status` and `message`; the status `refused` means bad options or input
     done        the worker reached its end
     output      base64 `data` that a watched program wrote to a `stream`
+    trace       base64 `data` of a --trace on its way to the launcher; an empty one ends it
     phase       the end of a user's phase: its `name` and `seconds`
     ended       the worker, program or monitored block is over
     series      a `monitor`'s points: their `start` and `end` times, and its `channels`

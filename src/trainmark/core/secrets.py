@@ -40,6 +40,29 @@ def without_credentials(text: str) -> str:
     return re.sub(r"(://[^\s?]+\?)\S+", rf"\1{HIDDEN}", text)
 
 
+_RECORDED_SSH_OPTIONS = frozenset(
+    """
+    addressfamily batchmode certificatefile compression connecttimeout controlmaster controlpath
+    controlpersist globalknownhostsfile hostkeyalias hostname identitiesonly identityagent
+    identityfile loglevel port proxyjump serveralivecountmax serveraliveinterval
+    stricthostkeychecking user userknownhostsfile
+    """.split()  # noqa: SIM905
+)
+
+
+def masked_ssh_option(option: str) -> str:
+    """Its name, but only a value on the list: a ProxyCommand or a SetEnv may hold anything."""
+    name, _, value = option.partition("=")
+    is_safe = name.lower() in _RECORDED_SSH_OPTIONS and not re.search(r":.*@", value)
+    return option if is_safe else f"{name}={HIDDEN}"
+
+
+def masked_engine_options(options: Sequence[str]) -> list[str]:
+    """Variables lose their values, as those of --env do."""
+    assignment = re.compile(r"^((?:--env[= ]|-e[= ]?)?[A-Za-z_]\w*=).*", re.S)
+    return masked_command([assignment.sub(rf"\1{HIDDEN}", option) for option in options])
+
+
 _SECRET_WORDS = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|apikey|authorization)"
 _SHORT_WORDS = r"(?<![a-z])(?:key|auth|pass|pwd?|pat|cookie)"
 # `--hf-token` and `AWS_SECRET_ACCESS_KEY`, but not `--max-tokens` or `--tokenizer`.

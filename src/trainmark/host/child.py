@@ -16,11 +16,17 @@ from trainmark.machine.monitors import make_monitors
 from trainmark.machine.monitors.base import Target
 from trainmark.machine.monitors.sampler import Sampler
 from trainmark.machine.monitors.tree import Tree
+from trainmark.machine.nvml import offers_gpu
 
 
 def make_sampler(spec: Spec, target: Target) -> Sampler:
     monitors = [] if spec.no_monitors else make_monitors(spec.monitor)
     return Sampler(monitors, target, spec.monitor_rate)
+
+
+def wants_gpu(spec: Spec, machine: Mapping[str, Any]) -> bool:
+    offered = spec.device == "auto" and offers_gpu(machine, {**os.environ, **spec.env})
+    return offered or spec.device == "gpu" or bool(getattr(spec, "gpus", ()))
 
 
 def in_threads(tasks: Iterable[Callable[[], None]]) -> list[threading.Thread]:

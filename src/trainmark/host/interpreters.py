@@ -1,6 +1,8 @@
 """The Python that a worker runs in: ours, the user's, or a cached one that uv builds."""
 
 import hashlib
+import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -22,6 +24,14 @@ _VERSIONS = (
 )
 
 
+def own_uv() -> str:
+    """The one that the launcher sent, or that is installed with trainmark."""
+    import uv
+
+    sent = Path(uv.__file__).parents[1] / "bin" / "uv"
+    return str(sent) if sent.exists() else uv.find_uv_bin()
+
+
 def worker_python(spec: Spec, on_gpu: bool, report: Reporter) -> str:
     framework = FRAMEWORKS[spec.framework]
     given = _find(spec.python) if spec.python else None
@@ -30,6 +40,9 @@ def worker_python(spec: Spec, on_gpu: bool, report: Reporter) -> str:
         return _cached_environment(base, _requirements(spec, on_gpu), report)
     if given:
         _check_versions(given)
+    elif spec.host or spec.image:
+        has_numpy = importlib.util.find_spec("numpy")
+        _check_numpy(sys.executable, importlib.metadata.version("numpy") if has_numpy else "")
     return given or sys.executable
 
 
@@ -49,11 +62,18 @@ def _check_versions(python: str) -> None:
         ).stdout
     except OSError as error:
         raise UsageError(f"--python: cannot run {python}: {error.strerror}.") from None
-    found = re.search(r"^(\d+) (\d+)\n(?:(\d+)\.(\d+))?", printed, re.M)
+    found = re.search(r"^(\d+) (\d+)\n(\d+\.\d+)?", printed, re.M)
     if not found or (int(found[1]), int(found[2])) < (3, 10):
         raise UsageError(f"--python: {python} is not Python 3.10 or newer.")
-    if not found[3] or (int(found[3]), int(found[4])) < (1, 23):
-        raise UsageError(f"{python} lacks NumPy 1.23 or newer. Run `pip install numpy` there.")
+    _check_numpy(python, found[3] or "")
+
+
+def _check_numpy(python: str, version: str) -> None:
+    if [int(part) for part in re.findall(r"\d+", version)[:2]] < [1, 23]:
+        raise UsageError(
+            f"{python} lacks NumPy 1.23 or newer. Run `pip install numpy` there, name another "
+            "interpreter with --python, or have an environment built, as with `--with torch`."
+        )
 
 
 def _requirements(spec: Spec, on_gpu: bool) -> list[str]:

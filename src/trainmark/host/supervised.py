@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import dataclasses
 import json
 import os
 import platform
@@ -13,21 +14,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import uv
-
 from trainmark.core import secrets
 from trainmark.core.events import Event, Reporter
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
 from trainmark.host import endings
-from trainmark.host.child import Child, in_threads
+from trainmark.host.child import Child, in_threads, wants_gpu
 from trainmark.host.devices import place
-from trainmark.host.interpreters import worker_python
+from trainmark.host.interpreters import own_uv, worker_python
 from trainmark.host.network import interface_variables
+from trainmark.host.rendezvous import agreed_rendezvous
 from trainmark.host.variables import added_variables
 from trainmark.host.watchdog import Watchdog, kill_descendants
-from trainmark.machine.nvml import offers_gpu
 from trainmark.machine.private_packages import UV_VARIABLE
 
 BOOT = Path(__file__).with_name("boot.py")
@@ -38,23 +37,32 @@ _TAIL_CHARACTERS = 1500
 def see_out_worker(
     spec: Spec, machine: dict[str, Any], order: dict[str, Any], watchdog: Watchdog, report: Reporter
 ) -> None:
-    spec, python, environment = _prepare(spec, machine, report)
-    ranks = spec.local_ranks if isinstance(spec, DistributedSpec) and spec.needs_team else []
-    child = Child(spec, environment, watchdog, report)
-    with tempfile.TemporaryDirectory(prefix="trainmark-") as scratch:
+    def exchange(value: Any) -> Any:
+        report.forward(json.dumps({"ask": "exchange", "value": value}))
+        return watchdog.next_answer()
+
+    os.environ[UV_VARIABLE] = own_uv()
+    on_gpu = wants_gpu(spec, machine)
+    python = worker_python(spec, on_gpu, report)
+    with contextlib.ExitStack() as stack:
+        if isinstance(spec, DistributedSpec) and order["meets"]:
+            report.progress("Waiting for the other hosts")
+            rendezvous = stack.enter_context(agreed_rendezvous(spec, exchange))
+            spec = dataclasses.replace(spec, rendezvous=rendezvous)
+        spec, environment = _prepare(spec, on_gpu, machine, report)
+        ranks = spec.local_ranks if isinstance(spec, DistributedSpec) and spec.needs_team else []
+        child = Child(spec, environment, watchdog, report)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainmark-"))
         order = order | {"options": spec.to_options(), "scratch": scratch}
         Worker(python, child, order, 1 + len(ranks), watchdog, report).see_out()
 
 
 def _prepare(
-    spec: Spec, machine: dict[str, Any], report: Reporter
-) -> tuple[Spec, str, dict[str, str]]:
-    os.environ[UV_VARIABLE] = uv.find_uv_bin()
+    spec: Spec, on_gpu: bool, machine: dict[str, Any], report: Reporter
+) -> tuple[Spec, dict[str, str]]:
     inherited = {**os.environ, **spec.env}
-    on_gpu = spec.device == "gpu" or (spec.device == "auto" and offers_gpu(machine, inherited))
     added: dict[str, str] = {}
     if isinstance(spec, DistributedSpec):
-        on_gpu |= bool(spec.gpus)
         spec, added, turns = place(spec, on_gpu, machine, inherited)
         report.emit("facts", machine={"devices_chosen": turns})
         if spec.needs_team:
@@ -66,7 +74,7 @@ def _prepare(
     environment |= {GPU_EXPECTED_VARIABLE: "1" if on_gpu else "", "PYTHONUNBUFFERED": "1"}
     if spec.python and not spec.with_:
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # that environment is not ours to change
-    return spec, worker_python(spec, on_gpu, report), environment
+    return spec, environment
 
 
 class Worker:
@@ -86,6 +94,7 @@ class Worker:
         self._channels, theirs = zip(*(os.pipe() for _ in range(channels)), strict=True)
         self._process = child.start(
             [python, str(BOOT), "worker"],
+            cwd=order["folder"],
             pass_fds=theirs,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,20 +1,20 @@
 """Ends the agent's whole process tree when the launcher goes, or when time runs out."""
 
 import contextlib
-import os
+import queue
 import signal
-import sys
 import threading
 import time
+from typing import Any
 
 import psutil
 
-from trainmark.core.events import INTERRUPTION
+from trainmark.core.errors import UsageError
+from trainmark.core.events import INTERRUPTION, Failure
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
+from trainmark.host.wire import read_answer
 
-HEARTBEAT_SECONDS = 5.0
-HEARTBEAT_LIMIT = 30.0
 _POLL_SECONDS = 0.25
 _TIDYING_SECONDS = 1.5
 
@@ -24,7 +24,9 @@ class Watchdog:
         self.verdict: tuple[str, str] | None = None  # a status, and its cause
         self._spec = spec
         self._worker: int | None = None
-        self._started = self.last_progress = self._last_heartbeat = time.monotonic()
+        self._started = self.last_progress = time.monotonic()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._parting: Failure = INTERRUPTION
         self._input_ended = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -36,9 +38,22 @@ class Watchdog:
     def forget_worker(self) -> None:
         self._worker = None
 
+    def next_answer(self) -> Any:
+        """The launcher's, since we alone read its lines."""
+        if (answer := self._answers.get()) is None:
+            self.verdict = self._parting
+            raise UsageError(self._parting[1])
+        return answer
+
     def _listen(self) -> None:
-        while os.read(sys.stdin.fileno(), 4096):
-            self._last_heartbeat = time.monotonic()
+        try:
+            while True:
+                self._answers.put(read_answer())
+        except TimeoutError as silence:
+            self._parting = "incomplete", str(silence)
+        except (EOFError, OSError):
+            pass
+        self._answers.put(None)
         self._input_ended.set()
 
     def _watch(self) -> None:
@@ -59,9 +74,7 @@ class Watchdog:
     def _judge(self) -> tuple[str, str] | None:
         now, spec = time.monotonic(), self._spec
         if self._input_ended.is_set():
-            return INTERRUPTION
-        if now - self._last_heartbeat > HEARTBEAT_LIMIT:
-            return "incomplete", f"The launcher was silent for {HEARTBEAT_LIMIT:g} s."
+            return self._parting
         if self._worker and spec.timeout and now - self._started > spec.timeout:
             return "timeout", f"The run took longer than --timeout, {spec.timeout:g} s."
         reports_progress = self._worker and not isinstance(spec, WatchSpec)

@@ -20,7 +20,7 @@ _LAST_WORDS_SECONDS = 0.5  # for a `tee` that the program leaves behind
 def see_out_program(
     spec: WatchSpec, standard_input: int | None, watchdog: Watchdog, report: Reporter
 ) -> None:
-    environment = linux.given_environment()
+    environment = linux.given_environment() | dict(spec.env)
     report.emit("facts", software={"environment": secrets.recorded(environment)})
     child = Child(spec, environment, watchdog, report)
     try:

@@ -1,63 +1,216 @@
-"""The launcher's end of the link to an agent."""
+"""The launcher's end of the link to an agent: here, or over SSH."""
 
+import base64
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.host import boot, linux
-from trainmark.host.watchdog import HEARTBEAT_SECONDS
+from trainmark.host.wire import GOODBYE, HEARTBEAT_SECONDS, marked_lines
+from trainmark.launch import ssh
 
 Listener = Callable[[Event], None]
 
 _GRACE_SECONDS = 3.5
+_POLL_SECONDS = 0.1
+_COMPLAINT_CHARACTERS = 2000
 
 
-def run_agent(spec: Spec, repeat: int, listen: Listener) -> None:
-    """Pass on every event of one process. However this ends, nothing is left running."""
-    order = {"benchmark": spec.benchmark, "options": spec.to_options(), "repeat": repeat}
-    command = [sys.executable, boot.__file__, "agent"]
-    with (
-        _lending_input(spec) as lent,
-        tempfile.TemporaryFile("w+", errors="replace") as complaints,
-        # In a session of its own, so that Ctrl-C reaches us alone and we end it in order.
-        subprocess.Popen(
+def run_agent(
+    spec: Spec, repeat: int, listen: Listener, stop: threading.Event | None = None
+) -> None:
+    """Pass on every event of one process. However this ends, nothing is left running.
+
+    `stop` is Ctrl-C for a thread that cannot get one.
+    """
+    Link(spec, repeat, listen).run(stop)
+
+
+class Link:
+    def __init__(
+        self, spec: Spec, repeat: int, listen: Listener, meet: Callable[[Event], Any] | None = None
+    ) -> None:
+        """`meet` answers the questions by which the hosts of a job find each other."""
+        self._spec, self._repeat, self._listen, self._meet = spec, repeat, listen, meet
+        self._host = (
+            spec.host[getattr(spec, "host_rank", 0) % len(spec.host)] if spec.host else None
+        )
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None hangs up
+        self._heard_all = threading.Event()
+        self._errors: list[BaseException] = []
+        self._reached = self._said_goodbye = self._inside = False
+        self._order: dict[str, Any] = {
+            "benchmark": spec.benchmark,
+            "options": spec.to_options() | {"ssh_option": []},
+            "repeat": repeat,
+            "meets": meet is not None,
+        }
+        self._luggage = None
+        if spec.host or spec.image:
+            from trainmark.launch.luggage import Luggage  # late: local runs start sooner without
+
+            self._luggage = Luggage(spec)
+
+    def run(self, stop: threading.Event | None) -> None:
+        command = [sys.executable, boot.__file__, "agent"]
+        if self._host:
+            command = ssh.ssh_command(self._host, self._spec.ssh_option)
+            self._send_script()
+        with (
+            _lending_input(self._spec) as lent,
+            tempfile.TemporaryFile("w+", errors="replace") as complaints,
+            _started(command, complaints, lent) as agent,
+        ):
+            self._order["standard_input"] = lent
+            self._converse(agent, stop or threading.Event())
+            if not self._said_goodbye:
+                code = agent.wait()
+                complaints.seek(0)
+                message = self._why(code, complaints.read()[-_COMPLAINT_CHARACTERS:].strip())
+                self._say(event="failure", status="failed", message=message.strip())
+
+    def _why(self, code: int, complaint: str) -> str:
+        if not self._host:
+            return f"The agent ended with status {code}.\n{complaint}"
+        complaint = ssh.explained(complaint, self._spec.ssh_option)
+        if self._reached:
+            return f"Lost {self._host}: ssh ended with status {code}.\n{complaint}"
+        if code == -signal.SIGKILL:
+            seconds = ssh.patience(self._spec.ssh_option)
+            advice = "--ssh-option ConnectTimeout=SECONDS waits longer."
+            return f"{self._host} did not answer within {seconds:g} s. {advice}\n{complaint}"
+        return f"Cannot {'reach' if code == 255 else 'start on'} {self._host}: {complaint}"
+
+    def _say(self, **event: Any) -> None:
+        self._listen(event | {"repeat": self._repeat})
+
+    def _converse(self, agent: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
+        # On threads, so that Ctrl-C cannot land in the middle of storing an event.
+        for task in (self._speak, self._hear):
+            threading.Thread(target=task, args=[agent], daemon=True).start()
+        deadline = time.monotonic() + ssh.patience(self._spec.ssh_option)
+        try:
+            while not self._heard_all.wait(_POLL_SECONDS):
+                if stop.is_set():
+                    raise KeyboardInterrupt
+                if self._host and not self._reached and time.monotonic() > deadline:
+                    break
+        finally:
+            self._lines.put(None)
+            try:
+                if self._reached or self._heard_all.is_set():
+                    self._heard_all.wait(_GRACE_SECONDS)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        agent.wait(0 if self._said_goodbye else 1)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(agent.pid, signal.SIGKILL)
+        if self._errors:
+            raise self._errors[0]
+
+    def _speak(self, agent: "subprocess.Popen[bytes]") -> None:
+        assert agent.stdin
+        with contextlib.suppress(BrokenPipeError, ValueError), agent.stdin as pipe:
+            while True:
+                try:
+                    line = self._lines.get(timeout=HEARTBEAT_SECONDS)
+                except queue.Empty:
+                    line = ""
+                if line is None:
+                    return
+                pipe.write(os.fsencode(line + "\n"))
+                pipe.flush()
+
+    def _hear(self, agent: "subprocess.Popen[bytes]") -> None:
+        assert agent.stdout
+        try:
+            for message in map(json.loads, marked_lines(agent.stdout)):
+                self._reached = True
+                if "event" in message:
+                    for event in self._luggage.unpacked(message) if self._luggage else [message]:
+                        self._listen(event)
+                elif message["ask"] == "goodbye":  # a profile's background job may keep ssh open
+                    self._said_goodbye = True
+                    break
+                elif message["ask"] == "script":
+                    self._inside = True
+                    self._send_script()
+                else:
+                    self._lines.put(json.dumps(self._answer(message)))
+        except BaseException as error:
+            self._errors.append(error)
+            self._lines.put(None)
+            with contextlib.suppress(ValueError):
+                for line in marked_lines(agent.stdout):  # or it could not write its last words
+                    if line == GOODBYE.encode():
+                        break
+        self._heard_all.set()
+
+    def _send_script(self) -> None:
+        from trainmark.launch.parcels import arrival_script
+
+        self._lines.put(arrival_script(self._spec.python))
+
+    def _answer(self, question: Event) -> Any:
+        match question.pop("ask"):
+            case "parcels":
+                from trainmark.launch.parcels import Platform, parcels_for
+
+                is_outside = isinstance(self._spec, WatchSpec) or (
+                    self._spec.image and not self._inside
+                )
+                self._parcels = parcels_for(Platform(**question), with_uv=not is_outside)
+                return list(self._parcels)
+            case "parcel":
+                self._say(event="progress", text="Sending trainmark", done=None, total=None)
+                return base64.b64encode(self._parcels[question["name"]]()).decode()
+            case "order" if self._luggage:
+                from trainmark.launch.images import tag_hint
+                from trainmark.machine.facts import trainmark_facts
+
+                hint = self._spec.image and tag_hint(self._spec.image)
+                more = {"trainmark": trainmark_facts(), "inside": self._inside, "hint": hint}
+                return self._luggage.added_to(self._order | more)
+            case "order":
+                return self._order
+            case _:
+                assert self._meet
+                return self._meet(question)
+
+
+def _started(command: list[str], complaints: Any, lent: int | None) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that Ctrl-C reaches us alone and we end it in order."""
+    try:
+        return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,
-            text=True,
             env=linux.given_environment(),
             pass_fds=[] if lent is None else [lent],
             start_new_session=True,
-        ) as agent,
-    ):
-        _converse(agent, json.dumps(order | {"standard_input": lent}), listen)
-        if agent.wait():
-            complaints.seek(0)
-            message = f"The agent ended with status {agent.returncode}.\n{complaints.read()}"
-            listen(
-                {
-                    "event": "failure",
-                    "status": "failed",
-                    "message": message.strip(),
-                    "repeat": repeat,
-                }
-            )
+        )
+    except FileNotFoundError:
+        raise UsageError(f"Cannot find {command[0]}. Install it, or add it to PATH.") from None
 
 
 @contextlib.contextmanager
 def _lending_input(spec: Spec) -> Iterator[int | None]:
     """Our standard input under another number, since the agent's own is this link."""
-    if not isinstance(spec, WatchSpec) or sys.__stdin__ is None:
+    if not isinstance(spec, WatchSpec) or spec.host or sys.__stdin__ is None:
         yield None
         return
     descriptor = os.dup(sys.__stdin__.fileno())
@@ -65,45 +218,3 @@ def _lending_input(spec: Spec) -> Iterator[int | None]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _converse(agent: "subprocess.Popen[str]", order: str, listen: Listener) -> None:
-    hang_up, heard_all = threading.Event(), threading.Event()
-    errors: list[BaseException] = []
-
-    def speak() -> None:
-        assert agent.stdin
-        with contextlib.suppress(BrokenPipeError), agent.stdin as pipe:
-            print(order, file=pipe, flush=True)
-            while not hang_up.wait(HEARTBEAT_SECONDS):
-                print(file=pipe, flush=True)
-
-    # On a thread, so that Ctrl-C cannot land in the middle of storing an event.
-    def hear() -> None:
-        assert agent.stdout
-        try:
-            for line in agent.stdout:
-                if line.endswith("\n"):
-                    listen(json.loads(line))
-        except BaseException as error:
-            errors.append(error)
-            hang_up.set()
-            for _ in agent.stdout:  # or it could not write its last words, and leave
-                pass
-        heard_all.set()
-
-    for task in (speak, hear):
-        threading.Thread(target=task, daemon=True).start()
-    try:
-        heard_all.wait()
-    finally:
-        hang_up.set()
-        try:
-            heard_all.wait(_GRACE_SECONDS)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                agent.wait(1)
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(agent.pid, signal.SIGKILL)
-    if errors:
-        raise errors[0]

@@ -1,5 +1,6 @@
 """What a Result records of the machine, and of trainmark itself."""
 
+import functools
 import importlib.metadata
 import platform
 import re
@@ -28,6 +29,7 @@ def machine_facts() -> dict[str, Any]:
     }
 
 
+@functools.cache
 def trainmark_facts() -> dict[str, str | None]:
     version = importlib.metadata.version("trainmark")
     built_from = re.search(r"\+g([0-9a-f]+)", version)

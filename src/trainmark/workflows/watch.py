@@ -1,6 +1,7 @@
 """One run of a watched program: its output is passed on, and read for a throughput."""
 
 import base64
+import threading
 from collections import defaultdict
 
 from trainmark.core.events import Event
@@ -11,7 +12,9 @@ from trainmark.results.logs import LogReader
 _LONGEST_HELD = 2**16
 
 
-def run_watched(spec: WatchSpec, repeat: int, listen: Listener) -> None:
+def run_watched(
+    spec: WatchSpec, repeat: int, listen: Listener, stop: threading.Event | None
+) -> None:
     reader = LogReader(spec.pattern)
     unfinished: dict[str, bytes] = defaultdict(bytes)
 
@@ -27,7 +30,7 @@ def run_watched(spec: WatchSpec, repeat: int, listen: Listener) -> None:
         listen(event)
 
     try:
-        run_agent(spec, repeat, hear)
+        run_agent(spec, repeat, hear, stop)
     finally:
         for text in filter(None, unfinished.values()):
             reader.feed(text + b"\n")

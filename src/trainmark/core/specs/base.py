@@ -136,6 +136,13 @@ class Spec(CloudOptions, TargetOptions, MonitorOptions, TimingOptions):
             if check := vars(base).get("check_together"):
                 check(self)
 
+    def check_together(self) -> None:
+        if len(self.host) > 1 and not self.each and not hasattr(self, "hosts_count"):
+            raise UsageError(f"`{self.benchmark}` is no distributed job. Add --each.")
+        files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
+        if self.each and len(self.host) > 1 and (written := next(filter(None, files), None)):
+            raise UsageError(f"With --each, every host would write to {written}.")
+
     @classmethod
     def from_options(cls: type[S], options: Mapping[str, Any]) -> S:
         names = {each.key: each.name for each in options_of(cls)}
@@ -151,13 +158,17 @@ class Spec(CloudOptions, TargetOptions, MonitorOptions, TimingOptions):
 
     def to_record(self) -> dict[str, Any]:
         """As JSON data, for a Result."""
-        requirements = [secrets.without_credentials(text) for text in self.with_]
-        return self.to_options() | {"env": secrets.masked(self.env), "with": requirements}
+        return self.to_options() | {
+            "env": secrets.masked(self.env),
+            "with": [secrets.without_credentials(text) for text in self.with_],
+            "ssh_option": [secrets.masked_ssh_option(text) for text in self.ssh_option],
+            "engine_option": secrets.masked_engine_options(self.engine_option),
+        }
 
     @property
     def is_sweep(self) -> bool:
         """Whether it gives a list of Results, one for each point."""
-        return False
+        return self.each
 
     def points(self) -> list["Spec"]:
         return [self]

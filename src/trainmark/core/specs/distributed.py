@@ -109,10 +109,24 @@ class DistributedSpec(Spec):
     local_rank: int = option(0, "placement", "Among another launcher's tasks here.", hidden=True)
     local_size: int = option(1, "placement", "Another launcher's tasks here.", hidden=True)
 
+    def __post_init__(self) -> None:
+        if not self.each and self.hosts_count == 1:
+            object.__setattr__(self, "hosts_count", len(as_items(self.host)) or 1)
+        super().__post_init__()
+
     def check_together(self) -> None:
+        if self.is_ssh_job and self.hosts_count != len(self.host):
+            raise UsageError(f"--host names {len(self.host)} hosts, so drop --hosts-count.")
+        if self.each and self.hosts_count > 1:
+            raise UsageError("--each runs every host by itself, so drop --hosts-count.")
+        if self.is_ssh_job and (self.framework != "torch" or self.each_device):
+            raise UsageError(
+                "Several hosts run one job, which needs --framework torch and no --each-device. "
+                "--each runs every host by itself."
+            )
         if self.host_rank >= self.hosts_count:
             raise UsageError(f"--host-rank must be below --hosts-count, {self.hosts_count}.")
-        if self.hosts_count > 1 and not self.rendezvous:
+        if self.hosts_count > 1 and not (self.rendezvous or self.is_ssh_job):
             raise UsageError("A job on several hosts needs --rendezvous HOST:PORT.")
         if self.hosts_count > 1 and (self.framework != "torch" or self.each_device):
             raise UsageError(
@@ -123,7 +137,12 @@ class DistributedSpec(Spec):
 
     @property
     def is_sweep(self) -> bool:
-        return self.each_device
+        return self.each_device or self.each
+
+    @property
+    def is_ssh_job(self) -> bool:
+        """Whether one launcher starts all of the job's hosts."""
+        return len(self.host) > 1 and not self.each
 
     @property
     def rendezvous_address(self) -> tuple[str, int]:

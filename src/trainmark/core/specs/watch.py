@@ -5,10 +5,13 @@ from typing import Any, ClassVar
 
 from trainmark.core import secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.options import as_items, option
+from trainmark.core.options import as_items, option, options_of
 from trainmark.core.specs.base import Spec
+from trainmark.core.specs.cloud import CloudOptions
+from trainmark.core.specs.targets import TargetOptions
 
 _MONITORING = ("label", "no_monitors", "monitor_rate", "monitor")
+PLACES = tuple(each.key for kind in (TargetOptions, CloudOptions) for each in options_of(kind))
 
 
 def _parse_command(value: object) -> tuple[str, ...]:
@@ -30,7 +33,11 @@ class ForeignSpec(Spec):
 class WatchSpec(ForeignSpec):
     group: ClassVar[str] = "Reading its output"
     benchmark: ClassVar[str] = "watch"
-    applying: ClassVar[tuple[str, ...]] = ("command", "pattern", "repeats", "timeout", *_MONITORING)
+    applying: ClassVar[tuple[str, ...]] = (
+        *("command", "pattern", "repeats", "timeout", "env"),
+        *_MONITORING,
+        *PLACES,
+    )
 
     command: tuple[str, ...] = option(
         (), "work", "The program and its arguments.", parse=_parse_command, hidden=True

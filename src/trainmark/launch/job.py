@@ -1,0 +1,74 @@
+"""One distributed job on several SSH hosts, heard as if it were one process."""
+
+import contextlib
+import dataclasses
+import threading
+from functools import partial
+from typing import Any
+
+from trainmark.core.events import Event
+from trainmark.core.specs.distributed import DistributedSpec
+from trainmark.launch.link import Link, Listener
+from trainmark.launch.parallel import all_at_once
+
+_HOST_FACTS = ("hostname", "cpu_model", "usable_cores", "memory", "gpus")
+
+
+def run_job(spec: DistributedSpec, repeat: int, listen: Listener) -> None:
+    job = _Job(spec, repeat, listen)
+    all_at_once([partial(job.take_part, rank) for rank in range(spec.hosts_count)], job.stop)
+
+
+class _Job:
+    def __init__(self, spec: DistributedSpec, repeat: int, listen: Listener) -> None:
+        self._spec, self._repeat, self._listen = spec, repeat, listen
+        self.stop = threading.Event()
+        self._lock = threading.Lock()
+        self._everyone = threading.Barrier(spec.hosts_count)
+        self._said: list[Any] = [None] * spec.hosts_count
+        self._machines: list[Any] = [None] * spec.hosts_count
+        self._failed = self._ranks_run = False
+
+    def take_part(self, rank: int) -> None:
+        spec = dataclasses.replace(self._spec, host_rank=rank)
+        link = Link(spec, self._repeat, partial(self._hear, rank), partial(self._exchange, rank))
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                link.run(self.stop)
+        finally:
+            self._everyone.abort()
+
+    def _exchange(self, rank: int, question: Event) -> list[Any] | None:
+        """What every host said, once all have spoken. None if the job is off."""
+        self._said[rank] = question["value"]
+        try:
+            self._everyone.wait()
+            said = list(self._said)
+            self._everyone.wait()
+        except threading.BrokenBarrierError:
+            return None
+        return said
+
+    def _hear(self, rank: int, event: Event) -> None:
+        with self._lock:
+            self._ranks_run |= event.get("rank") is not None
+            if event["event"] == "failure":
+                self._fail(self._spec.host[rank], event)
+            elif rank == 0 or event["event"] == "log":
+                self._listen(event)
+            if "hostname" in event.get("machine", {}):
+                self._machines[rank] = {key: event["machine"][key] for key in _HOST_FACTS}
+                self._listen(event | {"machine": {"hosts": list(self._machines)}, "software": {}})
+
+    def _fail(self, host: str, event: Event) -> None:
+        """The first failure is the real one, and ends the job everywhere."""
+        if self._failed:
+            return
+        # Once the ranks run, a host may be passing on another's failure.
+        is_own = not self._ranks_run and event["status"] != "interrupted"
+        if is_own and host not in event["message"]:
+            event = event | {"message": f"On {host}: {event['message']}"}
+        self._failed = True
+        self._listen(event)
+        self.stop.set()
+        self._everyone.abort()

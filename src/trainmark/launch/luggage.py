@@ -1,0 +1,83 @@
+"""The user's files that travel to a host or a container, and the trace that comes back."""
+
+import ast
+import base64
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Event
+from trainmark.core.files import replacing
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.watch import PLACES
+
+MAX_BYTES = 16 * 2**20
+
+
+class Luggage:
+    def __init__(self, spec: Spec) -> None:
+        self._trace = getattr(spec, "trace", None)
+        self._pieces: list[bytes] = []
+        self._files: dict[str, Path] = {}
+        self._moved: dict[str, Any] = {
+            "monitor": [self._pack(each, f"monitor-{n}") for n, each in enumerate(spec.monitor)]
+        }
+        model = getattr(spec, "model", None) or ""
+        if (packed := self._pack(model, "model")) != model:
+            self._moved["model"] = packed
+        if sum(file.stat().st_size for file in self._files.values()) > MAX_BYTES:
+            raise UsageError(f"The Python files to send exceed {MAX_BYTES // 2**20} MiB.")
+
+    def _pack(self, source: str, folder: str) -> str:
+        """Where FILE.py:NAME will be, within the luggage."""
+        file, _, name = source.rpartition(":")
+        if not file.endswith(".py"):
+            return source
+        path = Path(file).expanduser().absolute()
+        if not path.is_file():
+            raise UsageError(f"The file {path} does not exist.")
+        for each in with_neighbours(path):
+            self._files[f"{folder}/{each.relative_to(path.parent)}"] = each
+        return f"{folder}/{path.name}:{name}"
+
+    def added_to(self, order: dict[str, Any]) -> dict[str, Any]:
+        files = {n: base64.b64encode(file.read_bytes()).decode() for n, file in self._files.items()}
+        return order | {"options": order["options"] | self._moved, "luggage": files}
+
+    def unpacked(self, event: Event) -> Iterator[Event]:
+        """The event as a local run would have reported it, unless it is a piece of the trace."""
+        if event["event"] == "trace":
+            self._pieces.append(base64.b64decode(event["data"]))
+            if self._trace and not event["data"]:
+                with replacing(Path(self._trace).expanduser()) as partial:
+                    partial.write_bytes(b"".join(self._pieces))
+            return
+        if event["event"] == "facts" and "spec" in event:
+            for key in (*PLACES, *self._moved, "data", "checkpoint_dir", "trace"):
+                event["spec"].pop(key, None)
+        yield event
+
+
+def with_neighbours(script: Path) -> set[Path]:
+    """It, and the modules and packages beside it that it imports, or that they do."""
+    found, waiting, seen = set(), [script], set()
+    while waiting:
+        found.add(file := waiting.pop())
+        for name in _imported_by(file) - seen:
+            seen.add(name)
+            beside = [script.parent / f"{name}.py", *(script.parent / name).rglob("*.py")]
+            waiting += [each for each in beside if each.is_file()]
+    return found
+
+
+def _imported_by(file: Path) -> set[str]:
+    names = []
+    with contextlib.suppress(SyntaxError, ValueError):  # the worker names the line
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.append(node.module)
+    return {name.partition(".")[0] for name in names}

@@ -1,0 +1,19 @@
+"""Tasks on threads of their own, which Ctrl-C ends in order."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def all_at_once(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list[T]:
+    """Ctrl-C, or an exception in one task, sets `stop`, and is raised once all have ended."""
+    with futures.ThreadPoolExecutor(len(tasks)) as pool:
+        try:
+            running = [pool.submit(task) for task in tasks]
+            futures.wait(running, return_when=futures.FIRST_EXCEPTION)
+        finally:
+            stop.set()
+    return [each.result() for each in running]
