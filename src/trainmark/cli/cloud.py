@@ -1,0 +1,107 @@
+"""`trainmark cloud`."""
+
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from trainmark.cli.common import Json, print_json, warn
+from trainmark.core.errors import UsageError
+from trainmark.core.specs.cloud import parse_region
+from trainmark.launch import aws
+from trainmark.launch.ec2.inventory import Rental, find_rentals, owner, remove
+from trainmark.launch.ec2.keys import known_regions
+from trainmark.report.text import console, table
+
+Regions = Annotated[
+    list[str] | None,
+    Parameter(
+        help="A region, or all. Repeatable. Default: the configured one, and any in which this "
+        "machine has left something."
+    ),
+]
+
+command = App(name="cloud")
+
+
+@command.command(name="list")
+def list_rentals(*, region: Regions = None, json: Json = False) -> None:
+    """List the instances and security groups that trainmark made."""
+    regions = _regions(region)
+    found = [rental.to_dict() for rental in _find(regions)]
+    _show(found, json, f"trainmark has nothing in {', '.join(regions)}.")
+
+
+@command.command
+def down(
+    *ids: Annotated[str, Parameter(name="ID", help="Default: yours that no command is using.")],
+    everyones: Annotated[
+        bool,
+        Parameter("--all", help="Also those in use, and other people's.", show_default=False),
+    ] = False,
+    region: Regions = None,
+    json: Json = False,
+) -> None:
+    """Remove instances and security groups that trainmark made, and nothing else."""
+    regions, chosen = _regions(region), []
+    found = _find(regions)
+    if unknown := set(ids) - {rental.id for rental in found}:
+        raise UsageError(f"There is no {', '.join(sorted(unknown))} in {', '.join(regions)}.")
+    for rental in [rental for rental in found if rental.id in ids or not ids]:
+        if not (ids or everyones) and (why := _why_spared(rental)):
+            warn(f"Leaving {rental.id}, which is {why}. Name it, or add --all.")
+        else:
+            chosen.append(rental)
+    removed = [rental.to_dict() for rental in chosen]
+    if chosen:
+        warn(f"Removing {', '.join(rental.id for rental in chosen)}. That can take minutes.")
+    remove(chosen)
+    if json:
+        print_json(removed)
+    else:
+        count = sum(len(each["instances"]) for each in removed)
+        print(f"Removed {count} instance(s) and {len(removed)} security group(s).")
+
+
+def _why_spared(rental: Rental) -> str | None:
+    if rental.keys.in_use():
+        return "in use"
+    mine = rental.keys.exist() or rental.tags.get("owner") == owner()
+    return None if mine else f"{rental.tags.get('owner')}'s"
+
+
+def _regions(named: list[str] | None) -> list[str]:
+    configured = aws.session().region_name
+    if named and "all" in named:
+        with aws.explaining("list the regions"):
+            found = aws.client("ec2", configured or "us-east-1").describe_regions()["Regions"]
+        return sorted(each["RegionName"] for each in found)
+    try:
+        regions = (
+            set(map(parse_region, named)) if named else {configured, *known_regions()} - {None}
+        )
+    except ValueError as error:
+        raise UsageError(f"--region: {error}") from None
+    if not regions:
+        raise UsageError("No AWS region is configured. Name one, or all, with --region.")
+    return sorted(regions)
+
+
+def _find(regions: list[str]) -> list[Rental]:
+    return [rental for region in regions for rental in find_rentals(aws.client("ec2", region))]
+
+
+def _show(rentals: list[dict[str, Any]], json: bool, otherwise: str) -> None:
+    if json:
+        print_json(rentals)
+        return
+    rows: list[list[object]] = [
+        [
+            *(rental[key] for key in ("id", "region", "owner", "expires")),
+            "in use" if rental["in_use"] else "kept" if rental["kept"] else None,
+            *(instance.get(key) for key in ("id", "type", "state", "address")),
+        ]
+        for rental in rentals
+        for instance in rental["instances"] or [{"state": "only its security group is left"}]
+    ]
+    headers = ["Id", "Region", "Owner", "Ends", "Use", "Instance", "Type", "State", "Address"]
+    console().print(table(headers, rows) if rows else otherwise)

@@ -1,0 +1,1 @@
+"""EC2 instances. A rental is those that were started together, and their security group."""
