@@ -1,0 +1,76 @@
+"""--upload, against moto."""
+
+import os
+import sys
+
+import pytest
+
+import trainmark
+from trainmark import UsageError
+from trainmark.core.errors import RunError
+from trainmark.core.specs import make_spec
+from trainmark.results.store import Store
+from trainmark.workflows import measure
+from trainmark.workflows.running import run_spec
+
+
+@pytest.fixture
+def bucket(account):
+    name, place = f"runs-{os.urandom(4).hex()}", {"LocationConstraint": "eu-west-1"}
+    account.client("s3").create_bucket(Bucket=name, CreateBucketConfiguration=place)
+    return name
+
+
+@pytest.fixture
+def run_interrupted(monkeypatch):
+    def interrupt(spec, folder, show):
+        folder.record({"event": "log", "text": "so far", "repeat": 0})
+        folder.record({"event": "failure", "status": "interrupted", "message": "", "repeat": 0})
+
+    monkeypatch.setattr(measure, "_run_processes", interrupt)
+    return lambda url: run_spec(make_spec("train", {"upload": url}), Store(), lambda event: None)
+
+
+@pytest.mark.parametrize(("typed", "prefix"), [("", ""), ("/a b/é/", "a b/é/")])
+def test_a_run_is_copied_whole_with_only_the_right_to_write(
+    account, bucket, run_interrupted, store, typed, prefix
+):
+    account.faults["ListObjectsV2"] = [(403, "AccessDenied")]
+    (result,) = run_interrupted(f"s3://{bucket}{typed}")
+    s3 = account.client("s3")
+    keys = [each["Key"] for each in s3.list_objects_v2(Bucket=bucket)["Contents"]]
+    assert {key: s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys} == {
+        f"{prefix}{result.id}/{file.name}": file.read_bytes() for file in store.glob("*/*")
+    }
+    assert len(keys) == 3
+    assert account.sent("PutObject")[-1]["Key"].endswith("/result.json")
+
+
+def test_a_failed_upload_loses_nothing(account, bucket, run_interrupted, store):
+    account.faults["PutObject"] = [(403, "AccessDenied")]
+    with pytest.raises(RunError, match="AccessDenied") as raised:
+        run_interrupted(f"s3://{bucket}")
+    (result,) = Store().results(pytest.fail)
+    assert str(store / result.id) in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["bucket/x", "s3://", "s3://Upper", "s3://key:secret@bucket"])
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(UsageError, match="expected s3://BUCKET") as raised:
+        trainmark.run(upload=url)
+    assert "secret" not in str(raised.value)
+
+
+def test_what_is_missing_is_named_before_the_run(monkeypatch, store):
+    def refused(message):
+        with pytest.raises(UsageError, match=message):
+            trainmark.run(upload="s3://absent")
+
+    refused("NoSuchBucket")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    refused("No AWS credentials")
+    monkeypatch.setenv("AWS_PROFILE", "nobody")
+    refused("nobody")
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    refused(r"trainmark\[aws\]")
+    assert not store.exists()
