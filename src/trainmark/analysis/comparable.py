@@ -1,0 +1,166 @@
+"""Which runs are alike, and what differs between two of them."""
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from trainmark.core.errors import unknown_name
+from trainmark.core.options import options_of
+from trainmark.core.result import Result
+from trainmark.core.specs import BENCHMARKS, spec_type
+from trainmark.core.specs.base import MonitorOptions, Spec, TimingOptions
+
+Key = tuple[tuple[str, Hashable], ...]
+
+HARDWARE = ("cpu_model", "usable_cores", "gpu")
+# Placement that is part of the hardware: what computes, and how many of them.
+_COUNTED = ("device", "devices", "hosts_count", "server_hosts", "servers")
+# These change how a speed is measured or recorded, and not the speed.
+_INCIDENTAL = {
+    *(each.key for each in options_of(TimingOptions) + options_of(MonitorOptions)),
+    *("seed", "peer_timeout", "report_every", "trace", "checkpoint_dir", "checkpoint_keep"),
+}
+_PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
+_NEVER_LISTED = ("label", "rendezvous", "graph", "repeats")
+_FLEETING = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
+
+
+class Difference(NamedTuple):
+    section: str  # work, hardware, settings, software or machine
+    name: str
+    a: Any
+    b: Any
+
+    def __str__(self) -> str:
+        a, b = ("none" if value is None else value for value in (self.a, self.b))
+        return f"{self.name}: {a} → {b}"
+
+
+def comparison_key(result: Result, may_differ: Collection[str] = (), settings: bool = True) -> Key:
+    """Equal for runs of the same work and framework on the same models and counts of hardware.
+
+    With `settings`, the settings that were asked for must match too. Automatic choices, versions,
+    images and host names never count: their effect is what a comparison is meant to show.
+    """
+    facts = _work(result) | _hardware(result) | {"framework": result.spec.get("framework")}
+    if settings and is_ours(result):
+        facts |= _changed(result.requested, _defaults(result.benchmark, "setting"))
+    kept = (name for name, value in facts.items() if value is not None and name not in may_differ)
+    return tuple((name, _frozen(facts[name])) for name in sorted(kept))
+
+
+def environment_key(result: Result) -> Hashable:
+    """Where its software came from."""
+    return tuple(_frozen(result.requested.get(key) or None) for key in ("image", "python", "with"))
+
+
+def place_key(result: Result) -> Hashable:
+    """Tells apart the Results that one Spec gives for several hosts or devices."""
+    return _frozen(result.spec.get("host") or None), result.spec.get("device_index")
+
+
+def differences(a: Result, b: Result) -> list[Difference]:
+    """Work and hardware first, then settings, software and machine."""
+    found: dict[tuple[str, bool], Difference] = {}
+    for (section, ours), (_, theirs) in zip(_sections(a), _sections(b), strict=True):
+        for name in dict.fromkeys([*ours, *theirs]):
+            values = ours.get(name), theirs.get(name)
+            if section == "work":  # which leaves out what is at its default
+                values = ours.get(name, a.spec.get(name)), theirs.get(name, b.spec.get(name))
+            if values[0] != values[1]:
+                found.setdefault((name, section == "software"), Difference(section, name, *values))
+    return list(found.values())
+
+
+def mismatches(a: Result, b: Result, may_differ: Collection[str] = ()) -> list[Difference]:
+    """The differences in work and hardware, which make a comparison meaningless."""
+    return [
+        each
+        for each in differences(a, b)
+        if each.section in ("work", "hardware") and each.name not in may_differ
+    ]
+
+
+def check_names(names: Iterable[str]) -> tuple[str, ...]:
+    """What a user says may differ, as the keys that it has here."""
+    known = {each.key for name in BENCHMARKS for each in options_of(spec_type(name))}
+    known |= {*HARDWARE, "benchmark", "format", "name"}
+    parts = (part.strip(" -") for name in names for part in name.split(","))
+    keys = tuple(part.lower().replace("-", "_") for part in parts)
+    for key in keys:
+        if key not in known:
+            raise unknown_name("option or hardware", key, known)
+    return keys
+
+
+def is_ours(result: Result) -> bool:
+    """Or another program did the work, and its spec holds only what its output said."""
+    return "preset" in result.spec and result.benchmark in BENCHMARKS
+
+
+@functools.cache
+def _defaults(benchmark: str, kind: str) -> dict[str, Any]:
+    return {
+        each.key: list(each.default) if isinstance(each.default, tuple) else each.default
+        for each in options_of(spec_type(benchmark))
+        if each.kind == kind and each.key not in _INCIDENTAL and each.key != "graph"
+    }  # a graph's fingerprint is in the model's name
+
+
+def _changed(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Without defaults, so that runs from before an option existed still match."""
+    return {
+        key: options[key] for key, usual in defaults.items() if options.get(key, usual) != usual
+    }
+
+
+def _work(result: Result) -> dict[str, Any]:
+    if is_ours(result):
+        work = _changed(result.spec, _defaults(result.benchmark, "work"))
+    else:
+        others = {*_INCIDENTAL, *_PLACES, *_COUNTED, "framework"}
+        work = {key: value for key, value in result.spec.items() if key not in others}
+    return {"benchmark": result.benchmark} | work
+
+
+def _hardware(result: Result) -> dict[str, Any]:
+    machine = result.machine
+    gpu = (machine.get("gpu") or {}).get("name")
+    if not gpu and not is_ours(result):  # which may have used any of them
+        cards = Counter(str(card.get("name")) for card in machine.get("gpus") or [])
+        gpu = ", ".join(f"{count} × {name}" for name, count in sorted(cards.items())) or None
+    counts = {key: result.spec.get(key) or None for key in _COUNTED}
+    return {key: machine.get(key) for key in HARDWARE} | {"gpu": gpu} | counts
+
+
+def _sections(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "work", _work(result)
+    yield "hardware", _hardware(result)
+    options = {key: value for key, value in result.spec.items() if key not in _NEVER_LISTED}
+    if result.requested.get("warmup") is None:  # a detected one differs every time
+        options.pop("warmup", None)
+    # The variables that trainmark set are among the software's too.
+    changed = {key: value for key, value in result.settings.items() if key != "environment"}
+    yield "settings", dict(_flat(changed | options))
+    yield "software", dict(_flat(result.software))
+    yield "machine", dict(_flat(result.machine))
+
+
+def _flat(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in facts.items():
+        if key in _FLEETING or key == "gpu_topology":
+            continue
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value != []:
+            yield f"{prefix}{key}", value
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return tuple((key, _frozen(value[key])) for key in sorted(value))
+    frozen: Hashable = tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return frozen

@@ -1,0 +1,90 @@
+"""Gates, and what they say of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from packaging.specifiers import SpecifierSet
+
+from trainmark.analysis.evidence import ERROR_RATE, TOLERANCE, Verdict, worst
+from trainmark.analysis.versions import in_range
+from trainmark.core.result import Result
+from trainmark.results.selection import facts_named, has_fact
+
+Wanted = str | SpecifierSet
+
+
+@dataclass(frozen=True)
+class Limit:
+    kind: Literal["min", "max"]
+    value: float | Mapping[SpecifierSet, float]
+    version_of: str | None = None
+
+
+@dataclass(frozen=True)
+class Relative:
+    """Against a baseline's runs or, without any, against the history."""
+
+    runs: tuple[Result, ...] | None = None
+    tolerance: float = TOLERANCE
+    may_differ: tuple[str, ...] = ()
+    better: str | None = None
+    since: str = ""  # the start of an id
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    name: str
+    metric: str
+    rule: Limit | Relative
+    where: Mapping[str, tuple[Wanted, ...]] = field(default_factory=dict)
+    error_rate: float = ERROR_RATE
+    optional: bool = False  # it may match no run
+
+    def unmet(self, result: Result) -> list[str]:
+        """The keys of `where` that the run does not match."""
+        return [
+            key
+            for key, choices in self.where.items()
+            if not any(_matches(result, key, wanted) for wanted in choices)
+        ]
+
+
+def _matches(result: Result, key: str, wanted: Wanted) -> bool:
+    if isinstance(wanted, str):
+        return has_fact(result, key, wanted)
+    return any(in_range(value, wanted) for value in facts_named(result, key))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    """One gate on one run. The figures are in the metric's unit."""
+
+    gate: str
+    metric: str | None
+    verdict: Verdict
+    reason: str
+    runs: tuple[str, ...] = ()  # the run's id, and those of its further repeats
+    subject: str | None = None
+    processes: int | None = None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    unit: str | None = None
+    limit: float | None = None
+    better: str | None = None  # the side of the limit that passes
+    reference: float | None = None  # the baseline's or the history's level
+
+
+@dataclass(frozen=True)
+class Outcome:
+    judgements: list[Judgement]
+    unchecked: list[str]  # the runs that no gate matches
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst([each.verdict for each in self.judgements])
+
+    def to_dict(self) -> dict[str, Any]:
+        gates = [vars(each) | {"runs": list(each.runs)} for each in self.judgements]
+        return {"verdict": self.verdict, "gates": gates, "unchecked": self.unchecked}

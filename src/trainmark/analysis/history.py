@@ -1,0 +1,106 @@
+"""Like runs in time order, and the points at which their level changed."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from trainmark.analysis.comparable import Key, comparison_key
+from trainmark.core.result import Result
+from trainmark.timing.intervals import Series
+
+# A run with one of these labels is a trial of some setup, and no part of a history.
+SIDE_LABEL = "ab_side"
+TRIAL_LABELS = (SIDE_LABEL, "tune")
+
+SHORTEST_LEVEL = 3  # runs
+SMALLEST_CHANGE = 0.01
+_MOST_BOUNDARIES = 2000
+
+
+def belongs_in_history(result: Result) -> bool:
+    return result.status == "ok" and not any(label in result.labels for label in TRIAL_LABELS)
+
+
+def histories(
+    results: Iterable[Result], may_differ: Collection[str] = ()
+) -> dict[Key, list[Result]]:
+    """The runs that ended well, grouped with their like, oldest first."""
+    groups = defaultdict(list)
+    for result in sorted(filter(belongs_in_history, results), key=lambda result: result.id):
+        groups[comparison_key(result, may_differ)].append(result)
+    return dict(groups)
+
+
+def change_points(values: Sequence[float]) -> list[int]:
+    """The index of the first value of each new level. A lone outlier is not a level."""
+    series = np.asarray(values, float)
+    if len(series) < 2 * SHORTEST_LEVEL or not np.ptp(series):
+        return []
+    series = np.log(series) if series.min() > 0 else series / np.abs(series).max()
+    series = _without_spikes(series - series.mean())
+    # Chosen by simulation: about one steady series in a hundred shows a change.
+    price = (3 * math.log(len(series)) + 2) * (1 + 12 / len(series))
+    variance = max(_step_noise(series) ** 2, 1e-8)
+    points = _best_partition(series, price * variance)
+    # Noise that wanders looks like changes, so ask for more until what is left agrees.
+    while points and (left := _long_run_variance(residuals(series, points))) > 1.1 * variance:
+        variance = left
+        points = _best_partition(series, price * variance)
+    return _without_small_changes(series, points)
+
+
+def residuals(series: Series, points: list[int]) -> Series:
+    return np.concatenate([level - level.mean() for level in np.split(series, points)])
+
+
+def _step_noise(series: Series) -> float:
+    """The standard deviation that neighbours show, which a few changes hardly touch."""
+    steps = np.abs(np.diff(series))
+    return math.sqrt(np.mean(np.minimum(steps, 4 * np.median(steps)) ** 2) / 2)
+
+
+def _without_spikes(series: Series) -> Series:
+    windows = np.lib.stride_tricks.sliding_window_view(series, 5)
+    around, reach = np.pad(np.median(windows, axis=1), 2, "edge"), 3 * _step_noise(series)
+    return np.asarray(np.clip(series, around - reach, around + reach))
+
+
+def _long_run_variance(left: Series) -> float:
+    if not (total := float(left @ left)):
+        return 0.0
+    lag_one = min(max(float(left[1:] @ left[:-1]) / total, 0.0), 0.9)
+    return total / len(left) * (1 + lag_one) / (1 - lag_one)
+
+
+def _best_partition(series: Series, price: float) -> list[int]:
+    """The least squared error, with a price on each level (Jackson et al., 2005).
+
+    ruptures does the same, but importing it takes longer than a whole `check` may.
+    """
+    ends = np.append(np.arange(0, len(series), -(-len(series) // _MOST_BOUNDARIES)), len(series))
+    sums = np.append(0.0, np.cumsum(series))[ends]
+    usable = np.searchsorted(ends, ends - SHORTEST_LEVEL, "right").tolist()
+    cost, before = np.append(0.0, np.full(len(ends) - 1, np.inf)), [0] * len(ends)
+    for end, count in enumerate(usable):
+        if count:
+            costs = cost[:count] - (sums[end] - sums[:count]) ** 2 / (ends[end] - ends[:count])
+            before[end] = int(costs.argmin())
+            cost[end] = costs[before[end]] + price
+    points, at = [], len(ends) - 1
+    while at := before[at]:
+        points.append(int(ends[at]))
+    return points[::-1]
+
+
+def _without_small_changes(series: Series, points: list[int]) -> list[int]:
+    sums = np.append(0.0, np.cumsum(series))
+    while points:
+        spans = itertools.pairwise([0, *points, len(series)])
+        changes = np.abs(np.diff([(sums[end] - sums[at]) / (end - at) for at, end in spans]))
+        if changes.min() >= SMALLEST_CHANGE:
+            break
+        del points[int(changes.argmin())]
+    return points

@@ -1,0 +1,63 @@
+"""`trainmark check`."""
+
+import gc
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from trainmark.cli.common import (
+    DIFFERS,
+    INCONCLUSIVE,
+    NOT_OK,
+    OUTPUT,
+    Json,
+    Results,
+    print_json,
+    warn,
+)
+from trainmark.core.errors import RunError
+from trainmark.results.selection import RUNS_HELP, of_latest_command, select_runs
+from trainmark.results.store import Store
+
+VERDICT_STATUS = {"pass": 0, "fail": DIFFERS, "error": NOT_OK, "inconclusive": INCONCLUSIVE}
+
+Runs = Annotated[str, Parameter(name="RUN", help=f"{RUNS_HELP} Default: the latest command's.")]
+Junit = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as JUnit XML.")]
+Markdown = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as Markdown.")]
+
+
+def command(
+    *runs: Runs,
+    gates: Annotated[str, Parameter(help="A gate file, or a suite file that has gates.")],
+    junit: Junit = None,
+    markdown: Markdown = None,
+    json: Json = False,
+    results: Results = None,
+) -> int:
+    """Judge runs against gates. Exits with 0 (pass), 1 (fail), 3 (error) or 4 (inconclusive)."""
+    from trainmark.analysis.gates import Judgement, Outcome
+    from trainmark.report.gates import print_outcome, write_outcome
+    from trainmark.report.text import console
+    from trainmark.workflows.gate_files import load_gates
+    from trainmark.workflows.gating import judge
+
+    gc.disable()  # a large store is millions of objects without cycles
+    loaded, store = load_gates(Path(gates).expanduser()), Store(results)
+    stored = None if runs else list(store.results(warn))
+    try:
+        if stored is None:
+            chosen = [run.result for run in select_runs(store, runs, warn)]
+        else:
+            chosen = of_latest_command(store, stored)
+        outcome = judge(chosen, loaded, store, warn, stored=stored)
+    except RunError as error:  # still an outcome, or CI would show an earlier one's files
+        warn(str(error))
+        nothing = Judgement(gate="there are runs", metric=None, verdict="error", reason=str(error))
+        outcome = Outcome([nothing], [])
+    if json:
+        print_json(outcome.to_dict())
+    else:
+        print_outcome(console(), outcome)
+    write_outcome(outcome, junit, markdown)
+    return VERDICT_STATUS[outcome.verdict]

@@ -1,0 +1,104 @@
+"""What the gates said: as a table, as Markdown and as JUnit XML."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from rich.console import Console
+
+from trainmark.analysis.gates import Judgement, Outcome
+from trainmark.core.errors import UsageError
+from trainmark.report.text import UNKNOWN, number, printable, table
+
+_HEADERS = ["Verdict", "Gate", "Run", "Measured", "Limit", "Why"]
+
+
+def _measured(each: Judgement) -> str | None:
+    if each.value is None:
+        return None
+    interval = "" if each.low is None else f" ({_bound(each.low)} to {_bound(each.high)})"
+    return f"{number(each.value, 4)} {each.unit}{interval}"
+
+
+def _bound(value: float | None) -> str:
+    """Two processes can leave an interval of hundreds of digits."""
+    return f"{value:.1e}" if value and abs(value) >= 1e15 else number(value, 4)
+
+
+def _limit(each: Judgement) -> str | None:
+    sign = "≥" if each.better == "higher" else "≤"
+    return None if each.limit is None else f"{sign} {number(each.limit, 4)}"
+
+
+def _run(each: Judgement) -> str | None:
+    return f"{each.runs[0]} ({each.subject})" if each.runs else None
+
+
+def _rows(outcome: Outcome) -> list[list[object]]:
+    """What needs attention comes first."""
+    return [
+        [each.verdict, each.gate, _run(each), _measured(each), _limit(each), each.reason]
+        for each in sorted(outcome.judgements, key=lambda each: each.verdict == "pass")
+    ]
+
+
+def summary(outcome: Outcome) -> str:
+    counts = Counter(each.verdict for each in outcome.judgements)
+    parts = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    unchecked = f" No gate matches {len(outcome.unchecked)} run(s)." * bool(outcome.unchecked)
+    return f"Gates: {outcome.verdict} ({parts or 'nothing was checked'}).{unchecked}"
+
+
+def line(each: Judgement) -> str:
+    figures = ", limit ".join(filter(None, (_measured(each), _limit(each))))
+    return printable(f"{figures}. {each.reason}" if figures else each.reason)
+
+
+def print_outcome(out: Console, outcome: Outcome) -> None:
+    out.print(table(_HEADERS, _rows(outcome)))
+    out.print(f"\n{summary(outcome)}")
+
+
+def as_markdown(outcome: Outcome) -> str:
+    def cell(value: object) -> str:
+        text = " ".join(printable(UNKNOWN if value is None else value).split())
+        return re.sub(r"[\\`*_\[\]<>|&~$@#]|:(?=//)", r"\\\g<0>", text)
+
+    rows = [_HEADERS, ["---"] * len(_HEADERS), *(map(cell, row) for row in _rows(outcome))]
+    return f"**{summary(outcome)}**\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def as_junit(outcome: Outcome) -> str:
+    """An inconclusive gate is an error here, since CI systems show a skipped test as fine."""
+    tags = {"fail": "failure", "error": "error", "inconclusive": "error"}
+    counts = Counter(tags.get(each.verdict) for each in outcome.judgements)
+    totals = {"tests": counts.total(), "failures": counts["failure"], "errors": counts["error"]}
+    attributes = {"name": "trainmark"} | {key: str(count) for key, count in totals.items()}
+    root = ElementTree.Element("testsuites", attributes)
+    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    seen: Counter[str] = Counter()
+    for each in outcome.judgements:
+        # Without the run's id, so that CI can follow a case from day to day.
+        name = printable(f"{each.gate}: {each.subject}" if each.subject else each.gate)
+        seen[name] += 1
+        name += f" #{seen[name]}" * (seen[name] > 1)
+        case = ElementTree.SubElement(suite, "testcase", classname="trainmark.gates", name=name)
+        if each.verdict in tags:
+            ElementTree.SubElement(case, tags[each.verdict], type=each.verdict, message=line(each))
+        ElementTree.SubElement(case, "system-out").text = " ".join([*each.runs, line(each)])
+    ElementTree.indent(root)
+    text = ElementTree.tostring(root, "unicode").replace("\ufffe", "").replace("\uffff", "")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def write_outcome(outcome: Outcome, junit: str | None, markdown: str | None) -> None:
+    for name, form in ((junit, as_junit), (markdown, as_markdown)):
+        if name is None:
+            continue
+        file, text = Path(name).expanduser(), form(outcome)
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, "utf-8")  # in place, since CI may have opened it
+        except OSError as error:
+            raise UsageError(f"Cannot write {name}: {error.strerror}.") from None

@@ -1,0 +1,166 @@
+"""Judge runs against gates, with the store's history and any further repeats that they earn."""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+
+from trainmark.analysis.cases import Case, Pool, blank_judgement, make_case
+from trainmark.analysis.comparable import Key, comparison_key, environment_key, place_key
+from trainmark.analysis.evidence import holm
+from trainmark.analysis.gates import Gate, Judgement, Outcome, Relative
+from trainmark.analysis.history import histories
+from trainmark.analysis.prediction import FEWEST_RUNS, MOST_RUNS
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Result
+from trainmark.results.selection import facts_named
+from trainmark.results.store import Store, read_verdicts, write_verdicts
+
+Again = Callable[[Result, int], Result]
+Warn = Callable[[str], None]
+
+# Each look has an equal share of the error rate, and doubles the processes.
+LOOKS, PROCESSES_AT_SECOND_LOOK = 4, 5
+MOST_HISTORY_JUDGEMENTS = 2000
+
+
+def judge(
+    results: Sequence[Result],
+    gates: Sequence[Gate],
+    store: Store,
+    warn: Warn,
+    again: Again | None = None,
+    stored: Sequence[Result] | None = None,
+) -> Outcome:
+    """Each run's verdicts are written into its folder.
+
+    `again(result, repeats)` runs the same Spec with that many repeats, for inconclusive gates.
+    `stored` is the whole store, where the caller has read it already.
+    """
+    pools = pooled(results)
+    matched = [[gate for gate in gates if not gate.unmet(pool[0])] for pool in pools]
+    if sum(map(uses_history, (g for own in matched for g in own))) > MOST_HISTORY_JUDGEMENTS:
+        raise UsageError(f"At most {MOST_HISTORY_JUDGEMENTS:,} runs can face a history at once.")
+    history = _History(store, stored, results, warn)
+
+    def cases_of(index: int) -> list[Case]:
+        return [make_case(gate, pools[index], history.before) for gate in matched[index]]
+
+    # A suite's runs may have earned repeats, whoever judges them now.
+    looks = [LOOKS if again or pool[0].suite else 1 for pool in pools]
+    cases = list(map(cases_of, range(len(pools))))
+    while True:
+        judged = _decide(cases, matched, looks)
+        undecided = [i for i, pool in enumerate(pools) if _earns_more(pool, cases[i], judged[i])]
+        if not (again and undecided) or any(pool[-1].status == "interrupted" for pool in pools):
+            break
+        for index in undecided:
+            pool = pools[index]
+            done = sum(max(len(result.repeats), 1) for result in pool)
+            pool.append(again(pool[0], max(done, PROCESSES_AT_SECOND_LOOK - done)))
+            cases[index] = cases_of(index)
+            if pool[-1].status == "interrupted":
+                break
+    for pool, own in zip(pools, judged, strict=True):
+        # What a failed run would have matched is unknown, so it is never let off.
+        if not own and (failure := blank_judgement("every run ends well", None, pool)).reason:
+            own.append(failure)
+        _record(pool, own, store, warn)
+    used = {gate for own in matched for gate in own}
+    idle = [gate for gate in gates if gate not in used and not (gate.optional and used)]
+    return Outcome(
+        [each for own in judged for each in own] + [_checked_nothing(g, results) for g in idle],
+        [pool[0].id for pool, own in zip(pools, judged, strict=True) if not own],
+    )
+
+
+def uses_history(gate: Gate) -> bool:
+    return isinstance(gate.rule, Relative) and gate.rule.runs is None
+
+
+def pooled(results: Iterable[Result]) -> list[list[Result]]:
+    """Each run, with the further repeats that it earned in its suite. Oldest first."""
+    pools: dict[Hashable, list[Result]] = defaultdict(list)
+    for run in sorted(results, key=lambda result: result.id):
+        if run.suite:
+            entry = run.invocation, run.suite.get("key"), run.suite.get("attempt")
+            pools[entry, comparison_key(run), place_key(run)].append(run)
+        else:
+            pools[run.id].append(run)
+    return list(pools.values())
+
+
+def _decide(
+    cases: list[list[Case]], gates: list[list[Gate]], looks: list[int]
+) -> list[list[Judgement]]:
+    """Any failure fails the whole, so only failing needs Holm's correction."""
+    rates = [
+        [gate.error_rate / count for gate in own] for own, count in zip(gates, looks, strict=True)
+    ]
+    paired = [list(zip(*each, strict=True)) for each in zip(cases, rates, strict=True)]
+    tested = [(case, rate) for own in paired for case, rate in own if case.estimate]
+    allowed = iter(holm([case.chance_that_it_holds for case, _ in tested], [r for _, r in tested]))
+    return [
+        [case.decide(rate, next(allowed) if case.estimate else rate) for case, rate in own]
+        for own in paired
+    ]
+
+
+def _earns_more(pool: Pool, cases: list[Case], judged: list[Judgement]) -> bool:
+    return len(pool) < LOOKS and any(
+        case.repeats_help and judgement.verdict == "inconclusive"
+        for case, judgement in zip(cases, judged, strict=True)
+    )
+
+
+def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
+    reason = "It matches no run."
+    if nearest := min(results, key=lambda result: len(gate.unmet(result)), default=None):
+        facts = {key: facts_named(nearest, key) or ["none"] for key in gate.unmet(nearest)}
+        reason += f" The nearest has {', '.join(f'{k}={v[0]}' for k, v in facts.items())}."
+    return Judgement(gate=gate.name, metric=gate.metric, verdict="error", reason=reason)
+
+
+def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
+    for folder in filter(Path.is_dir, (store.path / run.id for run in pool if judged)):
+        try:
+            write_verdicts(folder, [vars(each) for each in judged])
+        except OSError as error:
+            warn(f"Cannot record the verdicts in {folder}: {error.strerror}.")
+
+
+class _History:
+    """The store's runs, read and grouped only if a gate asks for them."""
+
+    def __init__(
+        self, store: Store, stored: Sequence[Result] | None, judged: Sequence[Result], warn: Warn
+    ) -> None:
+        self._store, self._stored, self._warn = store, stored, warn
+        self._judged = {result.id for result in judged}
+        self._groups = functools.cache(self._group)
+        self._failures = functools.cache(self._failed_metrics)
+
+    def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
+        """The earlier like runs that the gate matches and that no gate failed, oldest first."""
+        run, found = pool[0], list[Result]()
+        like = self._groups(rule.may_differ).get(comparison_key(run, rule.may_differ), [])
+        for old in reversed(like[: bisect.bisect_left(like, run.id, key=lambda each: each.id)]):
+            if old.id < rule.since or len(found) == MOST_RUNS:
+                break
+            is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
+            if not (is_beside or gate.unmet(old) or gate.metric in self._failures(old.id)):
+                found.append(old)
+        # Images that run side by side each keep a history; a new one takes over the old ones'.
+        pools, environment = pooled(found), environment_key(run)
+        own: list[Pool] = [each for each in pools if environment_key(each[0]) == environment]
+        return own if len(own) >= FEWEST_RUNS else list(pools)
+
+    def _group(self, may_differ: tuple[str, ...]) -> dict[Key, list[Result]]:
+        if self._stored is None:
+            self._stored = list(self._store.results(self._warn))
+        return histories(self._stored, may_differ)
+
+    def _failed_metrics(self, run: str) -> set[str]:
+        verdicts = read_verdicts(self._store.path / run)
+        return {each["metric"] for each in verdicts if each["verdict"] == "fail"}
