@@ -3,16 +3,21 @@
 from typing import Any
 
 from trainmark.cli.common import Json, add_flags, print_json
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.options import options_of
 from trainmark.core.specs.base import Spec
 from trainmark.report.facts import print_facts
 from trainmark.report.text import console, printable
-from trainmark.workflows.survey import survey
+from trainmark.workflows.survey import SURVEYED, survey
 
 
 def command(*, json: Json = False, **options: Any) -> None:
     """Show the machine and the software, and what is missing."""
+    if len(options.get("host") or ()) > 1:
+        raise UsageError("`trainmark info` shows one host at a time.")
     found = survey(options)
+    if error := found.pop("error"):
+        raise RunError(error)
     if json:
         print_json(found)
         return
@@ -24,4 +29,4 @@ def command(*, json: Json = False, **options: Any) -> None:
         out.print(printable(f"  - {line}"), soft_wrap=True)
 
 
-add_flags(command, [o for o in options_of(Spec) if o.key in ("framework", "python", "with", "env")])
+add_flags(command, [o for o in options_of(Spec) if o.key in SURVEYED and o.key != "device"])

@@ -63,7 +63,7 @@ def masked_engine_options(options: Sequence[str]) -> list[str]:
     return masked_command([assignment.sub(rf"\1{HIDDEN}", option) for option in options])
 
 
-_SECRET_WORDS = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|apikey|authorization)"
+_SECRET_WORDS = r"(?:token|secret|passw(?:or)?d|passphrase|cred(?:entials?|s)|apikey|authorization)"
 _SHORT_WORDS = r"(?<![a-z])(?:key|auth|pass|pwd?|pat|cookie)"
 # `--hf-token` and `AWS_SECRET_ACCESS_KEY`, but not `--max-tokens` or `--tokenizer`.
 _SECRET_NAME = rf"(?:{_SECRET_WORDS}|{_SHORT_WORDS}|(?-i:Key))(?:[-_.](?:id|value))?"

@@ -1,16 +1,17 @@
 """The agent: starts a worker or a watched program, monitors it, and says how it ended.
 
-It asks the launcher for its order, and sends events, over the lines of host/wire.py.
+It asks the launcher for its order, and sends events, over the lines of host/wire.py. Each kind of
+order imports its own modules, so that a plain `watch` starts soon.
 """
 
+import contextlib
 import signal
 import sys
 from typing import Any
 
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import REFUSED, Reporter
 from trainmark.core.specs import make_spec
-from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.host import linux, wire
 from trainmark.host.luggage import unpacking
@@ -26,30 +27,53 @@ def main() -> None:
         channel = wire.Channel(output.fileno())
         order = wire.ask(channel, "order")
         report = Reporter(channel, order["repeat"], rank=None)
-        spec = make_spec(order["benchmark"], order["options"])
-        machine = machine_facts()
-        report.emit("facts", machine=machine, software=order.get("trainmark") or trainmark_facts())
-        _see_out(spec, machine, order, report)
-        if not order.get("inside"):  # or the agent outside the container has the last word
-            report.forward(wire.GOODBYE)
+        Agent(order, report).see_out()
+        report.forward(wire.GOODBYE)
 
 
-def _see_out(spec: Spec, machine: dict[str, Any], order: dict[str, Any], report: Reporter) -> None:
-    linux.adopt_orphans()
-    watchdog = Watchdog(spec)
-    try:
-        with unpacking(spec, order.pop("luggage", None), report) as (spec, folder):
-            if isinstance(spec, WatchSpec):
-                see_out_program(spec, order["standard_input"], watchdog, report)
-            else:
-                from trainmark.host.supervised import (
-                    see_out_worker,
-                )  # `watch` starts sooner without
+class Agent:
+    def __init__(self, order: dict[str, Any], report: Reporter) -> None:
+        self._order, self._report = order, report
+        self._spec = make_spec(order["benchmark"], order["options"])
+        self._watchdog = Watchdog(self._spec)
+        self._machine = machine_facts()
+        software = order.get("trainmark") or trainmark_facts()
+        report.emit("facts", machine=self._machine, software=software)
 
-                order["folder"] = folder and str(folder)
-                see_out_worker(spec, machine, order, watchdog, report)
-    except UsageError as error:
-        status, message = watchdog.verdict or (REFUSED, str(error))
-        report.emit("failure", status=status, message=message)
-    finally:
-        kill_descendants()
+    def see_out(self) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                self._start(stack)
+            except (UsageError, RunError) as error:
+                own = REFUSED if isinstance(error, UsageError) else "failed", str(error)
+                status, message = self._watchdog.verdict or own
+                self._report.emit("failure", status=status, message=message)
+            finally:
+                kill_descendants()
+
+    def _start(self, stack: contextlib.ExitStack) -> None:
+        spec, order, watchdog, report = self._spec, self._order, self._watchdog, self._report
+        container = None
+        if spec.image and not order.get("inside"):
+            from trainmark.host.containers import Container, removing
+
+            name = stack.enter_context(removing(spec))
+            container = Container(spec, name, self._machine, report)
+        linux.adopt_orphans()
+        if container and not isinstance(spec, WatchSpec):
+            from trainmark.host.contained import see_out_container
+
+            see_out_container(spec, container, order, watchdog, report)
+            return
+        spec, folder = stack.enter_context(unpacking(spec, order.pop("luggage", None), report))
+        if not isinstance(spec, WatchSpec):
+            from trainmark.host.supervised import see_out_worker
+
+            order["folder"] = folder and str(folder)
+            see_out_worker(spec, self._machine, order, watchdog, report)
+        elif container:
+            from trainmark.host.watched_image import see_out_program_in
+
+            see_out_program_in(container, spec, order, watchdog, report)
+        else:
+            see_out_program(spec, order["standard_input"], watchdog, report)

@@ -44,11 +44,24 @@ class Child:
         self.target = Target(Tree(os.getpid()), environment)
         self._sampler = make_sampler(spec, self.target)
         self._usages: list[resource.struct_rusage] = []
+        self._is_client = False
+
+    def look_at(self, root: int | None) -> None:
+        """Our child is only a container engine's client, and the work is in another tree."""
+        self._is_client = True
+        if root:
+            self.target.tree = Tree(root)
+        else:
+            self._sampler = Sampler([], self.target, 1)
+            self._report.note("The container's processes are out of sight, so none was monitored.")
 
     def start(self, command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
+        return self.begin(lambda: subprocess.Popen(command, env=self.target.environment, **streams))
+
+    def begin(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
         self._sampler.start()
         self._report.emit("start")
-        self._process = subprocess.Popen(command, env=self.target.environment, **streams)
+        self._process = start()
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._watchdog.watch_worker(self._process.pid)
         return self._process
@@ -71,6 +84,9 @@ class Child:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 self._usages.append(ended[2])
         self._sampler.finish(self._report)
+        if self._is_client:
+            self._report.emit("exit", peak_memory=None, cpu_time=None, **more)
+            return
         peak = max(usage.ru_maxrss for usage in self._usages)
         scale = 1 if sys.platform == "darwin" else 1024
         self._report.emit(

@@ -1,6 +1,7 @@
 """Ends the agent's whole process tree when the launcher goes, or when time runs out."""
 
 import contextlib
+import os
 import queue
 import signal
 import threading
@@ -17,6 +18,7 @@ from trainmark.host.wire import read_answer
 
 _POLL_SECONDS = 0.25
 _TIDYING_SECONDS = 1.5
+_LAST_WORDS_SECONDS = 10.0
 
 
 class Watchdog:
@@ -24,6 +26,7 @@ class Watchdog:
         self.verdict: tuple[str, str] | None = None  # a status, and its cause
         self._spec = spec
         self._worker: int | None = None
+        self._child_tidies = False
         self._started = self.last_progress = time.monotonic()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._parting: Failure = INTERRUPTION
@@ -34,6 +37,10 @@ class Watchdog:
     def watch_worker(self, pid: int) -> None:
         self._started = self.last_progress = time.monotonic()
         self._worker = pid
+
+    def allow_tidying(self) -> None:
+        """Our child sees for itself that the launcher has gone, and has last words."""
+        self._child_tidies = True
 
     def forget_worker(self) -> None:
         self._worker = None
@@ -67,8 +74,13 @@ class Watchdog:
         elif self._worker and verdict[0] == "timeout":
             _signal_descendants(signal.SIGUSR1)  # a worker prints its stack
             time.sleep(0.3)
+        elif self._child_tidies:
+            time.sleep(_TIDYING_SECONDS)
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
         while True:  # the main thread may be about to start another process
             kill_descendants()
+            if self._input_ended.is_set() and time.monotonic() > deadline:
+                os._exit(1)  # on a cut link it would wait to write for as long as TCP tries
             time.sleep(_POLL_SECONDS)
 
     def _judge(self) -> tuple[str, str] | None:

@@ -33,6 +33,12 @@ def see_out_program(
     except OSError as error:
         name = secrets.masked_command(spec.command)[0]
         raise UsageError(f"Cannot run {name!r}: {error.strerror}.") from None
+    follow_program(process, child, watchdog, report)
+
+
+def follow_program(
+    process: "subprocess.Popen[bytes]", child: Child, watchdog: Watchdog, report: Reporter
+) -> None:
     assert process.stdout
     assert process.stderr
     pipes = {"stdout": process.stdout, "stderr": process.stderr}

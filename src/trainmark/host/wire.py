@@ -16,6 +16,7 @@ HEARTBEAT_SECONDS = 5.0
 HEARTBEAT_LIMIT = 30.0
 
 GOODBYE = json.dumps({"ask": "goodbye"})  # an agent's last line, which gets no answer
+NO_PYTHON = "There is no Python 3.10 or newer on its PATH. --python can name one."
 
 _MARK, _MORE, _LAST = b"\x1etrainmark", b"+", b"."
 _PIECE = select.PIPE_BUF - len(_MARK + _LAST + b"\n")

@@ -1,7 +1,10 @@
 """What an image's name suggests. Only the running process knows."""
 
+import dataclasses
 import re
 from typing import NamedTuple
+
+from trainmark.core.result import Result
 
 _FRAMEWORKS = {"mxnet": "mxnet", "pytorch": "torch", "tensorflow": "tensorflow", "jax": "jax"}
 
@@ -20,3 +23,14 @@ def tag_hint(image: str) -> Hint:
     version = re.match(r"v?(\d+\.\d+(?:\.\d+)?)", tag)
     is_dated = name.startswith("nvcr.io/")  # NVIDIA's tags give a year and a month
     return Hint(framework, version[1] if framework and version and not is_dated else None)
+
+
+def with_hint(result: Result, image: str | None) -> Result:
+    """It notes a tag that promises another version than the one that ran."""
+    hint, software = tag_hint(image or ""), result.software
+    if not hint.version or hint.framework != software.get("framework"):
+        return result
+    if re.match(rf"{re.escape(hint.version)}(?!\d)", version := software["framework_version"]):
+        return result
+    note = f"The image's tag suggests {hint.framework} {hint.version}, but {version} was found."
+    return dataclasses.replace(result, notes=[*result.notes, note])

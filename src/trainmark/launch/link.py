@@ -68,7 +68,7 @@ class Link:
         command = [sys.executable, boot.__file__, "agent"]
         if self._host:
             command = ssh.ssh_command(self._host, self._spec.ssh_option)
-            self._send_script()
+            self._lines.put(self._script())
         with (
             _lending_input(self._spec) as lent,
             tempfile.TemporaryFile("w+", errors="replace") as complaints,
@@ -145,9 +145,6 @@ class Link:
                 elif message["ask"] == "goodbye":  # a profile's background job may keep ssh open
                     self._said_goodbye = True
                     break
-                elif message["ask"] == "script":
-                    self._inside = True
-                    self._send_script()
                 else:
                     self._lines.put(json.dumps(self._answer(message)))
         except BaseException as error:
@@ -159,13 +156,16 @@ class Link:
                         break
         self._heard_all.set()
 
-    def _send_script(self) -> None:
+    def _script(self) -> str:
         from trainmark.launch.parcels import arrival_script
 
-        self._lines.put(arrival_script(self._spec.python))
+        return arrival_script(self._spec.python)
 
     def _answer(self, question: Event) -> Any:
         match question.pop("ask"):
+            case "script":  # for a container
+                self._inside = True
+                return self._script()
             case "parcels":
                 from trainmark.launch.parcels import Platform, parcels_for
 
@@ -181,8 +181,8 @@ class Link:
                 from trainmark.launch.images import tag_hint
                 from trainmark.machine.facts import trainmark_facts
 
-                hint = self._spec.image and tag_hint(self._spec.image)
-                more = {"trainmark": trainmark_facts(), "inside": self._inside, "hint": hint}
+                likely = self._spec.image and tag_hint(self._spec.image).framework
+                more = {"trainmark": trainmark_facts(), "likely_framework": likely}
                 return self._luggage.added_to(self._order | more)
             case "order":
                 return self._order

@@ -55,7 +55,7 @@ class Luggage:
                     partial.write_bytes(b"".join(self._pieces))
             return
         if event["event"] == "facts" and "spec" in event:
-            for key in (*PLACES, *self._moved, "data", "checkpoint_dir", "trace"):
+            for key in (*PLACES, *self._moved, "data", "checkpoint_dir", "trace", "with"):
                 event["spec"].pop(key, None)
         yield event
 

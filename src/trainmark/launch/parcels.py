@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainmark.core.paths import cache_dir
+from trainmark.host.wire import NO_PYTHON
 from trainmark.machine.private_packages import UV_VARIABLE, build_once, run_uv
 
 PACKAGE = Path(__file__).parents[1]
@@ -31,7 +32,7 @@ for python in {pythons}; do
 exec(os.environ.pop("TRAINMARK_ARRIVAL")); arrive()'
   fi
 done
-echo 'There is no Python 3.10 or newer on its PATH. --python can name one.' >&2
+echo '{complaint}' >&2
 exit 127
 }}"""
 
@@ -67,7 +68,9 @@ def arrival_script(python: str | None) -> str:
         home = '"$HOME"' if python.startswith("~/") else ""
         given = home + shlex.quote(python[bool(home) :])
         pythons += [f"{given}/bin/python", given]
-    return _SCRIPT.format(pythons=" ".join(pythons), source=shlex.quote(source))
+    return _SCRIPT.format(
+        pythons=" ".join(pythons), source=shlex.quote(source), complaint=NO_PYTHON
+    )
 
 
 def parcels_for(platform: Platform, with_uv: bool) -> dict[str, Callable[[], bytes]]:

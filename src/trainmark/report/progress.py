@@ -2,9 +2,10 @@
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
 from trainmark.core.events import Event
 from trainmark.report.text import console, number, printable
@@ -47,27 +48,34 @@ class Status:
 
 @contextlib.contextmanager
 def showing_progress(repeats: int = 1, quiet: bool = False) -> Iterator[Callable[[Event], None]]:
-    """Yield a listener for events."""
-    out, status = console(errors=True), Status(repeats)
+    """Yield a listener for events. Those of --each name their `host`, which gets its own line."""
+    out = console(errors=True)
+    statuses: dict[str, Status] = defaultdict(lambda: Status(repeats))
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     # Each redraw takes CPU time from the benchmark, so there are few.
     live = Progress(*columns, console=out, transient=True, refresh_per_second=2)
-    task = live.add_task(str(status), total=None)
+    starting = live.add_task("Starting", total=None)
+    tasks: dict[str, TaskID] = {}
     shown: dict[str, float] = {}
 
     def show(event: Event) -> None:
         if quiet:
             return
+        host = f"{event['host']}: " if "host" in event else ""
+        status = statuses[host]
         status.hear(event)
         if event["event"] == "evaluation":
             out.print(
-                f"Step {event['step']:,}: top-1 {event['top_1']:.2%}, top-5 {event['top_5']:.2%}"
+                f"{host}Step {event['step']:,}: "
+                f"top-1 {event['top_1']:.2%}, top-5 {event['top_5']:.2%}"
             )
         elif out.is_terminal:
-            live.update(task, description=str(status))
-        elif time.monotonic() >= shown.get(status.stage, 0):
-            shown[status.stage] = time.monotonic() + PLAIN_LINE_SECONDS
-            out.print(str(status))
+            if host not in tasks:
+                tasks[host] = live.add_task("", total=None) if tasks else starting
+            live.update(tasks[host], description=f"{host}{status}")
+        elif time.monotonic() >= shown.get(host + status.stage, 0):
+            shown[host + status.stage] = time.monotonic() + PLAIN_LINE_SECONDS
+            out.print(f"{host}{status}")
 
     with live if out.is_terminal and not quiet else contextlib.nullcontext():
         yield show

@@ -16,6 +16,7 @@ from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.core.specs.train import TrainSpec
 from trainmark.core.specs.watch import WatchSpec
+from trainmark.launch.images import with_hint
 from trainmark.launch.launchers import launcher_options
 from trainmark.launch.link import Listener, run_agent
 from trainmark.results import mlperf
@@ -121,7 +122,7 @@ def _has(folder: RunFolder, kind: str) -> bool:
 
 def _concluded(spec: Spec, folder: RunFolder) -> Result:
     result = priced(build_result(folder.blank, folder.events), spec.price_per_hour)
-    result = diagnosed(result, folder.events)
+    result = diagnosed(with_hint(result, spec.image), folder.events)
     if getattr(spec, "host_rank", 0) and result.status == "ok":
         folder.discard()
         return dataclasses.replace(result, notes=["The job's Result is on host 0."])

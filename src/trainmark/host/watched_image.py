@@ -1,0 +1,117 @@
+"""A watched program in an image. The agent stays outside, so the image needs only `sh`."""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from typing import IO, Any
+
+from trainmark.core import secrets
+from trainmark.core.events import Reporter
+from trainmark.core.files import replacing
+from trainmark.core.specs.watch import WatchSpec
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.host.child import Child, in_threads
+from trainmark.host.containers import Container
+from trainmark.host.engines import Mount, ask_engine
+from trainmark.host.watchdog import Watchdog
+from trainmark.host.watched import follow_program
+from trainmark.machine.monitors.tree import read_proc
+
+# The program waits until the monitors run. It comes on standard input, where no list of
+# processes and no `inspect` shows the values of --env.
+_GATE = 'echo "$0"; IFS= read -r line && eval "$(printf %b "$line")"'
+
+# For any Python since 2.7.
+_PROBE = """
+import json, platform, sys
+found = {"python": platform.python_version()}
+for name in sys.argv[1:]:
+    try:
+        found.update(framework_version=str(__import__(name).__version__), framework=name)
+        break
+    except Exception:
+        pass
+print("\\ntrainmark " + json.dumps(found))
+"""
+_PROBE_SECONDS = 300
+
+
+def see_out_program_in(
+    container: Container,
+    spec: WatchSpec,
+    order: dict[str, Any],
+    watchdog: Watchdog,
+    report: Reporter,
+) -> None:
+    report.emit("facts", software=_ask_image(container, order["likely_framework"], report))
+    report.emit("facts", software={"environment": secrets.recorded(spec.env)})
+    here = Path.cwd()
+    # A home folder holds keys, and is where a command on a host starts.
+    shared = [] if Path.home().resolve().is_relative_to(here) else [Mount(str(here), writable=True)]
+    more = ["--init", *(f"--workdir={mount.path}" for mount in shared)]
+    command = container.command("-c", _GATE, container.name, mounts=shared, more=more)
+    pipe = subprocess.PIPE
+    client = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+    assert client.stdout
+    if f"{container.name}\n".encode() not in client.stdout:
+        complaint = client.communicate()[1].decode(errors="replace")
+        raise container.failure(client.returncode, complaint)
+    child = Child(spec, {**os.environ, **spec.env}, watchdog, report)
+    child.look_at(_first_process(container))
+
+    def release() -> "subprocess.Popen[bytes]":
+        assert client.stdin
+        feed = client.stdin
+        in_threads([lambda: _feed(feed, spec, order["standard_input"])])
+        return client
+
+    child.begin(release)
+    follow_program(client, child, watchdog, report)
+
+
+def _first_process(container: Container) -> int | None:
+    """None where the engine runs its containers in a virtual machine, or on another host."""
+    arguments = ("container", "inspect", "--format={{.State.Pid}}", container.name)
+    pid = int(ask_engine(container.engine.program, *arguments))
+    return pid if container.name.encode() in read_proc(f"{pid}/cmdline") else None
+
+
+def _feed(pipe: IO[bytes], spec: WatchSpec, standard_input: int | None) -> None:
+    variables = [f"{name}={value}" for name, value in spec.env.items()]
+    script = "".join(f"export {shlex.quote(each)}; " for each in variables)
+    script += f"exec {shlex.join(spec.command)}"
+    with contextlib.suppress(OSError), pipe:
+        pipe.write(os.fsencode(script.replace("\\", "\\\\").replace("\n", "\\n") + "\n"))
+        pipe.flush()
+        while standard_input is not None and (chunk := os.read(standard_input, 2**16)):
+            pipe.write(chunk)
+            pipe.flush()
+
+
+def _ask_image(container: Container, likely: str | None, report: Reporter) -> dict[str, Any]:
+    """Its Python, and the first framework that loads. An image never changes, so once is enough."""
+    known = container.cache / f"framework-{likely}.json"
+    if known.exists():
+        return dict(json.loads(known.read_text()))
+    report.progress("Asking the image for its framework")
+    script = 'exec "$(command -v python || command -v python3)" -B -c "$0" "$@"'
+    names = sorted(FRAMEWORKS, key=lambda name: name != likely)
+    command = container.command(
+        "-c", script, _PROBE, *names, name=f"{container.name}-probe", more=["--workdir=/"]
+    )
+    found: dict[str, Any] = {"framework": None, "framework_version": None}
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        printed = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
+        ).stdout
+        if answers := [line for line in printed.splitlines() if line.startswith(b"trainmark {")]:
+            found |= json.loads(answers[-1].removeprefix(b"trainmark "))
+    if not found["framework"]:
+        report.note("No framework could be loaded in the image, so its version is unknown.")
+    elif likely in (None, found["framework"]):  # or the likely one may load once it has a GPU
+        with replacing(known) as partial:
+            partial.write_text(json.dumps(found))
+    return found
