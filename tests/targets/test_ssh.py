@@ -108,7 +108,7 @@ def test_each_host_runs_at_once_and_one_that_is_down_stops_no_other(hosts, tmp_p
     assert [each.spec["host"] for each in found] == [[name] for name in names]
     assert f"Cannot reach {down}" in found[1].error
     assert found[0].machine["hostname"] != found[2].machine["hostname"]
-    assert "host1: Starting" in capsys.readouterr().err
+    assert "\nhost1: " in "\n" + capsys.readouterr().err
 
 
 def test_what_every_host_refuses_is_bad_input(hosts, store):

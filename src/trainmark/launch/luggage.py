@@ -62,7 +62,7 @@ class Luggage:
 
 def with_neighbours(script: Path) -> set[Path]:
     """It, and the modules and packages beside it that it imports, or that they do."""
-    found, waiting, seen = set(), [script], set()
+    found, waiting, seen = set(), [script], set[str]()
     while waiting:
         found.add(file := waiting.pop())
         for name in _imported_by(file) - seen:

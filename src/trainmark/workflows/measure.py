@@ -136,7 +136,7 @@ def check_before_launch(spec: Spec) -> None:
     """Find now what would otherwise cost a framework's start-up, or a whole run."""
     if isinstance(spec, WatchSpec):
         LogReader(spec.pattern)  # refuses a bad one
-    if len(spec.host) > 1 and getattr(spec, "host_rank", 0):
+    if isinstance(spec, DistributedSpec) and spec.is_ssh_job and spec.host_rank:
         raise UsageError("The order of --host numbers the hosts, so drop --host-rank.")
     if not isinstance(spec, TrainSpec):
         return
