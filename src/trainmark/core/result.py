@@ -1,6 +1,7 @@
 """The Result of a run, and its JSON form."""
 
 import dataclasses
+import importlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -57,6 +58,10 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = finite_or_null(dataclasses.asdict(self))
         return data
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows. By an import string, since nothing here depends on reports."""
+        return str(importlib.import_module("trainmark.report.notebook").table(self))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":

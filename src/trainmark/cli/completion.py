@@ -1,0 +1,10 @@
+"""`trainmark completion`."""
+
+from typing import Literal
+
+from trainmark.cli.main import app
+
+
+def command(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a script that completes trainmark's commands and flags in this shell."""
+    print(app.generate_completion(shell=shell))

@@ -1,0 +1,146 @@
+"""Which runs share a chart. A chart has one unit, and its labels say all that differs in it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from trainmark.core.options import options_of
+from trainmark.core.specs.distributed import ReductionOptions
+from trainmark.report.html.points import (
+    Facts,
+    Point,
+    distinctions,
+    grouped,
+    without,
+    work_title,
+)
+from trainmark.report.titles import is_foreign
+
+Chart = dict[str, Any]
+Line = tuple[str, list[dict[str, Any]]]
+
+_SCALING = ("train", "stencil2d", "hpcg")  # whose ideal rate grows with the devices
+_COUNTS = ("devices", "hosts_count", "device_index", "host")
+_WAYS = ("strategy", "servers", "parameter_device", *(o.key for o in options_of(ReductionOptions)))
+
+
+class Sorting(NamedTuple):
+    """Points with equal facts belong together, under the newest one's title."""
+
+    facts: Callable[[Point], Facts]
+    title: Callable[[Point], str]
+
+    def of(self, points: Sequence[Point]) -> list[tuple[str, str, list[Point]]]:
+        """Each group's title, what tells it from others with that title, and its points."""
+        groups = grouped(points, self.facts)
+        titled = [(self.title(own[-1]), self.facts(own[-1])) for own in groups]
+        titles = (title for title, _ in titled)
+        return list(zip(titles, distinctions(titled), groups, strict=True))
+
+    def labelled(self, points: Sequence[Point]) -> list[tuple[str, list[Point]]]:
+        return [(joined(title, more), own) for title, more, own in self.of(points)]
+
+
+def joined(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def _chart(title: str, subtitle: str, unit: str, lines: Sequence[Line]) -> Chart:
+    drawn = [{"label": label, "points": points} for label, points in lines]
+    return {"title": title, "subtitle": subtitle, "unit": unit, "lines": drawn}
+
+
+def _place(point: Point) -> str:
+    return point.entry.where or "Imported logs, from unknown machines"
+
+
+def _bars(points: Sequence[Point], charts: Sorting, bars: Sorting) -> list[Chart]:
+    return [
+        _chart(
+            title,
+            subtitle,
+            own[0].rate.unit,
+            [(label, [point.at() for point in like]) for label, like in bars.labelled(own)],
+        )
+        for title, subtitle, own in charts.of(points)
+    ]
+
+
+def across_setups(points: Sequence[Point]) -> list[Chart]:
+    return _bars(
+        points,
+        Sorting(lambda point: point.work, lambda point: work_title(point.result)),
+        Sorting(lambda point: point.setup, _place),
+    )
+
+
+def across_work(points: Sequence[Point]) -> list[Chart]:
+    def setup(point: Point) -> Facts:
+        machine = tuple(fact for fact in point.setup if fact[0] in ("host", "cpu", "cores"))
+        return (*machine, ("", title(point)))
+
+    def title(point: Point) -> str:
+        return f"{_place(point)}: {point.result.benchmark}, in {point.rate.unit}"
+
+    def label(point: Point) -> str:
+        return joined(point.entry.work, point.result.labels.get("log", ""))
+
+    return _bars(points, Sorting(setup, title), Sorting(lambda p: p.work + p.setup, label))
+
+
+def _devices(point: Point) -> int:
+    spec = point.result.spec
+    return int(spec.get("devices") or 1) * int(spec.get("hosts_count") or 1)
+
+
+def scaling(points: Sequence[Point]) -> list[Chart]:
+    def same_devices(point: Point) -> Facts:
+        # A CPU rank is its threads, whereas a GPU's helpers shrink as GPUs are added.
+        helpers = ["loader_threads"] + ["threads"] * bool(point.result.machine.get("gpu"))
+        return point.work + without(point.setup, [*_COUNTS, *_WAYS, *helpers])
+
+    ours = [p for p in points if p.result.benchmark in _SCALING and not is_foreign(p.result)]
+    charts = Sorting(same_devices, lambda point: work_title(point.result))
+    ways = Sorting(
+        lambda point: tuple(fact for fact in point.setup if fact[0] in _WAYS),
+        lambda point: point.result.spec.get("strategy") or "measured",
+    )
+    found = []
+    for own in grouped(ours, charts.facts):
+        if len(set(map(_devices, own))) > 1:
+            found += own
+    made = []
+    for title, more, own in charts.of(found):
+        alone = [point.at(1) for point in own if _devices(point) == 1]  # every line's start
+        lines = [
+            (label, alone + [point.at(_devices(point)) for point in like])
+            for label, like in ways.labelled([point for point in own if _devices(point) > 1])
+        ]
+        made.append(_chart(title, joined(_place(min(own, key=_devices)), more), own[0].rate.unit, lines))
+    return made
+
+
+def bandwidth(points: Sequence[Point]) -> list[Chart]:
+    swept = [p for p in points if p.rate.unit == "GB/s" and p.result.spec.get("size")]
+    charts = Sorting(
+        lambda point: without(point.work, ["size"]) + point.setup,
+        lambda point: f"{work_title(point.result, whole_sweep=True)}\n{_place(point)}",
+    )
+    made = []
+    for titles, more, own in charts.of(swept):
+        lines: dict[str, list[dict[str, Any]]] = {}
+        for point in own:
+            for name, metric in _bandwidths(point):
+                lines.setdefault(name, []).append(point.at(point.result.spec["size"][0], metric))
+        title, _, place = titles.rpartition("\n")
+        made.append(_chart(title, joined(place, more), "GB/s", list(lines.items())))
+    return made
+
+
+def _bandwidths(point: Point) -> list[tuple[str, Any]]:
+    """Each direction or kind. The throughput is one of them again."""
+    found = [
+        (name.replace("_", " "), metric)
+        for name, metric in point.result.metrics.items()
+        if metric.unit == "GB/s" and metric.value and metric.better and name != "throughput"
+    ]
+    return found or [("throughput", point.rate)]

@@ -1,0 +1,176 @@
+"""A run's events as curves over time, in bounded space."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.core.events import Event
+from trainmark.report.text import printable
+from trainmark.results.phases import MEASURE, WARMUP, Span
+from trainmark.results.process import Process
+from trainmark.results.store import EVENTS_FILE
+
+Array = NDArray[Any]
+
+FEWEST_POINTS = 40
+
+# By monitor and channel: the panel, the curve's name, the column to draw, and its scale.
+_MONITORED = {
+    ("cpu", "cores"): ("CPU (cores)", "this run", "mean", 1),
+    ("contention", "other_processes"): ("CPU (cores)", "other processes", "mean", 1),
+    ("memory", "used"): ("Memory (MiB)", "host", "peak", 2**-20),
+    ("gpu", "utilization"): ("GPU busy (%)", "GPU", "mean", 100),
+    ("gpu", "memory"): ("GPU memory (MiB)", "GPU", "peak", 2**-20),
+    ("gpu", "power"): ("GPU power (W)", "GPU", "mean", 1),
+}
+_STEP_TIME, _LOSS, _ACCURACY = "Step time (ms)", "Loss (nats)", "Accuracy (%)"
+PANELS = [_STEP_TIME, _LOSS, _ACCURACY, *dict.fromkeys(each[0] for each in _MONITORED.values())]
+
+_DECODER = msgspec.json.Decoder(dict)
+
+
+class Curve(NamedTuple):
+    panel: str
+    name: str
+    time: Array
+    value: Array
+    step: Array | None = None
+
+
+def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
+    """One for what trainmark timed, and one for what a log stated, whose clock is its own."""
+    content = (folder / EVENTS_FILE).read_bytes()
+    by_repeat = defaultdict(list)
+    for event in _DECODER.decode_lines(content[: content.rfind(b"\n") + 1]):
+        by_repeat[event["repeat"]].append(event)
+    timed: list[Curve] = []
+    logged: list[Curve] = []
+    spans: list[Span] = []
+    logged_spans: list[Span] = []
+    starts = []
+    for events in by_repeat.values():
+        process = Process(events)
+        blocks = [event for event in events if event["event"] == "block" and event["steps"]]
+        starts += (own_start := [event["time"] for event in events if event["event"] == "start"])
+        timed += _monitored(process.series)
+        if own_start and not any(event.get("from_log") for event in events):
+            timed += [*_stepped(blocks), *_evaluated(events)]
+            spans += process.spans()
+        elif blocks:
+            logged += _logged(blocks, logged_spans)
+    found = [
+        ("Time since the start (s)", min(starts, default=0.0), timed, spans),
+        ("Time of the logged steps (s)", 0.0, logged, logged_spans),
+    ]
+    each = max(FEWEST_POINTS, most_points // max(1, len(timed) + len(logged)))
+    return [_timeline(*parts, each) for parts in found if parts[2]]
+
+
+def _stepped(blocks: list[Event]) -> Iterator[Curve]:
+    """A block that has no time for each step is one point, their mean."""
+    if not blocks:
+        return
+    laps = [block.get("step_ns") or [1e9 * block["seconds"] / block["steps"]] for block in blocks]
+    time, step = _places(blocks, [len(own) for own in laps])
+    name = "each step" if len(step) == step[-1] else "mean of each block of steps"
+    yield Curve(_STEP_TIME, name, time, _joined(laps) / 1e6, step)
+    if all(losses := [block.get("losses", []) for block in blocks]):
+        time, step = _places(blocks, [len(own) for own in losses])
+        yield Curve(_LOSS, "training", time, _joined(losses), step)
+    if all("hits" in block for block in blocks):
+        time, step = _places(blocks, [1] * len(blocks))
+        shares = np.array([block["hits"][0] / block["work"] for block in blocks])
+        yield Curve(_ACCURACY, "training top-1", time, 100 * shares, step)
+
+
+def _joined(lists: list[list[Any]]) -> Array:
+    return np.array([value for own in lists for value in own], float)
+
+
+def _places(blocks: list[Event], counts: list[int]) -> tuple[Array, Array]:
+    """The time and the step of so many points in each block, spread evenly over it."""
+    table = np.array([(block["time"], block["seconds"], block["steps"]) for block in blocks])
+    end, seconds, steps = np.repeat(table, counts, axis=0).T
+    later = np.repeat(np.cumsum(counts), counts) - np.arange(1, len(end) + 1)
+    left = later / np.repeat(counts, counts)
+    return end - left * seconds, np.repeat(np.cumsum(table[:, 2]), counts) - left * steps
+
+
+def _evaluated(events: list[Event]) -> Iterator[Curve]:
+    passes = [event for event in events if event["event"] == "evaluation"]
+    for top in (1, 5) if passes else ():
+        rows = [(each["time"], each[f"top_{top}"], each["step"]) for each in passes]
+        time, share, step = np.array(rows, float).T
+        yield Curve(_ACCURACY, f"evaluation top-{top}", time, 100 * share, step)
+
+
+def _logged(blocks: list[Event], spans: list[Span]) -> Iterator[Curve]:
+    """Laid end to end, after the `spans` so far, to which it adds."""
+    clock, placed = spans[-1].end if spans else 0.0, []
+    for block in blocks:
+        phase = MEASURE if block["phase"] == MEASURE else WARMUP
+        since = spans.pop().start if spans and spans[-1].phase == phase else clock
+        clock += block["seconds"]
+        spans.append(Span(since, clock, phase))
+        placed.append(block | {"time": clock})
+    return _stepped(placed)
+
+
+def _monitored(series: list[Event]) -> Iterator[Curve]:
+    for event in series:
+        time = np.array(event["end"])
+        for key, channel in event["channels"].items():
+            device, _, own = key.rpartition("/")
+            if (drawn := _MONITORED.get((event["monitor"], own))) and "mean" in channel:
+                panel, name, column, scale = drawn
+                values = scale * np.array(channel[column], float)
+                if len(known := np.flatnonzero(np.isfinite(values))):
+                    yield Curve(panel, device or name, time[known], values[known])
+
+
+def kept_points(values: Array, most: int) -> Array:
+    """Indices of both ends and of each stretch's lowest and highest value, so spikes survive."""
+    if len(values) <= most:
+        return np.arange(len(values))
+    width = -(-len(values) // (most // 2 - 1))
+    places = np.arange(-(-len(values) // width) * width).clip(max=len(values) - 1)
+    stretches = values[places].reshape(-1, width)
+    firsts = places[::width]
+    extremes = [firsts + stretches.argmin(1), firsts + stretches.argmax(1)]
+    return np.unique(np.concatenate([*extremes, [0, len(values) - 1]]))
+
+
+def _timeline(
+    axis: str, origin: float, curves: list[Curve], spans: list[Span], most: int
+) -> dict[str, Any]:
+    drawn = []
+    for curve in curves:
+        kept = kept_points(curve.value, most)
+        drawn.append(
+            {
+                "panel": curve.panel,
+                "name": printable(curve.name),
+                "time": (curve.time[kept] - origin).round(4).tolist(),
+                "value": _shortened(curve.value[kept]),
+                "step": None if curve.step is None else np.rint(curve.step[kept]).astype(int).tolist(),
+                "thinned": len(kept) < len(curve.value),
+            }
+        )
+    phases = [
+        (round(span.start - origin, 4), round(span.end - origin, 4), printable(span.phase))
+        for span in spans
+    ]
+    return {"axis": axis, "curves": drawn, "phases": phases}
+
+
+def _shortened(values: Array) -> list[float]:
+    """To four significant digits."""
+    magnitude = np.floor(np.log10(np.abs(values).clip(1e-12)))
+    scale = 10 ** (3 - magnitude).clip(0)
+    shortened: list[float] = (np.rint(values * scale) / scale).tolist()
+    return shortened

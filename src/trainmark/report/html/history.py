@@ -1,0 +1,2 @@
+def histories(points):
+    return []

@@ -1,0 +1,131 @@
+"""Valid runs as points of charts, with what each did and on what."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from trainmark.core.options import Kind, options_of
+from trainmark.core.result import Metric, Result
+from trainmark.core.specs import BENCHMARKS, spec_type
+from trainmark.report.entries import Entry
+from trainmark.report.figures import amount, interval_text
+from trainmark.report.text import number
+from trainmark.report.titles import is_foreign, work
+
+T = TypeVar("T")
+Facts = tuple[tuple[str, str], ...]  # sorted by name
+
+MOST_NAMED_HOSTS = 16  # any more are taken for throwaway machines, whose names mean nothing
+_LONGEST_FACT = 60
+
+# How a run is timed and watched, which does not change what is timed.
+_MEASURING = {
+    *("steps", "warmup", "min_time", "max_time", "repeats", "seed", "report_every"),
+    *("timeout", "stall_timeout", "peer_timeout", "no_monitors", "monitor_rate"),
+}
+_PLACING = ("device", "devices", "hosts_count", "device_index", "servers", "image", "with")
+
+
+@dataclass(frozen=True)
+class Point:
+    run: int  # its place in the report
+    entry: Entry
+    rate: Metric
+    work: Facts
+    setup: Facts
+
+    @property
+    def result(self) -> Result:
+        return self.entry.result
+
+    def at(self, x: object = None, metric: Metric | None = None) -> dict[str, Any]:
+        """As the page draws it."""
+        metric = metric or self.rate
+        return {
+            **{"run": self.run, "x": x, "value": metric.value},
+            **{"low": metric.low, "high": metric.high, "interval": interval_text(metric)},
+            **{"number": number(metric.value), "text": amount(metric.value, metric.unit)},
+        }
+
+
+def points_of(entries: Sequence[Entry]) -> list[Point]:
+    hosts = {str(entry.result.machine.get("hostname")) for entry in entries}
+    named = len(hosts) <= MOST_NAMED_HOSTS
+    return [
+        Point(place, entry, entry.rate, work_of(entry.result), _setup_of(entry.result, named))
+        for place, entry in enumerate(entries)
+        if entry.rate
+    ]
+
+
+def work_of(result: Result) -> Facts:
+    """Equal for runs whose devices each do the same. No two logs are known to."""
+    unit = result.metrics["throughput"].unit if "throughput" in result.metrics else None
+    own = {"benchmark": result.benchmark, "unit": unit}
+    if is_foreign(result) or result.benchmark not in BENCHMARKS:
+        return _facts(result.spec | own | ({} if result.machine else {"run": result.id}))
+    options = {key: result.spec.get(key) for key in _keys(result.benchmark, "work")}
+    # The default learning rate grows with the devices, which is no reason to part their runs.
+    return _facts(options | own | {"learning_rate": result.requested.get("learning_rate")})
+
+
+def _setup_of(result: Result, names_host: bool) -> Facts:
+    machine = result.machine
+    is_ours = not is_foreign(result) and result.benchmark in BENCHMARKS
+    settings = set(_keys(result.benchmark, "setting")) - _MEASURING if is_ours else ()
+    return _facts(
+        {key: result.spec.get(key) for key in (*settings, *_PLACING)}
+        | {"version": result.software.get("framework_version")}
+        | {"cpu": machine.get("cpu_model"), "cores": machine.get("usable_cores")}
+        | {"gpu": (machine.get("gpu") or {}).get("name")}
+        | {"host": machine.get("hostname") if names_host else None}
+    )
+
+
+@functools.cache
+def _keys(benchmark: str, kind: Kind) -> list[str]:
+    return [each.key for each in options_of(spec_type(benchmark)) if each.kind == kind]
+
+
+def _facts(facts: Mapping[str, Any]) -> Facts:
+    known = (item for item in facts.items() if item[1] not in (None, [], {}))
+    return tuple(sorted((name, str(value)) for name, value in known))
+
+
+def without(facts: Facts, names: Iterable[str]) -> Facts:
+    left_out = set(names)
+    return tuple(fact for fact in facts if fact[0] not in left_out)
+
+
+def work_title(result: Result, whole_sweep: bool = False) -> str:
+    """Of one device's work."""
+    alone = dataclasses.replace(result, spec=result.spec | {"devices": 1, "hosts_count": 1})
+    return work(alone, whole_sweep)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def distinctions(titled: Sequence[tuple[str, Facts]]) -> list[str]:
+    """For each, the facts that tell it from the others with its title."""
+    found = [""] * len(titled)
+    for places in grouped(range(len(titled)), lambda place: titled[place][0]):
+        facts = [dict(titled[place][1]) for place in places]
+        names = sorted({name for own in facts for name in own})
+        differing = [name for name in names if len({own.get(name) for own in facts}) > 1]
+        for place, own in zip(places, facts, strict=True):
+            parts = (f"{name}={_shortened(own[name])}" for name in differing if name in own)
+            found[place] = ", ".join(parts)
+    return found
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_FACT // 2
+    return text if len(text) <= _LONGEST_FACT else f"{text[:half]}…{text[-half:]}"

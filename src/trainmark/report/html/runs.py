@@ -1,0 +1,59 @@
+"""What the page holds of each run: a row of the overview, and the rest for its own view."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from trainmark.core.command_line import reproducing
+from trainmark.core.events import encode
+from trainmark.core.result import Result
+from trainmark.report.entries import DAMAGE, Entry
+from trainmark.report.figures import interval_text, metric_rows
+from trainmark.report.html.curves import timelines
+from trainmark.report.html.points import work_of
+from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.titles import is_foreign
+
+
+def row(entry: Entry) -> dict[str, Any]:
+    result, machine = entry.result, entry.result.machine
+    software, _, hardware = entry.where.partition(" on ")
+    rate = entry.rate and {
+        **{"value": entry.rate.value, "unit": entry.rate.unit, "text": rate_text(result)},
+        **{"margin": margin_text(result).strip(), "interval": interval_text(entry.rate)},
+    }
+    return {
+        **{key: getattr(result, key) for key in ("id", "started", "benchmark", "status", "error")},
+        **{key: getattr(entry, key) for key in ("work", "where", "verdict", "urgency", "doubts")},
+        **{"software": software, "hardware": hardware, "rate": rate},
+        "gates": [vars(gate) for gate in entry.gates],
+        "labels": [f"{key}={value}" for key, value in result.labels.items()],
+        "model": result.spec.get("model"),
+        "framework": None if is_foreign(result) else result.spec["framework"],
+        "machine": (machine.get("gpu") or {}).get("name") or machine.get("cpu_model"),
+        "host": machine.get("hostname"),
+    }
+
+
+def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict[str, Any]:
+    result = entry.result
+    described = {
+        "result": vars(result) | {"metrics": None},
+        "metrics": metric_rows(result),
+        "work": work_of(result),
+        "explained": _explained(result),
+        "command": reproducing(result),
+    }
+    curves = []
+    if entry.folder and most_points:
+        try:
+            curves = timelines(entry.folder, most_points)
+        except (OSError, msgspec.DecodeError, *DAMAGE) as error:
+            warn(f"The events of {result.id} cannot be read, so it has no curves: {error}")
+    # msgspec is the faster at numbers, but refuses some of the strings that users' text can hold.
+    return {"about": msgspec.Raw(encode(described)), "timelines": curves}
+
+
+def _explained(result: Result) -> list[dict[str, Any]]:
+    return []

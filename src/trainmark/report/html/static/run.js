@@ -1,0 +1,114 @@
+// One run: its figures, why it is as fast as it is, its timeline, and all that is recorded of it.
+
+const SECTIONS = {
+  labels: "Labels",
+  spec: "Options as used",
+  requested: "Options as asked for",
+  machine: "Machine",
+  software: "Software",
+  settings: "What trainmark set",
+  data: "Data",
+  repeats: "Processes",
+  ranks: "Ranks",
+  evaluations: "Evaluations",
+  phases: "Phases (s)",
+  monitors: "Monitors",
+};
+const SHOWN_ELSEWHERE = ["metrics", "diagnosis", "notes"];
+const TILES = {
+  step_time_median: "Median step",
+  time_to_first_step: "First step after",
+  top_1_accuracy: "Top-1 accuracy",
+  peak_memory: "Peak memory",
+  gpu_peak_memory: "Peak GPU memory",
+};
+
+function headline(run, metrics) {
+  if (run.status !== "ok") {
+    const status = h("strong", `Not a valid result (${words(run.status)}). `);
+    return h("p.notice.bad", status, run.error);
+  }
+  const known = metrics.filter(([name, value]) => Object.hasOwn(TILES, name) && value !== "-");
+  const { rate } = run;
+  return h(
+    "div.tiles",
+    rate && tile("Throughput", `${rate.text} ${rate.margin}`, rate.interval || "no interval", "headline"),
+    known.map(([name, value]) => tile(TILES[name], value)),
+  );
+}
+
+const findings = (run, { advice }) => [
+  run.gates.map(({ gate, verdict, reason }) =>
+    h(`p.notice.${toneOf(verdict)}`, h("strong", `Gate ${gate}: ${verdict}. `), reason),
+  ),
+  run.doubts.length > 0 && h("div.notice.warn", h("strong", "Reasons for doubt"), bullets(run.doubts)),
+  advice && h("p.notice", h("strong", "Most worth changing. "), advice),
+];
+
+function breakdown({ time = {} }) {
+  const parts = Object.entries(time).map(([name, share], number) => ({ name, share, number }));
+  const known = parts.filter(({ share }) => share !== null);
+  if (!known.length) return null;
+  const segment = ({ name, share, number }) =>
+    h("div", { title: words(name), style: `width: ${percent(share)}; background: ${colourOf(number)}` });
+  const row = ({ name, share, number }) => [
+    [swatch(colourOf(number)), words(name)],
+    share === null ? "not measured" : percent(share),
+  ];
+  return card("Where the time went", null, h("div.shares", known.map(segment)), table(null, parts.map(row), [1]));
+}
+
+function commandCard(command) {
+  const code = h("code", { id: "command" }, command);
+  const copy = h("button", "Copy");
+  copy.onclick = () => {
+    getSelection().selectAllChildren(code);
+    if (document.execCommand("copy")) copy.textContent = "Copied"; // which needs no https
+  };
+  return card("To run it again", null, h("div.row", code, copy));
+}
+
+function metricsCard(run, metrics) {
+  const cell = (value, interval) => [value, interval && h("small", interval)];
+  const rows = metrics.map(([name, value, interval]) => [words(name), cell(value, interval)]);
+  const made = table(null, rows, [1]);
+  made.classList.toggle("void", run.status !== "ok");
+  return card("Metrics", run.status !== "ok" && "Struck out, because the run is not ok.", made);
+}
+
+function metadata(result) {
+  const isOther = ([name]) => !(name in SECTIONS) && !SHOWN_ELSEWHERE.includes(name);
+  const sections = Object.entries(SECTIONS).map(([name, title]) => [title, result[name]]);
+  const section = ([title, facts]) =>
+    Object.keys(facts).length > 0 && h("details.pairs", h("summary", title), table(null, flatten(facts)));
+  const own = ["Run", Object.fromEntries(Object.entries(result).filter(isOther))];
+  return card("Everything recorded", null, [own, ...sections].map(section));
+}
+
+async function runPage(run) {
+  const { result, metrics, explained, command, timelines } = await detailsOf(run);
+  const identity = [when(run), run.id, ...run.labels].join(" · ");
+  return [
+    h("div", h("h2", run.work), h("p", run.where), h("small", identity)),
+    headline(run, metrics),
+    findings(run, result.diagnosis),
+    h(
+      "div.columns",
+      h(
+        "div.stack",
+        timelines.length ? timelines.map(timelineCard) : empty("There are no curves for this run."),
+        explained.map(({ title, headers, rows }) =>
+          card(title, null, table(headers, rows, headers.map((_, column) => column).slice(1))),
+        ),
+        command && commandCard(command),
+        metadata(result),
+      ),
+      h(
+        "div.stack",
+        breakdown(result.diagnosis),
+        result.notes.length > 0 && card("Notes", null, bullets(result.notes)),
+        metrics.length > 0 && metricsCard(run, metrics),
+      ),
+    ),
+  ];
+}

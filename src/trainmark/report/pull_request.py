@@ -1,0 +1,71 @@
+"""Runs as Markdown that fits in a comment on a pull request."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from trainmark.report.entries import Entry
+from trainmark.report.figures import counted
+from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.text import UNKNOWN, printable
+
+MOST_CHARACTERS = 60_000  # GitHub takes 65,536
+_LONGEST_TEXT = 300
+_HEADING = "| Status | Run | Where | Throughput | Remarks |\n|---|---|---|--:|---|"
+
+
+def markdown(entries: Sequence[Entry], problems: Sequence[str]) -> str:
+    """What needs attention comes first, so only the least urgent runs are ever left out."""
+    lines = [f"### trainmark: {_totals(entries)}", ""]
+    if problems:
+        lines += [f"Not everything could be read ({len(problems)}): {_text(problems[0])}", ""]
+    lines.append(_HEADING)
+    room = MOST_CHARACTERS - sum(map(len, lines))
+    ordered = sorted(reversed(entries), key=lambda entry: entry.urgency)
+    for listed, entry in enumerate(ordered):
+        row = _row(entry)
+        if (room := room - len(row) - 1) < 0:
+            lines += ["", f"And {len(ordered) - listed:,} more, which do not fit."]
+            break
+        lines.append(row)
+    return "\n".join([*lines, "", "± is the 95% interval.", ""])
+
+
+def _totals(entries: Sequence[Entry]) -> str:
+    counts = {
+        "not ok": sum(entry.result.status != "ok" for entry in entries),
+        "did not pass their gates": sum(entry.verdict not in (None, "pass") for entry in entries),
+        "in doubt": sum(bool(entry.doubts) for entry in entries),
+    }
+    parts = [f"{count:,} {name}" for name, count in counts.items() if count] or ["all ok"]
+    return ", ".join([counted(len(entries), "run"), *parts])
+
+
+def _row(entry: Entry) -> str:
+    result = entry.result
+    status = "ok" if result.status == "ok" else f"**{result.status.replace('_', ' ')}**"
+    if entry.verdict:
+        status += ", gate: pass" if entry.verdict == "pass" else f", **gate: {entry.verdict}**"
+    labels = " ".join(f"{key}={value}" for key, value in result.labels.items())
+    cells = [
+        status,
+        "<br>".join(map(_text, filter(None, [entry.work, labels, result.id]))),
+        _text(entry.where),
+        _text(rate_text(result) + margin_text(result)) if entry.rate else UNKNOWN,
+        "<br>".join(map(_text, _remarks(entry))),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _remarks(entry: Entry) -> Iterator[str]:
+    yield from filter(None, [entry.result.error])
+    yield from (f"{gate.gate}: {gate.reason}" for gate in entry.gates if gate.verdict != "pass")
+    yield from entry.doubts
+    yield from filter(None, [entry.rate and entry.result.diagnosis.get("advice")])
+
+
+def _text(text: str) -> str:
+    """On one line, and as neither markup, a link nor a mention."""
+    line = " ".join(printable(text).split())
+    line = line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 1] + "…"
+    line = re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", line)
+    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u200b", line)  # GitHub ignores escapes in these
