@@ -76,15 +76,13 @@ def across_setups(points: Sequence[Point]) -> list[Chart]:
 def across_work(points: Sequence[Point]) -> list[Chart]:
     def setup(point: Point) -> Facts:
         machine = tuple(fact for fact in point.setup if fact[0] in ("host", "cpu", "cores"))
-        return (*machine, ("", title(point)))
-
-    def title(point: Point) -> str:
-        return f"{_place(point)}: {point.result.benchmark}, in {point.rate.unit}"
+        own = {"place": _place(point), "benchmark": point.result.benchmark, "unit": point.rate.unit}
+        return (*machine, *own.items())
 
     def label(point: Point) -> str:
         return joined(point.entry.work, point.result.labels.get("log", ""))
 
-    return _bars(points, Sorting(setup, title), Sorting(lambda p: p.work + p.setup, label))
+    return _bars(points, Sorting(setup, _place), Sorting(lambda p: p.work + p.setup, label))
 
 
 def _devices(point: Point) -> int:

@@ -130,7 +130,7 @@ def _monitored(series: list[Event]) -> Iterator[Curve]:
                 panel, name, column, scale = drawn
                 values = scale * np.array(channel[column], float)
                 if len(known := np.flatnonzero(np.isfinite(values))):
-                    yield Curve(panel, device or name, time[known], values[known])
+                    yield Curve(panel, f"{name} {device}".strip(), time[known], values[known])
 
 
 def kept_points(values: Array, most: int) -> Array:

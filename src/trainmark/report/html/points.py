@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainmark.core.events import finite_or_null
 from trainmark.core.options import Kind, options_of
 from trainmark.core.result import Metric, Result
 from trainmark.core.specs import BENCHMARKS, spec_type
@@ -26,7 +27,7 @@ _MEASURING = {
     *("steps", "warmup", "min_time", "max_time", "repeats", "seed", "report_every"),
     *("timeout", "stall_timeout", "peer_timeout", "no_monitors", "monitor_rate"),
 }
-_PLACING = ("device", "devices", "hosts_count", "device_index", "servers", "image", "with")
+_PLACING = ("device", "devices", "hosts_count", "device_index", "servers", "image", "engine_option", "with")
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,20 @@ def work_of(result: Result) -> Facts:
     """Equal for runs whose devices each do the same. No two logs are known to."""
     unit = result.metrics["throughput"].unit if "throughput" in result.metrics else None
     own = {"benchmark": result.benchmark, "unit": unit}
-    if is_foreign(result) or result.benchmark not in BENCHMARKS:
+    if not _is_ours(result):
         return _facts(result.spec | own | ({} if result.machine else {"run": result.id}))
-    options = {key: result.spec.get(key) for key in _keys(result.benchmark, "work")}
+    options = _chosen(result, "work")
     # The default learning rate grows with the devices, which is no reason to part their runs.
     return _facts(options | own | {"learning_rate": result.requested.get("learning_rate")})
 
 
 def _setup_of(result: Result, names_host: bool) -> Facts:
-    machine = result.machine
-    is_ours = not is_foreign(result) and result.benchmark in BENCHMARKS
-    settings = set(_keys(result.benchmark, "setting")) - _MEASURING if is_ours else ()
+    machine, options = result.machine, {}
+    if _is_ours(result):
+        options = {k: v for k, v in _chosen(result, "setting").items() if k not in _MEASURING}
+        options |= {k: v for k, v in _chosen(result, "placement").items() if k in _PLACING}
     return _facts(
-        {key: result.spec.get(key) for key in (*settings, *_PLACING)}
+        options
         | {"version": result.software.get("framework_version")}
         | {"cpu": machine.get("cpu_model"), "cores": machine.get("usable_cores")}
         | {"gpu": (machine.get("gpu") or {}).get("name")}
@@ -85,14 +87,31 @@ def _setup_of(result: Result, names_host: bool) -> Facts:
     )
 
 
+def _is_ours(result: Result) -> bool:
+    return result.benchmark in BENCHMARKS and not is_foreign(result)
+
+
+def _chosen(result: Result, kind: Kind) -> dict[str, Any]:
+    """The options of a kind that are not at their defaults."""
+    defaults = _defaults(result.benchmark, kind)
+    return {key: value for key, value in result.spec.items() if value != defaults.get(key, value)}
+
+
 @functools.cache
-def _keys(benchmark: str, kind: Kind) -> list[str]:
-    return [each.key for each in options_of(spec_type(benchmark)) if each.kind == kind]
+def _defaults(benchmark: str, kind: Kind) -> dict[str, Any]:
+    options = options_of(spec_type(benchmark))
+    return {each.key: finite_or_null(each.default) for each in options if each.kind == kind}
 
 
 def _facts(facts: Mapping[str, Any]) -> Facts:
     known = (item for item in facts.items() if item[1] not in (None, [], {}))
-    return tuple(sorted((name, str(value)) for name, value in known))
+    return tuple(sorted((name, _text(value)) for name, value in known))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={item}" for key, item in sorted(value.items()))
+    return str(value)
 
 
 def without(facts: Facts, names: Iterable[str]) -> Facts:

@@ -1,6 +1,6 @@
 """What the page holds of each run: a row of the overview, and the rest for its own view."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -9,16 +9,16 @@ from trainmark.core.command_line import reproducing
 from trainmark.core.events import encode
 from trainmark.core.result import Result
 from trainmark.report.entries import DAMAGE, Entry
-from trainmark.report.figures import interval_text, metric_rows
+from trainmark.report.figures import amount, interval_text, metric_rows
 from trainmark.report.html.curves import timelines
 from trainmark.report.html.points import work_of
 from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.text import duration
 from trainmark.report.titles import is_foreign
 
 
 def row(entry: Entry) -> dict[str, Any]:
     result, machine = entry.result, entry.result.machine
-    software, _, hardware = entry.where.partition(" on ")
     rate = entry.rate and {
         **{"value": entry.rate.value, "unit": entry.rate.unit, "text": rate_text(result)},
         **{"margin": margin_text(result).strip(), "interval": interval_text(entry.rate)},
@@ -26,7 +26,7 @@ def row(entry: Entry) -> dict[str, Any]:
     return {
         **{key: getattr(result, key) for key in ("id", "started", "benchmark", "status", "error")},
         **{key: getattr(entry, key) for key in ("work", "where", "verdict", "urgency", "doubts")},
-        **{"software": software, "hardware": hardware, "rate": rate},
+        "rate": rate,
         "gates": [vars(gate) for gate in entry.gates],
         "labels": [f"{key}={value}" for key, value in result.labels.items()],
         "model": result.spec.get("model"),
@@ -42,7 +42,7 @@ def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict
         "result": vars(result) | {"metrics": None},
         "metrics": metric_rows(result),
         "work": work_of(result),
-        "explained": _explained(result),
+        "explained": list(_explained(result)),
         "command": reproducing(result),
     }
     curves = []
@@ -55,5 +55,20 @@ def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict
     return {"about": msgspec.Raw(encode(described)), "timelines": curves}
 
 
-def _explained(result: Result) -> list[dict[str, Any]]:
-    return []
+def _explained(result: Result) -> Iterator[dict[str, Any]]:
+    """The tables of --explain. `figures` are the columns that hold them."""
+    if controls := result.diagnosis.get("controls"):
+        rows = [
+            (each["name"], rate and amount(rate["value"], rate["unit"]), each["text"])
+            for each in controls
+            for rate in [each["throughput"]]
+        ]
+        headers = ["Run", "Throughput", "Finding"]
+        yield {"title": "Control runs", "headers": headers, "rows": rows, "figures": [1]}
+    if operators := result.diagnosis.get("operators"):
+        costs = [
+            (each["name"], each["calls"], duration(each["seconds"]), f"{each['share']:.1%}")
+            for each in operators
+        ]
+        headers = ["Operator", "Calls", "Time", "Share"]
+        yield {"title": "Costliest operators", "headers": headers, "rows": costs, "figures": [1, 2, 3]}

@@ -27,7 +27,10 @@ const tile = (label, value, note, kind = "") =>
 
 const empty = (text) => h("p.card.empty", text);
 
-const bullets = (items) => h("ul", items.map((item) => h("li", item)));
+/** trainmark's own messages mark flags and commands with backticks. */
+const prose = (text) => text.split(/`([^`]+)`/).map((part, odd) => (odd % 2 ? h("code", part) : part));
+
+const bullets = (items) => h("ul", items.map((item) => h("li", prose(item))));
 
 const swatch = (colour) => h("span.swatch", { style: `background: ${colour}` });
 

@@ -5,6 +5,8 @@ const MOST_OVERLAID = 8; // as many as there are colours
 
 const rateCell = (rate) => (rate ? [rate.text, h("small", rate.margin || "no interval")] : "–");
 
+const placeCell = (software, hardware) => [software || "–", h("small", hardware)];
+
 const remarks = (run) => [
   run.error && h("small.bad", run.error),
   run.gates
@@ -24,7 +26,7 @@ const COLUMNS = {
   place: {
     title: "Where",
     order: (run) => [run.where],
-    cell: (run) => [run.software || "–", h("small", run.hardware)],
+    cell: (run) => placeCell(...run.where.split(/ on (.*)/)),
   },
   figure: {
     title: "Throughput",

@@ -42,20 +42,26 @@ const findings = (run, { advice }) => [
     h(`p.notice.${toneOf(verdict)}`, h("strong", `Gate ${gate}: ${verdict}. `), reason),
   ),
   run.doubts.length > 0 && h("div.notice.warn", h("strong", "Reasons for doubt"), bullets(run.doubts)),
-  advice && h("p.notice", h("strong", "Most worth changing. "), advice),
+  advice && h("p.notice", h("strong", "Most worth changing: "), prose(advice)),
 ];
 
-function breakdown({ time = {} }) {
-  const parts = Object.entries(time).map(([name, share], number) => ({ name, share, number }));
-  const known = parts.filter(({ share }) => share !== null);
-  if (!known.length) return null;
-  const segment = ({ name, share, number }) =>
-    h("div", { title: words(name), style: `width: ${percent(share)}; background: ${colourOf(number)}` });
-  const row = ({ name, share, number }) => [
-    [swatch(colourOf(number)), words(name)],
-    share === null ? "not measured" : percent(share),
-  ];
-  return card("Where the time went", null, h("div.shares", known.map(segment)), table(null, parts.map(row), [1]));
+function breakdown({ time }) {
+  const all = Object.entries(time ?? {}).map(([name, share], number) => ({ name, share, number }));
+  if (!all.length) return null;
+  const parts = all
+    .filter(({ share }) => share)
+    .map(({ name, share, number }) => ({ name: words(name), share, colour: colourOf(number) }));
+  const unknown = all.filter(({ share }) => share === null).map(({ name }) => words(name));
+  if (unknown.length) {
+    const name = unknown.join(" + ") + (unknown.length > 1 ? " (not told apart)" : "");
+    const share = parts.reduce((rest, part) => rest - part.share, 1);
+    parts.push({ name, share, colour: styleOf("--muted") });
+  }
+  parts.sort((a, b) => b.share - a.share);
+  const segment = ({ name, share, colour }) =>
+    h("div", { title: name, style: `width: ${percent(share)}; background: ${colour}` });
+  const rows = parts.map(({ name, share, colour }) => [[swatch(colour), name], percent(share)]);
+  return card("Where the time went", null, h("div.shares", parts.map(segment)), table(null, rows, [1]));
 }
 
 function commandCard(command) {
@@ -88,6 +94,8 @@ function metadata(result) {
 async function runPage(run) {
   const { result, metrics, explained, command, timelines } = await detailsOf(run);
   const identity = [when(run), run.id, ...run.labels].join(" · ");
+  const found = [...run.doubts, result.diagnosis.advice];
+  const notes = result.notes.filter((note) => !found.includes(note));
   return [
     h("div", h("h2", run.work), h("p", run.where), h("small", identity)),
     headline(run, metrics),
@@ -97,16 +105,14 @@ async function runPage(run) {
       h(
         "div.stack",
         timelines.length ? timelines.map(timelineCard) : empty("There are no curves for this run."),
-        explained.map(({ title, headers, rows }) =>
-          card(title, null, table(headers, rows, headers.map((_, column) => column).slice(1))),
-        ),
+        explained.map((each) => card(each.title, null, table(each.headers, each.rows, each.figures))),
         command && commandCard(command),
         metadata(result),
       ),
       h(
         "div.stack",
         breakdown(result.diagnosis),
-        result.notes.length > 0 && card("Notes", null, bullets(result.notes)),
+        notes.length > 0 && card("Notes", null, bullets(notes)),
         metrics.length > 0 && metricsCard(run, metrics),
       ),
     ),

@@ -1,0 +1,94 @@
+"""What shares a chart, and what a curve keeps."""
+
+import json
+
+import numpy as np
+import pytest
+
+from trainmark.report.entries import entries_of
+from trainmark.report.html import charts
+from trainmark.report.html.curves import kept_points, timelines
+from trainmark.report.html.points import points_of
+from trainmark.results.selection import select_runs
+from trainmark.results.store import Store
+from trainmark.workflows.importing import import_logs
+
+
+def stored_points():
+    return points_of(entries_of(select_runs(Store(), [], pytest.fail), pytest.fail))
+
+
+def values(found):
+    return [[p["value"] for line in each["lines"] for p in line["points"]] for each in found]
+
+
+def test_bars_share_a_unit_and_say_what_differs(add_run):
+    add_run(1.0)
+    add_run(2.0, spec={"prefetch": 7, "seed": 3})
+    add_run(3.0, machine={"hostname": "other"})
+    add_run(4.0, spec={"optimizer": "adam"})
+    add_run(5.0, "tokens/s")
+    add_run(6.0, status="timeout")
+    same_work = charts.across_setups(stored_points())
+    assert values(same_work) == [[1, 2, 3], [4], [5]]
+    assert "optimizer=adam" in same_work[1]["subtitle"]
+    labels = [line["label"] for line in same_work[0]["lines"]]
+    assert "prefetch=7" in labels[1]
+    assert "seed" not in labels[1]
+    assert "host=other" in labels[2]
+    same_setup = charts.across_work(stored_points())
+    assert values(same_setup) == [[1, 2, 4], [3], [5]]
+    assert same_setup[0]["lines"][2]["label"].endswith("optimizer=adam")
+
+
+def test_scaling_needs_the_same_work_and_threads_on_each_device(add_run):
+    add_run(1.0)
+    add_run(2.0, spec={"devices": 2})
+    add_run(3.0, spec={"devices": 2, "hosts_count": 2, "strategy": "sharded"})
+    add_run(4.0, spec={"devices": 2, "threads": 9})
+    add_run(5.0, spec={"devices": 2, "batch_size": 2})
+    (chart,) = charts.scaling(stored_points())
+    lines = {e["label"]: [(p["x"], p["value"]) for p in e["points"]] for e in chart["lines"]}
+    assert lines == {"allreduce": [(1, 1), (2, 2)], "sharded": [(1, 1), (4, 3)]}
+
+
+def test_logs_have_their_own_clock_and_are_never_called_the_same_work(tmp_path):
+    files = [tmp_path / "a.log", tmp_path / "b.log"]
+    for rate, file in zip((100, 200), files, strict=True):
+        line = "Epoch[0] Batch [{}-{}]\tSpeed: {}.00 samples/sec\n"
+        file.write_text("".join(line.format(n, n + 10, rate) for n in range(0, 200, 10)))
+    imported = import_logs(files, Store())
+    assert sorted(values(charts.across_setups(stored_points()))) == [
+        [pytest.approx(100)],
+        [pytest.approx(200)],
+    ]
+    (timeline,) = timelines(imported[0].folder, 1000)
+    assert timeline["axis"] == "Time of the logged steps (s)"
+    assert timeline["phases"][-1][1] == timeline["curves"][0]["time"][-1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_thinning_keeps_spikes_and_ends_within_its_budget(seed):
+    random = np.random.default_rng(seed)
+    series, most = random.normal(size=random.integers(50, 20_000)), int(random.integers(40, 400))
+    spike, dip = random.choice(len(series), 2, replace=False)
+    series[[spike, dip]] = 50, -50
+    kept = kept_points(series, most)
+    assert len(kept) <= most
+    assert {0, spike, dip, len(series) - 1} <= set(kept)
+    assert (np.diff(kept) > 0).all()
+
+
+def test_each_gpu_has_a_curve_and_a_cut_last_line_is_ignored(tmp_path):
+    busy = {"unit": "fraction", "mean": [0.5, None, 1], "peak": [1, None, 1]}
+    channels = {"0/utilization": busy, "1/utilization": busy, "0/power": {"unit": "W"}}
+    events = [
+        {"event": "start", "time": 100},
+        {"event": "series", "monitor": "gpu", "end": [101, 102, 103], "channels": channels},
+    ]
+    lines = "".join(json.dumps(event | {"repeat": 0}) + "\n" for event in events)
+    (tmp_path / "events.jsonl").write_text(lines + '{"event": "blo')
+    (timeline,) = timelines(tmp_path, 1000)
+    assert [(c["panel"], c["name"], c["time"], c["value"]) for c in timeline["curves"]] == [
+        ("GPU busy (%)", f"GPU {device}", [1, 3], [50, 100]) for device in "01"
+    ]
