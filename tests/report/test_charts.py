@@ -24,7 +24,7 @@ def values(found):
 
 def test_bars_share_a_unit_and_say_what_differs(add_run):
     add_run(1.0)
-    add_run(2.0, spec={"prefetch": 7, "seed": 3})
+    add_run(2.0, **dict.fromkeys(("spec", "requested"), {"prefetch": 7, "seed": 3}))
     add_run(3.0, machine={"hostname": "other"})
     add_run(4.0, spec={"optimizer": "adam"})
     add_run(5.0, "tokens/s")
@@ -44,7 +44,8 @@ def test_bars_share_a_unit_and_say_what_differs(add_run):
 def test_scaling_needs_the_same_work_and_threads_on_each_device(add_run):
     add_run(1.0)
     add_run(2.0, spec={"devices": 2})
-    add_run(3.0, spec={"devices": 2, "hosts_count": 2, "strategy": "sharded"})
+    sharded = {"devices": 2, "hosts_count": 2, "strategy": "sharded"}
+    add_run(3.0, spec=sharded, requested=sharded)
     add_run(4.0, spec={"devices": 2, "threads": 9})
     add_run(5.0, spec={"devices": 2, "batch_size": 2})
     (chart,) = charts.scaling(stored_points())
@@ -81,7 +82,7 @@ def test_thinning_keeps_spikes_and_ends_within_its_budget(seed):
 
 def test_each_gpu_has_a_curve_and_a_cut_last_line_is_ignored(tmp_path):
     busy = {"unit": "fraction", "mean": [0.5, None, 1], "peak": [1, None, 1]}
-    channels = {"0/utilization": busy, "1/utilization": busy, "0/power": {"unit": "W"}}
+    channels = {f"GPU-{n}234-abcd/utilization": busy for n in "01"} | {"GPU-0/power": {}}
     events = [
         {"event": "start", "time": 100},
         {"event": "series", "monitor": "gpu", "end": [101, 102, 103], "channels": channels},
@@ -90,5 +91,5 @@ def test_each_gpu_has_a_curve_and_a_cut_last_line_is_ignored(tmp_path):
     (tmp_path / "events.jsonl").write_text(lines + '{"event": "blo')
     (timeline,) = timelines(tmp_path, 1000)
     assert [(c["panel"], c["name"], c["time"], c["value"]) for c in timeline["curves"]] == [
-        ("GPU busy (%)", f"GPU {device}", [1, 3], [50, 100]) for device in "01"
+        ("GPU busy (%)", f"GPU-{device}234", [1, 3], [50, 100]) for device in "01"
     ]

@@ -19,7 +19,9 @@ def amount(value: float | None, unit: str) -> str:
 def interval_text(metric: Metric) -> str:
     if metric.low is None or metric.high is None or not metric.interval:
         return ""
-    return f"{number(metric.low)} to {amount(metric.high, metric.unit)}, {INTERVALS[metric.interval]}"
+    return (
+        f"{number(metric.low)} to {amount(metric.high, metric.unit)}, {INTERVALS[metric.interval]}"
+    )
 
 
 def metric_rows(result: Result) -> list[tuple[str, str, str]]:

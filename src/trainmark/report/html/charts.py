@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from trainmark.analysis.comparable import HARDWARE
 from trainmark.core.options import options_of
+from trainmark.core.result import Metric
 from trainmark.core.specs.distributed import ReductionOptions
 from trainmark.report.html.points import (
     Facts,
@@ -20,7 +22,10 @@ Line = tuple[str, list[dict[str, Any]]]
 
 _SCALING = ("train", "stencil2d", "hpcg")  # whose ideal rate grows with the devices
 _COUNTS = ("devices", "hosts_count", "device_index", "host")
-_WAYS = ("strategy", "servers", "parameter_device", *(o.key for o in options_of(ReductionOptions)))
+_WAYS = (
+    *("strategy", "servers", "server_hosts", "parameter_device"),
+    *(each.key for each in options_of(ReductionOptions)),
+)
 
 
 class Sorting(NamedTuple):
@@ -49,7 +54,7 @@ def _chart(title: str, subtitle: str, unit: str, lines: Sequence[Line]) -> Chart
     return {"title": title, "subtitle": subtitle, "unit": unit, "lines": drawn}
 
 
-def _place(point: Point) -> str:
+def place_of(point: Point) -> str:
     return point.entry.where or "Imported logs, from unknown machines"
 
 
@@ -69,20 +74,24 @@ def across_setups(points: Sequence[Point]) -> list[Chart]:
     return _bars(
         points,
         Sorting(lambda point: point.work, lambda point: work_title(point.result)),
-        Sorting(lambda point: point.setup, _place),
+        Sorting(lambda point: point.setup, place_of),
     )
 
 
 def across_work(points: Sequence[Point]) -> list[Chart]:
     def setup(point: Point) -> Facts:
-        machine = tuple(fact for fact in point.setup if fact[0] in ("host", "cpu", "cores"))
-        own = {"place": _place(point), "benchmark": point.result.benchmark, "unit": point.rate.unit}
+        machine = tuple(fact for fact in point.setup if fact[0] in ("host", *HARDWARE))
+        own = {
+            "place": place_of(point),
+            "benchmark": point.result.benchmark,
+            "unit": point.rate.unit,
+        }
         return (*machine, *own.items())
 
     def label(point: Point) -> str:
         return joined(point.entry.work, point.result.labels.get("log", ""))
 
-    return _bars(points, Sorting(setup, _place), Sorting(lambda p: p.work + p.setup, label))
+    return _bars(points, Sorting(setup, place_of), Sorting(lambda p: p.work + p.setup, label))
 
 
 def _devices(point: Point) -> int:
@@ -92,8 +101,8 @@ def _devices(point: Point) -> int:
 
 def scaling(points: Sequence[Point]) -> list[Chart]:
     def same_devices(point: Point) -> Facts:
-        # A CPU rank is its threads, whereas a GPU's helpers shrink as GPUs are added.
-        helpers = ["loader_threads"] + ["threads"] * bool(point.result.machine.get("gpu"))
+        # A CPU rank is its threads, whereas a GPU's threads and cores only help it.
+        helpers = ["threads", "usable_cores"] if point.result.machine.get("gpu") else []
         return point.work + without(point.setup, [*_COUNTS, *_WAYS, *helpers])
 
     ours = [p for p in points if p.result.benchmark in _SCALING and not is_foreign(p.result)]
@@ -102,10 +111,8 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
         lambda point: tuple(fact for fact in point.setup if fact[0] in _WAYS),
         lambda point: point.result.spec.get("strategy") or "measured",
     )
-    found = []
-    for own in grouped(ours, charts.facts):
-        if len(set(map(_devices, own))) > 1:
-            found += own
+    groups = grouped(ours, same_devices)
+    found = [point for own in groups if len(set(map(_devices, own))) > 1 for point in own]
     made = []
     for title, more, own in charts.of(found):
         alone = [point.at(1) for point in own if _devices(point) == 1]  # every line's start
@@ -113,7 +120,8 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
             (label, alone + [point.at(_devices(point)) for point in like])
             for label, like in ways.labelled([point for point in own if _devices(point) > 1])
         ]
-        made.append(_chart(title, joined(_place(min(own, key=_devices)), more), own[0].rate.unit, lines))
+        subtitle = joined(place_of(min(own, key=_devices)), more)
+        made.append(_chart(title, subtitle, own[0].rate.unit, lines))
     return made
 
 
@@ -121,20 +129,19 @@ def bandwidth(points: Sequence[Point]) -> list[Chart]:
     swept = [p for p in points if p.rate.unit == "GB/s" and p.result.spec.get("size")]
     charts = Sorting(
         lambda point: without(point.work, ["size"]) + point.setup,
-        lambda point: f"{work_title(point.result, whole_sweep=True)}\n{_place(point)}",
+        lambda point: work_title(point.result, whole_sweep=True),
     )
     made = []
-    for titles, more, own in charts.of(swept):
+    for title, more, own in charts.of(swept):
         lines: dict[str, list[dict[str, Any]]] = {}
         for point in own:
             for name, metric in _bandwidths(point):
                 lines.setdefault(name, []).append(point.at(point.result.spec["size"][0], metric))
-        title, _, place = titles.rpartition("\n")
-        made.append(_chart(title, joined(place, more), "GB/s", list(lines.items())))
+        made.append(_chart(title, joined(place_of(own[0]), more), "GB/s", list(lines.items())))
     return made
 
 
-def _bandwidths(point: Point) -> list[tuple[str, Any]]:
+def _bandwidths(point: Point) -> list[tuple[str, Metric]]:
     """Each direction or kind. The throughput is one of them again."""
     found = [
         (name.replace("_", " "), metric)

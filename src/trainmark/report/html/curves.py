@@ -18,6 +18,7 @@ from trainmark.results.store import EVENTS_FILE
 Array = NDArray[Any]
 
 FEWEST_POINTS = 40
+_UUID_LETTERS = len("GPU-1a2b")
 
 # By monitor and channel: the panel, the curve's name, the column to draw, and its scale.
 _MONITORED = {
@@ -45,21 +46,19 @@ class Curve(NamedTuple):
 def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
     """One for what trainmark timed, and one for what a log stated, whose clock is its own."""
     content = (folder / EVENTS_FILE).read_bytes()
-    by_repeat = defaultdict(list)
-    for event in _DECODER.decode_lines(content[: content.rfind(b"\n") + 1]):
-        by_repeat[event["repeat"]].append(event)
+    by_repeat = _by(_DECODER.decode_lines(content[: content.rfind(b"\n") + 1]), "repeat")
     timed: list[Curve] = []
     logged: list[Curve] = []
     spans: list[Span] = []
     logged_spans: list[Span] = []
     starts = []
     for events in by_repeat.values():
-        process = Process(events)
-        blocks = [event for event in events if event["event"] == "block" and event["steps"]]
-        starts += (own_start := [event["time"] for event in events if event["event"] == "start"])
+        process, kinds = Process(events), _by(events, "event")
+        blocks = [block for block in kinds["block"] if block["steps"]]
+        starts += [event["time"] for event in kinds["start"]]
         timed += _monitored(process.series)
-        if own_start and not any(event.get("from_log") for event in events):
-            timed += [*_stepped(blocks), *_evaluated(events)]
+        if kinds["start"] and not any("from_log" in e for e in blocks[:1] + kinds["evaluation"]):
+            timed += [*_stepped(blocks), *_evaluated(kinds["evaluation"])]
             spans += process.spans()
         elif blocks:
             logged += _logged(blocks, logged_spans)
@@ -71,19 +70,27 @@ def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
     return [_timeline(*parts, each) for parts in found if parts[2]]
 
 
+def _by(events: list[Event], key: str) -> defaultdict[Any, list[Event]]:
+    found = defaultdict(list)
+    for event in events:
+        found[event[key]].append(event)
+    return found
+
+
 def _stepped(blocks: list[Event]) -> Iterator[Curve]:
     """A block that has no time for each step is one point, their mean."""
     if not blocks:
         return
+    table = np.array([[block[key] for block in blocks] for key in ("time", "seconds", "steps")])
     laps = [block.get("step_ns") or [1e9 * block["seconds"] / block["steps"]] for block in blocks]
-    time, step = _places(blocks, [len(own) for own in laps])
+    time, step = _places(table, list(map(len, laps)))
     name = "each step" if len(step) == step[-1] else "mean of each block of steps"
     yield Curve(_STEP_TIME, name, time, _joined(laps) / 1e6, step)
     if all(losses := [block.get("losses", []) for block in blocks]):
-        time, step = _places(blocks, [len(own) for own in losses])
+        time, step = _places(table, list(map(len, losses)))
         yield Curve(_LOSS, "training", time, _joined(losses), step)
     if all("hits" in block for block in blocks):
-        time, step = _places(blocks, [1] * len(blocks))
+        time, step = _places(table, [1] * len(blocks))
         shares = np.array([block["hits"][0] / block["work"] for block in blocks])
         yield Curve(_ACCURACY, "training top-1", time, 100 * shares, step)
 
@@ -92,17 +99,16 @@ def _joined(lists: list[list[Any]]) -> Array:
     return np.array([value for own in lists for value in own], float)
 
 
-def _places(blocks: list[Event], counts: list[int]) -> tuple[Array, Array]:
+def _places(table: Array, points: list[int]) -> tuple[Array, Array]:
     """The time and the step of so many points in each block, spread evenly over it."""
-    table = np.array([(block["time"], block["seconds"], block["steps"]) for block in blocks])
-    end, seconds, steps = np.repeat(table, counts, axis=0).T
-    later = np.repeat(np.cumsum(counts), counts) - np.arange(1, len(end) + 1)
-    left = later / np.repeat(counts, counts)
-    return end - left * seconds, np.repeat(np.cumsum(table[:, 2]), counts) - left * steps
+    counts = np.array(points)
+    sums = [table[2].cumsum(), counts.cumsum()]
+    end, seconds, steps, last_step, last, count = np.vstack([table, *sums, counts]).repeat(counts, 1)
+    left = (last - np.arange(1, len(last) + 1)) / count
+    return end - left * seconds, last_step - left * steps
 
 
-def _evaluated(events: list[Event]) -> Iterator[Curve]:
-    passes = [event for event in events if event["event"] == "evaluation"]
+def _evaluated(passes: list[Event]) -> Iterator[Curve]:
     for top in (1, 5) if passes else ():
         rows = [(each["time"], each[f"top_{top}"], each["step"]) for each in passes]
         time, share, step = np.array(rows, float).T
@@ -130,7 +136,7 @@ def _monitored(series: list[Event]) -> Iterator[Curve]:
                 panel, name, column, scale = drawn
                 values = scale * np.array(channel[column], float)
                 if len(known := np.flatnonzero(np.isfinite(values))):
-                    yield Curve(panel, f"{name} {device}".strip(), time[known], values[known])
+                    yield Curve(panel, device[:_UUID_LETTERS] or name, time[known], values[known])
 
 
 def kept_points(values: Array, most: int) -> Array:
@@ -157,7 +163,9 @@ def _timeline(
                 "name": printable(curve.name),
                 "time": (curve.time[kept] - origin).round(4).tolist(),
                 "value": _shortened(curve.value[kept]),
-                "step": None if curve.step is None else np.rint(curve.step[kept]).astype(int).tolist(),
+                "step": None
+                if curve.step is None
+                else np.rint(curve.step[kept]).astype(int).tolist(),
                 "thinned": len(kept) < len(curve.value),
             }
         )

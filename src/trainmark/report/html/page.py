@@ -16,7 +16,7 @@ from trainmark.report.entries import Entry
 from trainmark.report.figures import counted
 from trainmark.report.html import charts
 from trainmark.report.html.curves import PANELS
-from trainmark.report.html.history import histories
+from trainmark.report.html.history import over_time
 from trainmark.report.html.points import points_of
 from trainmark.report.html.runs import details, row
 from trainmark.report.html.templating import render
@@ -37,7 +37,7 @@ def page(entries: Sequence[Entry], problems: list[str]) -> str:
         "bars": {"setups": charts.across_setups(points), "work": charts.across_work(points)},
         "scaling": charts.scaling(points),
         "bandwidth": charts.bandwidth(points),
-        "history": histories(points),
+        "history": over_time(points),
         "panels": PANELS,
         "bundle_size": BUNDLE_SIZE,
     }
@@ -67,7 +67,9 @@ def _static(name: str) -> str:
 def _bundles(entries: Sequence[Entry], warn: Callable[[str], None]) -> list[Markup]:
     older = max(0, len(entries) - MOST_RUNS_WITH_CURVES)
     if older:
-        warn(f"Only the newest {MOST_RUNS_WITH_CURVES:,} runs have curves. Name older ones for theirs.")
+        warn(
+            f"Only the newest {MOST_RUNS_WITH_CURVES:,} runs have curves. Name older ones for theirs."
+        )
     points = min(MOST_POINTS_A_RUN, POINTS_IN_ALL // (len(entries) - older))
     bundles = []
     for first in range(0, len(entries), BUNDLE_SIZE):

@@ -1,20 +1,17 @@
 """Valid runs as points of charts, with what each did and on what."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainmark.core.events import finite_or_null
-from trainmark.core.options import Kind, options_of
+from trainmark.analysis.comparable import HARDWARE, comparison_key
 from trainmark.core.result import Metric, Result
-from trainmark.core.specs import BENCHMARKS, spec_type
 from trainmark.report.entries import Entry
 from trainmark.report.figures import amount, interval_text
 from trainmark.report.text import number
-from trainmark.report.titles import is_foreign, work
+from trainmark.report.titles import work
 
 T = TypeVar("T")
 Facts = tuple[tuple[str, str], ...]  # sorted by name
@@ -22,12 +19,7 @@ Facts = tuple[tuple[str, str], ...]  # sorted by name
 MOST_NAMED_HOSTS = 16  # any more are taken for throwaway machines, whose names mean nothing
 _LONGEST_FACT = 60
 
-# How a run is timed and watched, which does not change what is timed.
-_MEASURING = {
-    *("steps", "warmup", "min_time", "max_time", "repeats", "seed", "report_every"),
-    *("timeout", "stall_timeout", "peer_timeout", "no_monitors", "monitor_rate"),
-}
-_PLACING = ("device", "devices", "hosts_count", "device_index", "servers", "image", "engine_option", "with")
+_NOT_WORK = (*HARDWARE, "framework", "device", "devices", "hosts_count", "server_hosts", "servers")
 
 
 @dataclass(frozen=True)
@@ -63,54 +55,34 @@ def points_of(entries: Sequence[Entry]) -> list[Point]:
 
 
 def work_of(result: Result) -> Facts:
-    """Equal for runs whose devices each do the same. No two logs are known to."""
-    unit = result.metrics["throughput"].unit if "throughput" in result.metrics else None
-    own = {"benchmark": result.benchmark, "unit": unit}
-    if not _is_ours(result):
-        return _facts(result.spec | own | ({} if result.machine else {"run": result.id}))
-    options = _chosen(result, "work")
+    """Equal for runs whose devices each do the same. No two imported logs are known to."""
+    facts: dict[str, Any] = dict(comparison_key(result, _NOT_WORK, settings=False))
     # The default learning rate grows with the devices, which is no reason to part their runs.
-    return _facts(options | own | {"learning_rate": result.requested.get("learning_rate")})
+    facts["learning_rate"] = result.requested.get("learning_rate")
+    facts["unit"] = result.metrics["throughput"].unit if "throughput" in result.metrics else None
+    return facts_of(facts | ({} if result.machine else {"run": result.id}))
 
 
 def _setup_of(result: Result, names_host: bool) -> Facts:
-    machine, options = result.machine, {}
-    if _is_ours(result):
-        options = {k: v for k, v in _chosen(result, "setting").items() if k not in _MEASURING}
-        options |= {k: v for k, v in _chosen(result, "placement").items() if k in _PLACING}
-    return _facts(
-        options
+    """Gates look past versions and hosts, which are just what a reader wants to compare."""
+    done = dict(comparison_key(result, _NOT_WORK, settings=False))
+    return facts_of(
+        {name: value for name, value in comparison_key(result) if name not in done}
+        | {key: result.requested.get(key) for key in ("image", "python", "with", "engine_option")}
+        | {key: result.spec.get(key) for key in ("threads", "device_index")}
         | {"version": result.software.get("framework_version")}
-        | {"cpu": machine.get("cpu_model"), "cores": machine.get("usable_cores")}
-        | {"gpu": (machine.get("gpu") or {}).get("name")}
-        | {"host": machine.get("hostname") if names_host else None}
+        | {"host": result.machine.get("hostname") if names_host else None}
     )
 
 
-def _is_ours(result: Result) -> bool:
-    return result.benchmark in BENCHMARKS and not is_foreign(result)
-
-
-def _chosen(result: Result, kind: Kind) -> dict[str, Any]:
-    """The options of a kind that are not at their defaults."""
-    defaults = _defaults(result.benchmark, kind)
-    return {key: value for key, value in result.spec.items() if value != defaults.get(key, value)}
-
-
-@functools.cache
-def _defaults(benchmark: str, kind: Kind) -> dict[str, Any]:
-    options = options_of(spec_type(benchmark))
-    return {each.key: finite_or_null(each.default) for each in options if each.kind == kind}
-
-
-def _facts(facts: Mapping[str, Any]) -> Facts:
-    known = (item for item in facts.items() if item[1] not in (None, [], {}))
+def facts_of(facts: Mapping[str, Any]) -> Facts:
+    known = (item for item in facts.items() if item[1] not in (None, [], ()))
     return tuple(sorted((name, _text(value)) for name, value in known))
 
 
-def _text(value: object) -> str:
-    if isinstance(value, dict):
-        return " ".join(f"{key}={item}" for key, item in sorted(value.items()))
+def _text(value: object, joint: str = " ") -> str:
+    if isinstance(value, list | tuple):  # a mapping comes as pairs
+        return joint.join(_text(item, "=") for item in value)
     return str(value)
 
 

@@ -71,4 +71,9 @@ def _explained(result: Result) -> Iterator[dict[str, Any]]:
             for each in operators
         ]
         headers = ["Operator", "Calls", "Time", "Share"]
-        yield {"title": "Costliest operators", "headers": headers, "rows": costs, "figures": [1, 2, 3]}
+        yield {
+            "title": "Costliest operators",
+            "headers": headers,
+            "rows": costs,
+            "figures": [1, 2, 3],
+        }

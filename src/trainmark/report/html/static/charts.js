@@ -28,7 +28,12 @@ const RULED = { showgrid: false, showline: true, ticks: "outside" };
 
 const pending = new WeakMap();
 const watcher = new IntersectionObserver(
-  (entries) => entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => draw(target)),
+  (entries) => {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+      watcher.unobserve(target);
+      setTimeout(() => target.isConnected && draw(target)); // so that each shows when it is done
+    }
+  },
   { rootMargin: "300px" },
 );
 
@@ -41,7 +46,6 @@ function chart(height, describe) {
 }
 
 async function draw(element) {
-  watcher.unobserve(element);
   if (!window.Plotly) document.head.append(h("script", document.getElementById("plotly").text));
   const { height, describe } = pending.get(element);
   const { traces, layout } = describe(element.clientWidth);

@@ -28,8 +28,8 @@ function historyCard({ title, subtitle, unit, points, levels, changes }) {
     };
     return { traces: [...steady, pointsTrace(dated, 0, "markers")], layout };
   };
-  const rows = changes.map(({ run, text, differences }) => [
-    link(runs[run], when(runs[run])),
+  const rows = changes.map(({ before, run, text, differences }) => [
+    h("a", { href: addressOf(runs[before], runs[run]) }, when(runs[run])),
     text,
     differences.length ? differences.map((each) => h("div", each)) : "Nothing that is recorded",
   ]);
