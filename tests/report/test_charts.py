@@ -24,7 +24,7 @@ def values(found):
 
 def test_bars_share_a_unit_and_say_what_differs(add_run):
     add_run(1.0)
-    add_run(2.0, **dict.fromkeys(("spec", "requested"), {"prefetch": 7, "seed": 3}))
+    add_run(2.0, spec={"prefetch": 7, "seed": 3}, requested={"prefetch": 7, "seed": 3})
     add_run(3.0, machine={"hostname": "other"})
     add_run(4.0, spec={"optimizer": "adam"})
     add_run(5.0, "tokens/s")
@@ -50,7 +50,7 @@ def test_scaling_needs_the_same_work_and_threads_on_each_device(add_run):
     add_run(5.0, spec={"devices": 2, "batch_size": 2})
     (chart,) = charts.scaling(stored_points())
     lines = {e["label"]: [(p["x"], p["value"]) for p in e["points"]] for e in chart["lines"]}
-    assert lines == {"allreduce": [(1, 1), (2, 2)], "sharded": [(1, 1), (4, 3)]}
+    assert lines == {"allreduce": [(1, 1), (2, 2)], "sharded, 2 on each host": [(1, 1), (4, 3)]}
 
 
 def test_logs_have_their_own_clock_and_are_never_called_the_same_work(tmp_path):

@@ -156,7 +156,8 @@ def test_users_text_stays_text_in_both_themes_and_on_a_phone(open_report, add_ru
     visit(page, "compare")
     assert "<script>window.ran=1</script>" in page.text_content(".chart")
     page.set_viewport_size({"width": 380, "height": 2400})
-    for address in ("overview", "history", f"run/{first.id}", f"overlay/{first.id}/{second.id}"):
+    runs = (f"run/{first.id}", f"overlay/{first.id}/{second.id}")
+    for address in ("overview", "compare", "history", *runs):
         visit(page, address)
         assert MARKUP in page.inner_text("#view")
         assert page.locator("main b, main img, main script").count() == 0

@@ -1,5 +1,6 @@
 """`trainmark report`."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,9 +33,11 @@ def command(
     if output := output or (DEFAULT_PAGE if format == "html" else None):
         output = _writable(output)
     problems: list[str] = []
+    gc.disable()  # events hold no cycles, and looking for some takes a fifth of the time
     try:
         ids, text = _report(Store(results), runs, format, problems)
     finally:
+        gc.enable()
         for problem in problems:
             warn(problem)
     if output:

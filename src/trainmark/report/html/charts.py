@@ -12,6 +12,7 @@ from trainmark.report.html.points import (
     Point,
     distinctions,
     grouped,
+    only,
     without,
     work_title,
 )
@@ -80,7 +81,7 @@ def across_setups(points: Sequence[Point]) -> list[Chart]:
 
 def across_work(points: Sequence[Point]) -> list[Chart]:
     def setup(point: Point) -> Facts:
-        machine = tuple(fact for fact in point.setup if fact[0] in ("host", *HARDWARE))
+        machine = only(point.setup, ("host", *HARDWARE))
         own = {
             "place": place_of(point),
             "benchmark": point.result.benchmark,
@@ -95,8 +96,13 @@ def across_work(points: Sequence[Point]) -> list[Chart]:
 
 
 def _devices(point: Point) -> int:
+    return int(point.result.spec.get("devices", 1) * point.result.spec.get("hosts_count", 1))
+
+
+def _way(point: Point) -> str:
     spec = point.result.spec
-    return int(spec.get("devices") or 1) * int(spec.get("hosts_count") or 1)
+    spread = f", {spec['devices']} on each host" if spec.get("hosts_count", 1) > 1 else ""
+    return f"{spec.get('strategy') or point.result.benchmark}{spread}"
 
 
 def scaling(points: Sequence[Point]) -> list[Chart]:
@@ -105,12 +111,14 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
         helpers = ["threads", "usable_cores"] if point.result.machine.get("gpu") else []
         return point.work + without(point.setup, [*_COUNTS, *_WAYS, *helpers])
 
-    ours = [p for p in points if p.result.benchmark in _SCALING and not is_foreign(p.result)]
+    ours = [
+        point
+        for point in points
+        if point.result.benchmark in _SCALING and not is_foreign(point.result)
+        if isinstance(point.result.spec.get("devices", 1), int)
+    ]
     charts = Sorting(same_devices, lambda point: work_title(point.result))
-    ways = Sorting(
-        lambda point: tuple(fact for fact in point.setup if fact[0] in _WAYS),
-        lambda point: point.result.spec.get("strategy") or "measured",
-    )
+    ways = Sorting(lambda point: (*only(point.setup, _WAYS), ("", _way(point))), _way)
     groups = grouped(ours, same_devices)
     found = [point for own in groups if len(set(map(_devices, own))) > 1 for point in own]
     made = []

@@ -103,7 +103,9 @@ def _places(table: Array, points: list[int]) -> tuple[Array, Array]:
     """The time and the step of so many points in each block, spread evenly over it."""
     counts = np.array(points)
     sums = [table[2].cumsum(), counts.cumsum()]
-    end, seconds, steps, last_step, last, count = np.vstack([table, *sums, counts]).repeat(counts, 1)
+    end, seconds, steps, last_step, last, count = np.vstack([table, *sums, counts]).repeat(
+        counts, 1
+    )
     left = (last - np.arange(1, len(last) + 1)) / count
     return end - left * seconds, last_step - left * steps
 

@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.resources
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
-from typing import Any
 
 import msgspec
 from markupsafe import Markup
@@ -67,9 +66,7 @@ def _static(name: str) -> str:
 def _bundles(entries: Sequence[Entry], warn: Callable[[str], None]) -> list[Markup]:
     older = max(0, len(entries) - MOST_RUNS_WITH_CURVES)
     if older:
-        warn(
-            f"Only the newest {MOST_RUNS_WITH_CURVES:,} runs have curves. Name older ones for theirs."
-        )
+        warn(f"Only the newest {MOST_RUNS_WITH_CURVES:,} runs have curves. Name others for theirs.")
     points = min(MOST_POINTS_A_RUN, POINTS_IN_ALL // (len(entries) - older))
     bundles = []
     for first in range(0, len(entries), BUNDLE_SIZE):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -38,9 +38,14 @@ class Point:
         """As the page draws it."""
         metric = metric or self.rate
         return {
-            **{"run": self.run, "x": x, "value": metric.value},
-            **{"low": metric.low, "high": metric.high, "interval": interval_text(metric)},
-            **{"number": number(metric.value), "text": amount(metric.value, metric.unit)},
+            "run": self.run,
+            "x": x,
+            "value": metric.value,
+            "low": metric.low,
+            "high": metric.high,
+            "interval": interval_text(metric),
+            "number": number(metric.value),
+            "text": amount(metric.value, metric.unit),
         }
 
 
@@ -86,9 +91,12 @@ def _text(value: object, joint: str = " ") -> str:
     return str(value)
 
 
-def without(facts: Facts, names: Iterable[str]) -> Facts:
-    left_out = set(names)
-    return tuple(fact for fact in facts if fact[0] not in left_out)
+def only(facts: Facts, names: Collection[str]) -> Facts:
+    return tuple(fact for fact in facts if fact[0] in names)
+
+
+def without(facts: Facts, names: Collection[str]) -> Facts:
+    return tuple(fact for fact in facts if fact[0] not in names)
 
 
 def work_title(result: Result, whole_sweep: bool = False) -> str:

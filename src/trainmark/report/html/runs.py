@@ -20,8 +20,11 @@ from trainmark.report.titles import is_foreign
 def row(entry: Entry) -> dict[str, Any]:
     result, machine = entry.result, entry.result.machine
     rate = entry.rate and {
-        **{"value": entry.rate.value, "unit": entry.rate.unit, "text": rate_text(result)},
-        **{"margin": margin_text(result).strip(), "interval": interval_text(entry.rate)},
+        "value": entry.rate.value,
+        "unit": entry.rate.unit,
+        "text": rate_text(result),
+        "margin": margin_text(result).strip(),
+        "interval": interval_text(entry.rate),
     }
     return {
         **{key: getattr(result, key) for key in ("id", "started", "benchmark", "status", "error")},
@@ -37,22 +40,21 @@ def row(entry: Entry) -> dict[str, Any]:
 
 
 def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict[str, Any]:
-    result = entry.result
-    described = {
+    result, explained, curves = entry.result, [], []
+    try:
+        explained = list(_explained(result))
+        curves = timelines(entry.folder, most_points) if entry.folder and most_points else []
+    except (OSError, msgspec.DecodeError, *DAMAGE) as error:
+        warn(f"Run {result.id} is damaged, so it has no curves: {error}")
+    about = {
         "result": vars(result) | {"metrics": None},
         "metrics": metric_rows(result),
         "work": work_of(result),
-        "explained": list(_explained(result)),
+        "explained": explained,
         "command": reproducing(result),
     }
-    curves = []
-    if entry.folder and most_points:
-        try:
-            curves = timelines(entry.folder, most_points)
-        except (OSError, msgspec.DecodeError, *DAMAGE) as error:
-            warn(f"The events of {result.id} cannot be read, so it has no curves: {error}")
     # msgspec is the faster at numbers, but refuses some of the strings that users' text can hold.
-    return {"about": msgspec.Raw(encode(described)), "timelines": curves}
+    return {"about": msgspec.Raw(encode(about)), "timelines": curves}
 
 
 def _explained(result: Result) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ function historyCard({ title, subtitle, unit, points, levels, changes }) {
     const layout = {
       margin: { l: 8, r: 12, t: 22, b: 8 },
       xaxis: axis("Started (UTC)", { type: "date" }),
-      yaxis: axis(`Throughput (${unit})`, { rangemode: "tozero" }),
+      yaxis: axis(`Throughput (${unit})`),
       shapes: changes.map(({ run }) => ({
         ...{ type: "line", x0: timeOf(run), x1: timeOf(run), yref: "paper", y0: 0, y1: 1 },
         line: { color: colourOf(5), dash: "dash", width: 1.5 },
@@ -45,7 +45,7 @@ function historyCard({ title, subtitle, unit, points, levels, changes }) {
 
 const overTime = () =>
   gallery(
-    "Ok runs of the same work and settings on the same kind of hardware. A hollow point is a run in doubt.",
+    "Valid runs of the same work and settings on like hardware. A hollow point is a run in doubt.",
     index.history.map(historyCard).filter(Boolean),
     "This needs at least two like runs.",
   );

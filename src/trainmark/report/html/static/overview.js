@@ -5,14 +5,14 @@ const MOST_OVERLAID = 8; // as many as there are colours
 
 const rateCell = (rate) => (rate ? [rate.text, h("small", rate.margin || "no interval")] : "–");
 
-const placeCell = (software, hardware) => [software || "–", h("small", hardware)];
+const placeCell = (software, hardware) => [software, h("small", hardware)];
 
 const remarks = (run) => [
   run.error && h("small.bad", run.error),
   run.gates
     .filter((gate) => gate.verdict !== "pass")
     .map((gate) => h(`small.${toneOf(gate.verdict)}`, `${gate.gate}: ${gate.reason}`)),
-  run.doubts.map((doubt) => h("small.warn", doubt)),
+  run.doubts.map((doubt) => h("small.warn", prose(doubt))),
 ];
 
 // Rates sort within their unit, and a run without one comes last either way.
@@ -65,7 +65,7 @@ function totals(some) {
   };
   const judged = some.some((run) => run.verdict);
   return h(
-    "div.tiles",
+    "div.tiles.totals",
     total("Runs", () => true, ""),
     total("Not ok", (run) => run.status !== "ok", "bad"),
     judged && total("Passed their gates", (run) => run.verdict === "pass", ""),

@@ -24,7 +24,7 @@ function valueAxis(panel, curves) {
   const scale =
     panel.startsWith("Step time") && isWide
       ? { type: "log", dtick: ordered.at(-1) > 100 * ordered[0] ? 1 : "D2", minorloglabels: "complete" }
-      : { rangemode: panel.startsWith("Loss") ? "normal" : "tozero", nticks: 5 };
+      : { rangemode: /^(Loss|Accuracy)/.test(panel) ? "normal" : "tozero", nticks: 5 };
   return axis(panel, { ...scale, fixedrange: true, zeroline: true, zerolinecolor: styleOf("--line") });
 }
 
