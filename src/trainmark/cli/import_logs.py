@@ -5,11 +5,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from trainmark.cli.common import NOT_OK, Json, Results, print_json
+from trainmark.cli.common import NOT_OK, Json, Results, print_json, warn
+from trainmark.report.listing import print_list
 from trainmark.report.summary import print_summary
-from trainmark.report.text import console, printable
+from trainmark.report.text import console
 from trainmark.results.store import Store
 from trainmark.workflows.importing import import_logs
+
+_MOST_SUMMARIES = 10
 
 Pattern = Annotated[
     str | None,
@@ -22,21 +25,31 @@ Pattern = Annotated[
 
 
 def command(
-    files: Annotated[list[Path], Parameter(help="Saved logs, plain or .gz.")],
+    files: Annotated[
+        list[Path],
+        Parameter(help="Saved logs, PerfKit's JSON lines or a JSON export; plain or .gz."),
+    ],
     /,
     *,
     pattern: Pattern = None,
     json: Json = False,
     results: Results = None,
 ) -> int:
-    """Make Results from other programs' logs."""
+    """Make Results from other programs' logs, or store exported ones."""
     imported = import_logs(files, Store(results), pattern)
+    if old := [each.result.id for each in imported if not each.new]:
+        warn(
+            f"One run is already stored as {old[0]}."
+            if len(old) == 1
+            else f"{len(old):,} runs are already stored."
+        )
     for each in imported:
-        if not each.new:
-            name = each.result.labels.get("log")
-            console(errors=True).print(printable(f"{name} is already stored as {each.result.id}."))
+        if each.differs:
+            warn(f"{each.result.id} differs from the stored run with that id, which stays.")
     if json:
         print_json([each.result.to_dict() for each in imported])
+    elif len(imported) > _MOST_SUMMARIES:
+        print_list(console(), [each.result for each in imported])
     else:
         out = console()
         for index, each in enumerate(imported):

@@ -14,6 +14,7 @@ from trainmark.report.text import console
 from trainmark.results.store import Store, read_result
 
 command = App(name="results")
+command.command("trainmark.cli.export:command", name="export", help="Write runs as JSON or CSV.")
 
 
 @command.command(name="list")

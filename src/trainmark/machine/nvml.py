@@ -44,11 +44,19 @@ def ask(query: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
+def application_clocks(handle: Any) -> tuple[int, int]:
+    """The memory and graphics clocks that the card is asked to compute at, in MHz."""
+    read = pynvml.nvmlDeviceGetApplicationsClock
+    return read(handle, pynvml.NVML_CLOCK_MEM), read(handle, pynvml.NVML_CLOCK_GRAPHICS)
+
+
 def _card(handle: Any) -> dict[str, Any]:
     memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     milliwatts = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     clocks = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
     queries = {"": pynvml.nvmlDeviceGetClockInfo, "max_": pynvml.nvmlDeviceGetMaxClockInfo}
+    boost = ask(pynvml.nvmlDeviceGetAutoBoostedClocksEnabled, handle)
+    asked = ask(application_clocks, handle) or (None, None)
     return {
         "name": ask(pynvml.nvmlDeviceGetName, handle),
         "uuid": ask(pynvml.nvmlDeviceGetUUID, handle),
@@ -59,6 +67,10 @@ def _card(handle: Any) -> dict[str, Any]:
             for prefix, query in queries.items()
             for name, clock in clocks.items()
         },
+        "application_memory_clock_mhz": asked[0],
+        "application_graphics_clock_mhz": asked[1],
+        "autoboost": boost and bool(boost[0]),
+        "autoboost_default": boost and bool(boost[1]),
     }
 
 

@@ -1,12 +1,13 @@
-"""Results from other programs' saved logs."""
+"""Results from other programs' saved logs, from PerfKit's files, and from our own export."""
 
 import gzip
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -15,6 +16,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
 from trainmark.results.build import build_result
+from trainmark.results.exchange.reading import MOST_BYTES, Entry, kind_of, read_entries
 from trainmark.results.logs import LogReader
 from trainmark.results.logs.formats import FORMATS
 from trainmark.results.store import RunFolder, Store, read_result
@@ -30,6 +32,7 @@ class Imported:
     result: Result
     folder: Path
     new: bool  # or it was in the store already
+    differs: bool = False  # from the stored run with its id, which stays
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,12 @@ def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None)
     except OSError as error:
         raise UsageError(f"Cannot store results in {store.path}: {error.strerror}.") from None
     with staging as folder:
-        logs = [_read(file, Path(folder, f"{n}.log"), pattern) for n, file in enumerate(files)]
-        distinct = {log.digest: log for log in logs}.values()
-        return [_store(log, index, store) for log in distinct for index in range(len(log.runs))]
+        read = [_read(file, Path(folder, f"{n}.log"), pattern) for n, file in enumerate(files)]
+        logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
+        entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
+        return [_store(log, index, store) for log in logs for index in range(len(log.runs))] + [
+            _store_entry(entry, Path(folder), store) for entry in entries
+        ]
 
 
 def _chunks(file: Path) -> Iterator[bytes]:
@@ -63,11 +69,24 @@ def _chunks(file: Path) -> Iterator[bytes]:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None
 
 
-def _read(file: Path, copy: Path, pattern: str | None) -> _Log:
+def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[Entry]:
+    rest = _chunks(file)
+    chunks = itertools.chain([head := next(rest, b"")], rest)
+    if pattern is not None or not (kind := kind_of(head)):
+        return _read_log(file, chunks, copy, pattern)
+    with copy.open("wb") as kept:
+        for chunk in chunks:
+            kept.write(chunk)
+            if kept.tell() > MOST_BYTES:
+                raise UsageError(f"{file} is over {MOST_BYTES >> 30} GiB. Import it in parts.")
+    return read_entries(kind, copy, str(file))
+
+
+def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | None) -> _Log:
     """In one pass, so that a pipe or a growing file is stored just as it was read."""
     reader, digest = LogReader(pattern), hashlib.sha256(ascii(pattern).encode())
     with copy.open("wb") as kept:
-        for chunk in _chunks(file):
+        for chunk in chunks:
             reader.feed(chunk)
             digest.update(chunk)
             kept.write(chunk)
@@ -76,8 +95,8 @@ def _read(file: Path, copy: Path, pattern: str | None) -> _Log:
     if pattern is not None:
         raise UsageError(f"No line of {file} matches --pattern {pattern!r}.")
     raise UsageError(
-        f"Nothing was recognised in {file}. The known formats are {', '.join(FORMATS)}; "
-        "--pattern reads any other."
+        f"Nothing was recognised in {file}. The known formats are {', '.join(FORMATS)}, "
+        "PerfKit's JSON lines and our own JSON; --pattern reads any other."
     )
 
 
@@ -97,6 +116,19 @@ def _store(log: _Log, index: int, store: Store) -> Imported:
     except OSError:
         shutil.copyfile(log.copy, folder.path / LOG_FILE)
     return Imported(result, folder.path.rename(store.path / blank.id), new=True)
+
+
+def _store_entry(entry: Entry, staging: Path, store: Store) -> Imported:
+    result = entry.result
+    for name in filter(None, (entry.original, result.id)):
+        if (place := store.path / name).exists():
+            stored = read_result(place)
+            return Imported(stored, place, new=False, differs=not entry.lines and stored != result)
+    folder = RunFolder(staging / result.id, result)
+    folder.close()
+    if entry.lines:
+        (folder.path / LOG_FILE).write_text(entry.lines, "utf-8")
+    return Imported(result, folder.path.rename(store.path / result.id), new=True)
 
 
 def _blank(facts: Event, suffix: str, name: str) -> Result:

@@ -1,0 +1,24 @@
+"""The formats of `results export`."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import IO
+
+from trainmark.core.result import Result
+from trainmark.results.exchange import perfkit_export, tables
+
+
+def write_json(out: IO[str], results: Sequence[Result]) -> None:
+    """One list, with a Result on each line."""
+    out.write("[")
+    for index, result in enumerate(results):
+        out.write(f"{',' if index else ''}\n{json.dumps(result, default=vars)}")
+    out.write("\n]\n")
+
+
+WRITERS: dict[str, Callable[[IO[str], Sequence[Result]], None]] = {
+    "json": write_json,
+    "csv": tables.write_runs,
+    "perfkit": perfkit_export.write_lines,
+    "perfkit-csv": perfkit_export.write_csv,
+}
