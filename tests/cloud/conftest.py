@@ -1,5 +1,6 @@
 """moto on loopback in AWS's place. No test here can reach a real account or a made-up address."""
 
+import itertools
 import os
 from types import SimpleNamespace
 
@@ -79,6 +80,10 @@ def account(dummy_account, request, monkeypatch):
 def ec2(account, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache 100%"))
     monkeypatch.delenv("TRAINMARK_CACHE")
+    addresses = (f"127.0.0.{number}" for number in itertools.count(1))
+    monkeypatch.setattr(
+        "moto.ec2.models.elastic_network_interfaces.random_public_ip", addresses.__next__
+    )
     client = account.client("ec2")
     yield client
     account.faults.clear()

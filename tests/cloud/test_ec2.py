@@ -41,7 +41,7 @@ def alive(ec2):
 def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account, ami):
     with rented(count=2, spot=True, ssh_from="203.0.113.0/24, 198.51.100.7") as (placed, facts):
         (rental,) = find_rentals(ec2)
-        assert len(set(placed.host)) == len(rental.running) == 2
+        assert sorted(placed.host) == ["127.0.0.1", "127.0.0.2"]
         (group,) = ec2.describe_security_groups(GroupIds=list(rental.groups))["SecurityGroups"]
     rules = {rule["IpProtocol"]: rule for rule in group["IpPermissions"]}
     assert len(group["IpPermissions"]) == 2
@@ -187,6 +187,7 @@ def test_the_default_image_suits_the_processor_and_the_gpus(ec2, account, monkey
         ({"host": "a"}, "--host cannot apply"),
         ({"ec2": None}, "needs --ec2"),
         ({"ec2": "large"}, "such as g6.xlarge"),
+        ({"count": 2, "framework": "jax"}, "needs --framework torch"),
         ({"model": "resnet5"}, "resnet50"),
         ({"ami": "ami-00000000"}, "ami-00000000"),
         ({"subnet": "subnet-00000000"}, "subnet-00000000"),

@@ -23,11 +23,11 @@ def bucket(account):
 
 @pytest.fixture
 def run_interrupted(monkeypatch):
-    def interrupt(spec, folder, show):
-        folder.record({"event": "log", "text": "so far", "repeat": 0})
-        folder.record({"event": "failure", "status": "interrupted", "message": "", "repeat": 0})
+    def interrupt(spec, repeat, listen, *_):
+        listen({"event": "log", "text": "so far", "repeat": 0})
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(measure, "_run_processes", interrupt)
+    monkeypatch.setattr(measure, "run_agent", interrupt)
     return lambda url: run_spec(make_spec("train", {"upload": url}), Store(), lambda event: None)
 
 

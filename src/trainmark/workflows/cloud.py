@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
+from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.ec2 import renting
 from trainmark.launch.ec2.inventory import Rental, remove
 from trainmark.launch.link import Listener
@@ -78,7 +79,12 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
     if not spec.ec2:
         yield spec, {}
         return
-    check_before_launch(spec)  # before anything costs money
+    if not (spec.ami or spec.with_ or spec.python or spec.image or isinstance(spec, WatchSpec)):
+        # The default AMI has no framework, and any built environment gets the Spec's.
+        spec = dataclasses.replace(spec, with_=("numpy",))
+    imagined = tuple(f"instance-{number}" for number in range(spec.count))
+    # Before anything costs money.
+    check_before_launch(dataclasses.replace(spec, host=imagined, rental="imagined"))
     with sharing_instances(show) as rentals:
         rental = rentals.get(spec, _telling(show))
         options = renting.ssh_options(rental, spec)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from trainmark.core.errors import UsageError
 from trainmark.core.options import Bounds, Needs, as_items, option
+from trainmark.core.specs.targets import MAX_HOSTS
 
 _EC2 = Needs("--ec2", lambda spec: spec.ec2)
 
@@ -71,7 +72,7 @@ class CloudOptions:
         needs=_EC2,
     )
     count: int = option(
-        1, "placement", "How many instances.", Bounds(at_least=1, at_most=256), needs=_EC2
+        1, "placement", "How many instances.", Bounds(at_least=1, at_most=MAX_HOSTS), needs=_EC2
     )
     spot: bool = option(False, "placement", "Use spot instances.", needs=_EC2)
     subnet: str | None = option(

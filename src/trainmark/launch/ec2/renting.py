@@ -16,6 +16,7 @@ from trainmark.launch import aws
 from trainmark.launch.ec2 import inventory
 from trainmark.launch.ec2.inventory import Rental, find_rentals, owner, remove
 from trainmark.launch.ec2.starting import choose_image, login_user, start_instances
+from trainmark.launch.ssh import explained, ssh_command
 
 READY_SECONDS = 600.0
 # systemd refuses logins in the last five minutes before a shutdown.
@@ -68,11 +69,7 @@ def _kept(ec2: Any, spec: Spec) -> Rental | None:
 
 
 def hosts(rental: Rental) -> tuple[str, ...]:
-    """By public name where there is one: between the instances, it means the private address."""
-    return tuple(
-        each.get("PublicDnsName") or each.get("PublicIpAddress") or each["PrivateIpAddress"]
-        for each in rental.running
-    )
+    return tuple(each.get("PublicIpAddress") or each["PrivateIpAddress"] for each in rental.running)
 
 
 def ssh_options(rental: Rental, spec: Spec) -> tuple[str, ...]:
@@ -123,8 +120,8 @@ def _await_ssh(rental: Rental, spec: Spec) -> None:
 
 
 def _refusal(host: str, options: tuple[str, ...]) -> str | None:
-    flags = [f"-o{each}" for each in (*options, "BatchMode=yes", "ConnectTimeout=10")]
-    command = ["ssh", *flags, "-oServerAliveInterval=5", "--", host, "true"]
+    """The shell that it starts finds no input, and ends."""
+    command = ssh_command(host, options)
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    last_words = done.stderr.strip().rpartition("\n")[2]
+    last_words = explained(done.stderr.strip().rpartition("\n")[2], options).partition("\n")[0]
     return (last_words or f"ssh ended with status {done.returncode}.") if done.returncode else None

@@ -105,4 +105,5 @@ def _training_metric(spec: dict[str, Any]) -> str:
         if spec.get("forward_only")
         else "Training"
     )
-    return f"{mode} {'unknown' if 'data' not in spec else 'real' if spec['data'] else 'synthetic'} data"
+    data = "unknown" if "data" not in spec else "real" if spec["data"] else "synthetic"
+    return f"{mode} {data} data"

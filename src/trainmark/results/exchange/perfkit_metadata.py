@@ -61,9 +61,9 @@ def _gpus(result: Result) -> Facts:
     used = machine.get("gpu") or cards[0]
     card = next((each for each in cards if each.get("uuid") == used.get("uuid")), {})
     words = re.findall(r"[a-z0-9]+", name := str(used.get("name") or "").lower())
-    asked = result.spec.get("gpu_clocks") or [
-        card.get(f"application_{clock}_clock_mhz") for clock in ("memory", "graphics")
-    ]
+    asked = [card.get(f"application_{clock}_clock_mhz") for clock in ("memory", "graphics")]
+    if clocks := result.spec.get("gpu_clocks"):
+        asked = list(map(int, clocks.split(",")))
     return {
         "gpu_type": next((kind for kind in _GPU_TYPES if kind in words), name or None),
         "num_gpus": _devices(result),
@@ -124,7 +124,12 @@ def _training(result: Result) -> Facts:
 def _uses_nccl(result: Result) -> bool:
     spec = result.spec
     together = (_ranks(result) or 1) > 1 and spec["strategy"] in ("allreduce", "sharded")
-    return bool(together and spec["device"] == "gpu" and spec["framework"] != "mxnet")
+    by_hand = spec["hierarchical_copy"] or not re.search(
+        "nccl|collective", spec["all_reduce_spec"] or "nccl"
+    )
+    return bool(
+        together and not by_hand and spec["device"] == "gpu" and spec["framework"] != "mxnet"
+    )
 
 
 def _hardware(result: Result) -> Facts:
@@ -154,12 +159,12 @@ def _hpcg(result: Result) -> Facts:
 
 
 def _bandwidth(result: Result) -> Facts:
-    cards, sizes = result.machine.get("gpus") or [], result.spec.get("size") or []
-    facts = _hardware(result) | {
+    cards, sizes = result.machine.get("gpus") or [], result.spec.get("size")
+    return _hardware(result) | {
         "device_info": {str(index): card["name"] for index, card in enumerate(cards)} or None,
-        "mode": ("range" if len(sizes) > 1 else "quick") if sizes else None,
+        "mode": "quick" if sizes else None,  # a range is a run for each size
+        "transfer_size": sizes[0] if sizes else None,
     }
-    return facts
 
 
 _BY_BENCHMARK: dict[str, Callable[[Result], Facts]] = {

@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     timestamp: float
     test: str
     run_uri: str
+    sample_uri: str
     is_ours: bool
     metadata: dict[str, str]  # as text, so that both forms of labels give the same
     line: str
@@ -63,6 +64,7 @@ def _sample(line: str) -> Sample:
         timestamp,
         str(record["test"]),
         str(record.get("run_uri", "")),
+        str(record.get("sample_uri", "")),
         record.get("product_name") == names.PRODUCT,
         {key: text for key, item in sorted(found.items()) if (text := str(item)) != "None"},
         line,
@@ -76,7 +78,7 @@ def _expanded(labels: str) -> dict[str, Any]:
 
 
 def group(samples: Iterable[Sample]) -> list[list[Sample]]:
-    """One `run_uri` may cover many models, sizes and hosts, which only their metadata tell apart."""
+    """One `run_uri` may cover many models, sizes and hosts, which differ in their metadata."""
     runs: dict[object, list[Sample]] = defaultdict(list)
     seen: dict[object, int] = defaultdict(int)
     for sample in samples:

@@ -1,0 +1,60 @@
+"""A run on moto's instance, which a real sshd on loopback plays."""
+
+import json
+import os
+
+import pytest
+import sshd
+import yaml
+from support import TINY_FLAGS
+
+from trainmark.core.errors import RunError
+from trainmark.launch.ec2 import keys, renting
+from trainmark.launch.ec2.inventory import find_rentals
+
+
+@pytest.fixture
+def instance(tmp_path, account, monkeypatch):
+    """It does what cloud-init would with the user data, but for the keys that are `ignored`."""
+    with sshd.serving(tmp_path / "ssh") as hosts:
+        (server,), await_ssh = hosts.servers, renting._await_ssh
+        server.ignored = []
+
+        def boot(rental, spec):
+            settings = yaml.safe_load(account.sent("RunInstances")[-1]["UserData"])
+            (tmp_path / "ssh" / "authorized_keys").write_text(*settings["ssh_authorized_keys"])
+            if "ssh_keys" not in server.ignored:  # sshd reads them anew for each connection
+                (server.home / "host_key").write_text(settings["ssh_keys"]["ed25519_private"])
+                (server.home / "host_key.pub").write_text(settings["ssh_keys"]["ed25519_public"])
+            await_ssh(rental, spec)
+
+        monkeypatch.setattr(renting, "_await_ssh", boot)
+        monkeypatch.setattr(renting, "READY_SECONDS", 0)
+        options = ("HostName=127.0.0.1", f"Port={server.port}", f"User={sshd.USER}")
+        server.flags = ["--ec2=c5.large", "--ssh-from=127.0.0.1", *TINY_FLAGS, "--steps=2"]
+        server.flags += ["--warmup=1", *(f"--ssh-option={each}" for each in options)]
+        yield server
+
+
+def test_a_run_is_measured_uploaded_and_leaves_nothing(instance, ec2, ami, account, trainmark_cli):
+    s3, bucket = account.client("s3"), f"runs-{os.urandom(4).hex()}"
+    s3.create_bucket(Bucket=bucket, CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
+    done = trainmark_cli(
+        "run", *instance.flags, "--ami", ami, "--upload", f"s3://{bucket}/p", "--json"
+    )
+    result = json.loads(done.out)
+    assert (done.status, result["error"]) == (0, None)
+    assert (result["machine"]["cloud"], result["machine"]["instance_type"]) == ("AWS", "c5.large")
+    assert (
+        json.load(s3.get_object(Bucket=bucket, Key=f"p/{result['id']}/result.json")["Body"])
+        == result
+    )
+    assert "PRIVATE KEY" not in done.out + done.err
+    assert (find_rentals(ec2), keys.known_regions()) == ([], set())
+
+
+def test_a_machine_with_another_host_key_is_refused(instance, ec2, ami, trainmark_cli):
+    instance.ignored.append("ssh_keys")
+    with pytest.raises(RunError, match="Host key verification failed"):
+        trainmark_cli("run", *instance.flags, "--ami", ami, "--ssh-option=StrictHostKeyChecking=no")
+    assert find_rentals(ec2) == []
