@@ -20,7 +20,7 @@ def markdown(entries: Sequence[Entry], problems: Sequence[str]) -> str:
         lines += [f"Not everything could be read ({len(problems)}): {_text(problems[0])}", ""]
     lines.append(_HEADING)
     room = MOST_CHARACTERS - sum(map(len, lines))
-    ordered = sorted(entries[::-1], key=lambda entry: entry.urgency)
+    ordered = sorted(entries, key=lambda entry: (-entry.urgency, entry.result.id), reverse=True)
     for listed, entry in enumerate(ordered):
         row = _row(entry)
         if (room := room - len(row) - 1) < 0:
