@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 
 import msgspec
 from markupsafe import Markup
+from plotly.offline import get_plotlyjs
 
 from trainmark.core.events import encode
 from trainmark.report.entries import Entry
@@ -43,7 +44,6 @@ def page(entries: Sequence[Entry], problems: list[str]) -> str:
     bundles = _bundles(entries, problems.append)
     days = sorted(entry.result.started[:10] for entry in entries)
     period = " to ".join(dict.fromkeys([days[0], days[-1]]))
-    plotly = importlib.resources.files("plotly") / "package_data/plotly.min.js"
     return render(
         "page.html",
         title="trainmark report",
@@ -55,7 +55,7 @@ def page(entries: Sequence[Entry], problems: list[str]) -> str:
         bundles=bundles,
         style=Markup(_static("page.css")),
         script=Markup("\n".join(_static(f"{name}.js") for name in _SCRIPTS.split())),
-        plotly=Markup(plotly.read_text("utf-8")),
+        plotly=Markup(get_plotlyjs()),
     )
 
 
