@@ -1,0 +1,1 @@
+"""The benchmarks of the machine itself: bandwidth, matmul, stencil2d and hpcg."""

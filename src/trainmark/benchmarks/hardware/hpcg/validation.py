@@ -1,0 +1,59 @@
+"""HPCG's validations. Each raises FloatingPointError, which makes the run invalid."""
+
+import statistics
+import sys
+
+import numpy as np
+
+from trainmark.benchmarks.hardware.hpcg.problem import DIAGONAL
+from trainmark.benchmarks.hardware.hpcg.solver import Solver
+from trainmark.kernels.interface import Array
+
+
+def check_spectrum(solver: Solver) -> None:
+    """With ten distinct, huge values on the diagonal, CG needs about ten iterations."""
+    box, diagonal, b = solver.box, solver.finest.matrix.diagonal, solver.b
+    own = np.unravel_index(solver.finest.ordering.rows, box.shape)
+    rows = np.ravel_multi_index(tuple(map(np.add, own, box.origin)), box.whole)
+    scale = solver.kernels.upload(np.where(rows < 9, rows + 2, 1) * 1e6)
+    originals = diagonal * 1, b * 1
+    diagonal *= scale
+    b *= scale
+    for preconditioned, allowed in [(False, 12), (True, 2)] * 2:
+        residuals = solver.solve(50, 1e-12, preconditioned)
+        if len(residuals) > allowed or not np.isfinite(residuals[-1]):
+            raise FloatingPointError(
+                f"HPCG's spectral test took {len(residuals)} iterations to reach "
+                f"{residuals[-1]:.3g}, and {allowed} are allowed."
+            )
+    diagonal[:], b[:] = originals
+
+
+def check_symmetry(solver: Solver) -> None:
+    finest, random = solver.finest, np.random.default_rng(solver.box.team.rank)
+    x, y = (solver.kernels.upload(random.uniform(1, 2, len(finest.x))) for _ in range(2))
+    bound = 4 * DIAGONAL * solver.dot(x, x) * solver.dot(y, y) * sys.float_info.epsilon
+
+    def precondition(vector: Array) -> Array:
+        finest.r[:] = vector[: solver.rows]
+        solver.precondition()
+        return finest.x
+
+    for name, apply in (("matrix", solver.multiply), ("preconditioner", precondition)):
+        departure = abs(solver.dot(x, apply(y)) - solver.dot(y, apply(x))) / bound
+        if not departure <= 1:
+            raise FloatingPointError(
+                f"HPCG's symmetry test failed: the {name} departs by {departure:.3g}, over 1."
+            )
+
+
+def check_sets(solver: Solver, residuals: list[float]) -> None:
+    """Given each set's last residual."""
+    if not (np.isfinite(residuals).all() and statistics.pvariance(residuals) < 1e-6):
+        raise FloatingPointError("HPCG's reproducibility test failed: the sets ended differently.")
+    # CG only updates its residual. The rules do not ask whether x really has it, but we do.
+    real = solver.residual_norm() / solver.first_norm
+    if not real <= 1.01 * residuals[-1] + 1e-10:
+        raise FloatingPointError(
+            f"The solution's residual is {real:.3g}, and not the {residuals[-1]:.3g} that CG gave."
+        )

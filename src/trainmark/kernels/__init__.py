@@ -1,0 +1,1 @@
+"""The hardware benchmarks' kernels: Numba on the CPU, Triton on the GPU."""

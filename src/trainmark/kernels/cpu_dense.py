@@ -1,0 +1,59 @@
+"""Numba's loops over whole arrays. Unsigned indices spare the test for a negative one."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+
+_parallel: Any = njit(parallel=True, cache=True, fastmath={"contract", "reassoc"})
+_inner: Any = njit(cache=True, fastmath={"contract"})
+
+
+@_parallel
+def fill(x: Any, value: float) -> None:
+    for i in prange(len(x)):
+        x[i] = value
+
+
+@_parallel
+def copy(x: Any, out: Any) -> None:
+    for i in prange(len(out)):
+        out[i] = x[i]
+
+
+@_parallel
+def add_scaled(x: Any, factor: float, y: Any, out: Any) -> None:
+    for i in prange(len(out)):
+        out[i] = x[i] + factor * y[i]
+
+
+@_parallel
+def dot(x: Any, y: Any) -> float:
+    total = 0.0
+    for i in prange(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@_parallel
+def prolong(correction: Any, at: Any, x: Any) -> None:
+    for i in prange(len(at)):
+        x[at[i]] += correction[i]
+
+
+@_inner
+def _sweep_row(above: Any, row: Any, below: Any, out: Any, side: int, weights: Any) -> None:
+    centre, cardinal, diagonal = weights[0], weights[1], weights[2]
+    for column in range(side):
+        west, j, east = np.uint64(column), np.uint64(column + 1), np.uint64(column + 2)
+        out[j] = (
+            centre * row[j]
+            + cardinal * ((above[j] + below[j]) + (row[west] + row[east]))
+            + diagonal * ((above[west] + below[west]) + (above[east] + below[east]))
+        )
+
+
+@_parallel
+def sweep(old: Any, new: Any, side: int, weights: Any) -> None:
+    for i in prange(side):
+        _sweep_row(old[i], old[i + 1], old[i + 2], new[i + 1], side, weights)
