@@ -34,7 +34,7 @@ def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
         graph = Graph(spec.graph) if spec.graph else find_model(str(spec.model)).graph()
         shapes = {name: each.shape for name, each in graph.trainable.items()}
     spec = with_time_limits(spec)
-    agree_and_report(spec, runtime, report, team)
+    agree_and_report(spec, runtime.gpu, report, team)
     flat, reducer = Flat(shapes, team.device), Reducer(spec, team)
     own, wanted = _pattern(flat.buffer, team)
 

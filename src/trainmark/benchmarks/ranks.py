@@ -5,19 +5,19 @@ import platform
 from trainmark.core.errors import UsageError, refuse_differences
 from trainmark.core.events import Reporter
 from trainmark.core.specs.distributed import DistributedSpec
-from trainmark.frameworks.runtime import Runtime
+from trainmark.machine.cuda_driver import Gpu
 from trainmark.timing.team import Team
 
 
 def agree_and_report(
-    spec: DistributedSpec, runtime: Runtime, report: Reporter, team: Team, **terms: object
+    spec: DistributedSpec, gpu: Gpu | None, report: Reporter, team: Team, **terms: object
 ) -> None:
     """Automatic choices follow the machine, so even equal requests must be compared again."""
-    where = {"host": platform.node(), "gpu": runtime.gpu and runtime.gpu.uuid}
+    where = {"host": platform.node(), "gpu": gpu and gpu.uuid}
     everyone = team.exchange([spec.shared_options() | terms, where])
     refuse_differences([theirs for theirs, _ in everyone], "rank")
     gpus = [at["gpu"] for _, at in everyone if at["gpu"]]
-    if shared := next((gpu for gpu in gpus if gpus.count(gpu) > 1), None):
+    if shared := next((each for each in gpus if gpus.count(each) > 1), None):
         raise UsageError(f"There are more ranks than GPUs: several were given {shared}.")
     report.emit("facts", spec=spec.to_record())
     if team.size > 1:

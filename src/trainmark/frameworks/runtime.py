@@ -49,27 +49,30 @@ class Runtime(ABC):
         return first_cuda_device()
 
     def threads(self) -> int:
-        # OpenMP allows a list, of which the first is the outer level.
-        given = os.environ.get(self.framework.thread_variables[0], "").partition(",")[0]
-        return (int(given) if given.isdigit() else 0) or len(allowed_cpus())
+        return threads_in(self.framework.thread_variables[0])
 
     def only_layout(self, spec: TrainSpec, layout: Any) -> TrainSpec:
         if spec.layout not in ("auto", layout):
             raise UsageError(f"{self.framework.title} runs with --layout {layout} alone.")
         return dataclasses.replace(spec, layout=layout)
 
-    def choose_precision(self, spec: TrainSpec) -> Any:
-        offered = self.framework.precisions[spec.device]
+    def precisions(self) -> list[str]:
+        """Those that it trains in on this device, the default first."""
+        offered = list(self.framework.precisions["gpu" if self.gpu else "cpu"])
         if self.gpu and self.gpu.compute_capability < 8:
-            offered = tuple(each for each in offered if each not in ("tf32", "bf16"))
-        precision = spec.precision or ("bf16" if self.gpu and "bf16" in offered else "fp32")
+            return [each for each in offered if each not in ("tf32", "bf16")]
+        return sorted(offered, key=lambda each: each != "bf16") if self.gpu else offered
+
+    def choose_precision(self, asked: str | None) -> Any:
+        offered = self.precisions()
+        precision = asked or offered[0]
         if precision not in offered:
             where = self.gpu.name if self.gpu else "a CPU"
             raise UsageError(
                 f"{self.framework.title} has no {precision} on {where}. "
                 f"Use --precision {' or '.join(offered)}."
             )
-        _refuse_overrides(precision, spec.device)
+        _refuse_overrides(precision, "gpu" if self.gpu else "cpu")
         return precision
 
 
@@ -107,6 +110,12 @@ def start_runtime(spec: S, report: Reporter, team: Team = SOLO) -> tuple[Runtime
     )
     device: Any = "gpu" if runtime.gpu else "cpu"
     return runtime, dataclasses.replace(spec, device=device, threads=runtime.threads())
+
+
+def threads_in(variable: str) -> int:
+    # OpenMP allows a list, of which the first is the outer level.
+    given = os.environ.get(variable, "").partition(",")[0]
+    return (int(given) if given.isdigit() else 0) or len(allowed_cpus())
 
 
 def python_facts() -> dict[str, Any]:

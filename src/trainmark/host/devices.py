@@ -22,7 +22,8 @@ class Placement(NamedTuple):
 def place(
     spec: DistributedSpec, on_gpu: bool, machine: Mapping[str, Any], inherited: Mapping[str, str]
 ) -> Placement:
-    wants_all = spec.each_device or (spec.benchmark == "allreduce" and spec.hosts_count == 1)
+    links_devices = spec.benchmark == "allreduce" or (spec.benchmark == "bandwidth" and on_gpu)
+    wants_all = spec.each_device or (links_devices and spec.hosts_count == 1)
     asked = len(spec.gpus) or spec.devices or ("all" if wants_all else 1)
     variables: dict[str, str] = {}
     if on_gpu and (asked != 1 or spec.gpus or spec.local_size > 1):

@@ -46,7 +46,8 @@ def colour_blocks(columns: Any, blocks: Any) -> Any:
         first, end, taken, colour = blocks[block], blocks[block + 1], 0, 0
         for row in range(first, end):
             for slot in range(NEIGHBOURS):
-                if 0 <= (column := columns[row, slot]) < first:
+                column = columns[row, slot]
+                if 0 <= column < first:
                     taken |= 1 << np.int64(colours[column])
         while taken >> colour & 1:
             colour += 1
@@ -75,7 +76,11 @@ def count(columns: Any, rows: Any, position: Any, side: int, lengths: Any) -> No
 def store(
     generated: Any, rows: Any, position: Any, side: int, layout: Any, lanes: int, out: Any
 ) -> None:
-    (columns, values), (colours, blocks), (offsets, out_columns, out_values) = generated, layout, out
+    (columns, values), (colours, blocks), (offsets, out_columns, out_values) = (
+        generated,
+        layout,
+        out,
+    )
     # By colour, as the kernels go, since a page lies nearest to the thread that first writes it.
     for colour in range(len(colours) - 1):
         for block in prange(colours[colour], colours[colour + 1]):

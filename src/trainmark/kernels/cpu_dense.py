@@ -57,3 +57,13 @@ def _sweep_row(above: Any, row: Any, below: Any, out: Any, side: int, weights: A
 def sweep(old: Any, new: Any, side: int, weights: Any) -> None:
     for i in prange(side):
         _sweep_row(old[i], old[i + 1], old[i + 2], new[i + 1], side, weights)
+
+
+@_parallel
+def count_wrong_and_clear(x: Any, factor: float, y: Any, out: Any) -> int:
+    """Where `out` is not x + factor · y. Once cleared, it cannot pass for the next answer."""
+    wrong = 0
+    for i in prange(len(out)):
+        wrong += out[i] != x[i] + factor * y[i]
+        out[i] = 0
+    return wrong

@@ -25,6 +25,7 @@ PACKAGES = {
     "google": "protobuf",
     "google.protobuf": "protobuf",
     "google_crc32c": "google-crc32c",
+    "numba": "numba",
     "safetensors": "safetensors",
     "simplejpeg": "simplejpeg",
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainmark.core.result import Result
 from trainmark.frameworks import FRAMEWORKS
+from trainmark.report.hardware import HARDWARE, hardware_work
 
 PRECISIONS = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
 
@@ -44,6 +45,8 @@ def work(result: Result, whole_sweep: bool = False) -> str:
         way = "hierarchical copy" if spec["hierarchical_copy"] else spec["all_reduce_spec"]
         what = "all-reduce" if whole_sweep else f"all-reduce of {tensors}"
         return f"{what}, {way or 'collective'}, {spec['transfer']}"
+    if result.benchmark in HARDWARE:
+        return hardware_work(result, whole_sweep)
     if spec["data"]:
         data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
     else:

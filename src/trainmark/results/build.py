@@ -41,6 +41,9 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         name: _scaled(metrics["throughput"], factor)
         for name, factor in processes[0].multiples.items()
     }
+    for name, factor in processes[0].shares.items():
+        share = _scaled(metrics["throughput"], factor) if factor else Metric(None, "", "higher")
+        metrics[name] = dataclasses.replace(share, unit="fraction")
     ranks = _ranks(processes)
     if ranks and ranks[0]["step_time"]:
         # Ranks that wait for each other all take as long; the slowest is the one that waits least.
@@ -103,10 +106,11 @@ def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, M
     combined: dict[str, Metric] = {}
     for name, first in {name: m for own in reversed(each) for name, m in own.items()}.items():
         values = [value for own in each if name in own and (value := own[name].value) is not None]
-        combine: Any = sum if name in _SUMMED else max if name in _LARGEST else statistics.mean
         # A mean of only the processes that reached a target would flatter it.
         known = values and (len(values) == len(each) or not whole)
-        combined[name] = Metric(combine(values) if known else None, first.unit, first.better)
+        combined[name] = Metric(
+            _combined(name, values) if known else None, first.unit, first.better
+        )
     rates = [rate for own in each if (rate := own["throughput"].value)]
     if rates and (len(rates) == len(each) or not whole):
         rate = _pooled_rate([own for own in each if own["throughput"].value])
@@ -120,6 +124,14 @@ def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, M
             throughput = dataclasses.replace(throughput, **bounds)
         combined["throughput"] = throughput
     return combined
+
+
+def _combined(name: str, values: list[float]) -> float:
+    if name in _SUMMED:
+        return sum(values)
+    if name in _LARGEST or name.endswith("_max"):
+        return max(values)
+    return min(values) if name.endswith("_min") else statistics.mean(values)
 
 
 def _pooled_rate(each: list[dict[str, Metric]]) -> float:

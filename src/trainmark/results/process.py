@@ -27,6 +27,7 @@ class Process:
         self._warmup, self._measured = self._blocks[:cut], self._blocks[cut:]
         self.unit = self._last("work").get("unit", "samples")
         self.multiples = self._last("work").get("multiples", {})
+        self.shares = self._last("work").get("shares", {})
         self.stop = self._last("stop").get("reason")
         self.series = self._events["series"]
         self.exit_status: int | None = self._last("exit").get("status")
@@ -68,7 +69,8 @@ class Process:
         found = dict(self._speed()) | dict(self._start_up()) | dict(self._learning())
         found |= dict(self._teamwork())
         for event in self._events["metric"]:
-            found[event["name"]] = Metric(event["value"], event["unit"], event["better"])
+            bounds = [*event["interval"], "within_run"] if event.get("interval") else []
+            found[event["name"]] = Metric(event["value"], event["unit"], event["better"], *bounds)
         if (start := self._last("start")) and (end := self._last("ended")):
             found["wall_time"] = Metric(end["time"] - start["time"], "s", "lower")
         return found | dict(usage_metrics(summarise([(self.series, [])]), self._last("exit")))

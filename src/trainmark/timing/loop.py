@@ -31,6 +31,8 @@ class Workload:
     merge: Callable[[list[Seen]], Seen] = itemgetter(0)  # what the ranks saw, as one
     # Called on every rank after a block, with what each rank saw, our laps and its seconds.
     observe: Callable[[list[Seen], list[float], float], None] | None = None
+    # Where nothing works on between blocks, the clock may stop for a costly check.
+    untimed_check: bool = False
 
 
 class Hook(Protocol):
@@ -73,6 +75,8 @@ def run_loop(
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
         seconds, start = end - start, end
+        if workload.untimed_check:
+            seconds = max(each for each, *_ in ranks)
         if workload.observe:
             workload.observe([seen for _, seen, _ in ranks], laps, seconds)
         if team.rank == 0:
@@ -89,6 +93,8 @@ def run_loop(
             if is_due:
                 reason = hook.run() or reason
                 start = _start_together(workload, team)
+        if workload.untimed_check:
+            start = _start_together(workload, team)
     if pacer.reading:
         pacer.look()
     report.emit("stop", reason=reason, warmup_steps=pacer.warmup_steps)

@@ -15,6 +15,13 @@ class Team:
         """Every rank's JSON value, by rank."""
         return [value]
 
+    def sum(self, value: float) -> float:
+        return value
+
+    def swap(self, outgoing: Any, parts: dict[int, slice]) -> Any:
+        """Send each of those ranks its part of an array; the answer holds theirs in its place."""
+        return outgoing
+
     def tell_onlookers(self, value: Any) -> None:
         """Pass rank 0's JSON value to any hosts that only watch. None is the last."""
 

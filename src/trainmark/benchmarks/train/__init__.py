@@ -13,6 +13,7 @@ from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
 from trainmark.benchmarks.train.step_reports import StepReports
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.benchmarks.train.utilisation import mfu_factor
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.files import replacing
@@ -60,9 +61,8 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     if spec.schedule in ("polynomial", "cosine"):
         report.emit("facts", spec={"lr_period": spec.lr_period or last_step})
 
-    report.emit(
-        "work", unit=job.unit, epoch=position.examples / job.data.size if job.data else None
-    )
+    epoch = position.examples / job.data.size if job.data else None
+    report.emit("work", unit=job.unit, epoch=epoch, shares={"mfu": mfu_factor(job)})
     waits, batches_done = trainer.new_clock(), position.examples // spec.global_batch
     if job.data:
         shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": team.size}

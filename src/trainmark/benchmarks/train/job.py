@@ -13,6 +13,7 @@ from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset
 from trainmark.frameworks.runtime import Runtime, start_runtime
+from trainmark.machine.cuda_driver import Gpu
 from trainmark.machine.limits import usable_cores
 from trainmark.models import Graph
 from trainmark.models.registry import Examples
@@ -34,6 +35,7 @@ class Job:
     team: Team
     examples: Examples
     data: Dataset | None
+    gpu: Gpu | None
     example_batch: Any = None  # a user's own inputs and targets, on the device
 
     @property
@@ -60,20 +62,22 @@ def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bo
         spec = dataclasses.replace(
             spec, loader_threads=spec.threads if team.size > 1 else usable_cores()
         )
-    spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec))
+    spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec.precision))
     asked_layout, spec = spec.layout, runtime.resolve(spec, report)
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, data)
     spec = _with_model_resolved(spec, chosen, runtime)
     terms = {"the count of examples": data and data.size, "the model": chosen.model.fingerprint}
-    agree_and_report(spec, runtime, report, team, **terms)
+    agree_and_report(spec, runtime.gpu, report, team, **terms)
     if isinstance(chosen.model, Graph):
         graph = chosen.model if dropout else chosen.model.without_dropout()
         _check_batch_norm(graph, spec)
-        job = Job(spec, graph, runtime.trainer(spec, graph), team, chosen.examples, data)
+        job = Job(
+            spec, graph, runtime.trainer(spec, graph), team, chosen.examples, data, runtime.gpu
+        )
         report.metric("flops_per_sample", graph.flops, "FLOPs")
     else:
-        job = _user_job(spec, team, chosen.model, chosen.examples, data, report)
+        job = _user_job(spec, runtime, chosen.model, chosen.examples, data, report)
         if job.spec.layout != spec.layout:
             problem = f"{spec.model} calls .view() in a way that rules out channels_last"
             if asked_layout != "auto":
@@ -126,7 +130,7 @@ def _check_batch_norm(graph: Graph, spec: TrainSpec) -> None:
 
 def _user_job(
     spec: TrainSpec,
-    team: Team,
+    runtime: Runtime,
     model: "UserModel",
     examples: Examples,
     data: Dataset | None,
@@ -138,6 +142,6 @@ def _user_job(
     if data and spec.classes and spec.classes < data.classes:
         raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
     examples = examples._replace(classes=spec.classes or examples.classes)
-    trainer = UserTrainer(spec, team, model)
+    trainer = UserTrainer(spec, runtime.team, model)
     example_batch = trainer.example_batch() if model.example_size else None
-    return Job(spec, model, trainer, team, examples, data, example_batch)
+    return Job(spec, model, trainer, runtime.team, examples, data, runtime.gpu, example_batch)

@@ -14,12 +14,22 @@ class Benchmark(NamedTuple):
     listed: bool = True  # offered by `trainmark run`
 
 
+def _hardware(spec: str, module: str) -> Benchmark:
+    return Benchmark(
+        f"trainmark.core.specs.hardware:{spec}", f"trainmark.benchmarks.hardware.{module}:run"
+    )
+
+
 BENCHMARKS = {
     "train": Benchmark("trainmark.core.specs.train:TrainSpec", "trainmark.benchmarks.train:run"),
     "input": Benchmark("trainmark.core.specs.input:InputSpec", "trainmark.benchmarks.input:run"),
     "allreduce": Benchmark(
         "trainmark.core.specs.allreduce:AllReduceSpec", "trainmark.benchmarks.allreduce:run"
     ),
+    "bandwidth": _hardware("BandwidthSpec", "bandwidth"),
+    "matmul": _hardware("MatmulSpec", "matmul"),
+    "stencil2d": _hardware("Stencil2DSpec", "stencil"),
+    "hpcg": _hardware("HpcgSpec", "hpcg"),
     "info": Benchmark(
         "trainmark.core.specs.info:InfoSpec", "trainmark.benchmarks.info:run", listed=False
     ),

@@ -2,29 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from trainmark.core.errors import UsageError
-from trainmark.core.options import as_items, option
-from trainmark.core.reduction_spec import parse_count
+from trainmark.core.options import option
+from trainmark.core.sizes import NOTATION, parse_bytes
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec, ReductionOptions
-
-RANGE_FACTOR = 4
-
-
-def _parse_sizes(value: object) -> tuple[int, ...]:
-    sizes = []
-    for part in (part for item in as_items(value) for part in str(item).split(",")):
-        first, colon, last = part.partition(":")
-        size, end = parse_count(first), parse_count(last if colon else first)
-        if size % 4 or end % 4 or size > end:
-            raise ValueError(f"sizes are multiples of 4 bytes, and a range rises; not {part!r}.")
-        while size < end:
-            sizes.append(size)
-            size *= RANGE_FACTOR
-        sizes.append(end)
-    return tuple(sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +25,8 @@ class TensorOptions:
     size: tuple[int, ...] = option(
         (),
         "work",
-        f"Or one tensor of so many bytes: 4M, 1k,1M, or 1k:64M in steps of ×{RANGE_FACTOR}.",
-        parse=_parse_sizes,
+        f"Or one tensor of so many bytes: {NOTATION}.",
+        parse=partial(parse_bytes, multiple=4),
     )
 
 

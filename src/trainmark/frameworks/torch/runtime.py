@@ -76,11 +76,16 @@ class TorchRuntime(Runtime):
             return "FSDP's hooks would cut the model into pieces too small to compile"
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return "TORCHDYNAMO_DISABLE is set"
-        variable, names = ("CC", ["gcc", "clang"]) if self.gpu else ("CXX", ["g++", "clang++"])
-        if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
-            return f"there is no compiler ({os.environ.get(variable) or ' or '.join(names)})"
-        if not Path(sysconfig.get_path("include"), "Python.h").exists():
-            return "Python's header files are missing"
-        if self.gpu and (self.gpu.compute_capability < 7 or not importlib.util.find_spec("triton")):
-            return "Triton is missing, or too new for this GPU"
-        return None
+        return missing_tools(self.gpu)
+
+
+def missing_tools(gpu: Gpu | None) -> str | None:
+    """What compiling lacks here, whether for torch.compile or for Triton alone."""
+    variable, names = ("CC", ["gcc", "clang"]) if gpu else ("CXX", ["g++", "clang++"])
+    if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
+        return f"there is no compiler ({os.environ.get(variable) or ' or '.join(names)})"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's header files are missing"
+    if gpu and (gpu.compute_capability < 7 or not importlib.util.find_spec("triton")):
+        return "Triton is missing, or too new for this GPU"
+    return None

@@ -21,8 +21,8 @@ class Ordering(NamedTuple):
     colours: Indices  # each colour's first block, and past the last
 
 
-def natural(columns: Indices, threads: int) -> Ordering:
-    """The reference's order: one block after the other."""
+def natural(columns: Indices) -> Ordering:
+    """The reference's order, which is one block."""
     return Ordering(np.arange(len(columns)), np.array([0, len(columns)]), np.arange(2))
 
 
@@ -31,7 +31,7 @@ def by_blocks(columns: Indices, threads: int) -> Ordering:
     convergence."""
     count, most = len(columns), len(columns) // _FEWEST_ROWS
     if threads == 1 or most < 4:
-        return natural(columns, threads)
+        return natural(columns)
     tried = []
     for blocks in sorted({min(threads * each, most) for each in _BLOCKS_PER_THREAD}):
         starts = np.arange(blocks + 1) * count // blocks

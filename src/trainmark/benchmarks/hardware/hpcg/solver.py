@@ -42,7 +42,11 @@ class Solver:
         return self._product
 
     def solve(
-        self, iterations: int, tolerance: float = 0.0, preconditioned: bool = True
+        self,
+        iterations: int,
+        tolerance: float = 0.0,
+        preconditioned: bool = True,
+        progress: Callable[[int], None] = lambda done: None,
     ) -> list[float]:
         """From x = 0. The answer is the scaled residual after each iteration."""
         add, r, x, p = self.kernels.add_scaled, self.finest.r, self._x, self._p[: self.rows]
@@ -64,6 +68,7 @@ class Solver:
             add(x, alpha, p, x)
             add(r, -alpha, product, r)
             residuals.append(math.sqrt(self.dot(r, r)) / self.first_norm)
+            progress(len(residuals))
         return residuals
 
     def residual_norm(self) -> float:

@@ -1,6 +1,5 @@
-"""HPCG's validations. Each raises FloatingPointError, which makes the run invalid."""
+"""HPCG's validations. A FloatingPointError makes the run invalid."""
 
-import statistics
 import sys
 
 import numpy as np
@@ -47,13 +46,12 @@ def check_symmetry(solver: Solver) -> None:
             )
 
 
-def check_sets(solver: Solver, residuals: list[float]) -> None:
-    """Given each set's last residual."""
-    if not (np.isfinite(residuals).all() and statistics.pvariance(residuals) < 1e-6):
-        raise FloatingPointError("HPCG's reproducibility test failed: the sets ended differently.")
+def fault_of_sets(solver: Solver, residuals: list[float]) -> str | None:
+    """Given the last residual of each set so far."""
     # CG only updates its residual. The rules do not ask whether x really has it, but we do.
     real = solver.residual_norm() / solver.first_norm
     if not real <= 1.01 * residuals[-1] + 1e-10:
-        raise FloatingPointError(
-            f"The solution's residual is {real:.3g}, and not the {residuals[-1]:.3g} that CG gave."
-        )
+        return f"The solution's residual is {real:.3g}, but CG says {residuals[-1]:.3g}."
+    if not np.var(residuals) < 1e-6:
+        return "The reproducibility test failed: the sets ended on different residuals."
+    return None

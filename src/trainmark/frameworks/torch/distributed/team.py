@@ -67,6 +67,23 @@ class TorchTeam(Team):
         dist.all_gather(texts, padded, self.control)
         return [json.loads(text.numpy().tobytes()) for text in texts]
 
+    def sum(self, value: float) -> float:
+        total = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(total, group=self.control)
+        return float(total)
+
+    def swap(self, outgoing: Any, parts: dict[int, slice]) -> Any:
+        sent = torch.as_tensor(outgoing)
+        received, group = torch.empty_like(sent), self.on_devices if sent.is_cuda else self.on_hosts
+        transfers = [
+            dist.P2POp(operation, tensor[part], rank, group)
+            for rank, part in parts.items()
+            for operation, tensor in ((dist.irecv, received), (dist.isend, sent))
+        ]
+        for transfer in dist.batch_isend_irecv(transfers):
+            transfer.wait()
+        return received if isinstance(outgoing, Tensor) else received.numpy()
+
     def share_arrays(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         forms = {key: (array.shape, array.dtype.name) for key, array in arrays.items()}
         forms = self.exchange(forms if self.rank == 0 else None)[0]

@@ -28,7 +28,7 @@ class Stencil2D(Run):
     def median(self, match: Match) -> None:
         precision = "fp64" if match[1] == "D" else "fp32"
         self._medians[precision] = self.only_total(self._medians.get(precision), float(match[4]))
-        self.spec |= {"iterations": int(match[2]), "grid": match[3]}
+        self.spec |= {"sweeps": int(match[2]), "grid": match[3]}
 
     def conclude(self) -> None:
         for precision, median in self._medians.items():

@@ -1,0 +1,80 @@
+"""The bandwidth benchmark: STREAM on a CPU, and transfers on GPUs."""
+
+import dataclasses
+
+import numpy as np
+
+from trainmark.benchmarks.hardware.bench import Bench, open_bench
+from trainmark.benchmarks.hardware.figures import (
+    Figure,
+    Figures,
+    Task,
+    plan_iterations,
+    with_iterations,
+)
+from trainmark.benchmarks.peaks import COPY
+from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.core.events import Reporter
+from trainmark.core.specs.hardware import BandwidthSpec
+from trainmark.timing.team import SOLO, Team
+
+ITERATIONS = 30
+LEAST_DEFAULT = 2**28  # bytes, for each GPU or for all of a host's CPU ranks
+# An iteration makes up to so many copies, as bandwidthTest does, or as many as move these bytes.
+MOST_COPIES, ITERATION_BYTES = 100, {"cpu": 2**29, "gpu": 2**32}
+TRIAD_FACTOR = 3.0
+
+
+def run(spec: BandwidthSpec, report: Reporter, team: Team = SOLO) -> None:
+    bench, spec = open_bench(spec, report, team)
+    least = LEAST_DEFAULT // (1 if bench.gpu else len(bench.peaks.ranks_here))
+    past_caches = max(team.exchange(bench.past_caches()))
+    size = spec.size[0] if spec.size else max(team.exchange(max(least, past_caches))) // 8 * 8
+    largest, both = spec.largest_size or size, spec.memory is None
+    # PyTorch rounds pinned memory up to a power of two, and keeps it once it is freed.
+    bench.require_memory(on_host=3.5 * largest, on_gpu=(2 + (spec.device_count > 1)) * largest)
+    spec = dataclasses.replace(with_iterations(spec, ITERATIONS), size=(size,))
+    if bench.gpu:
+        spec = dataclasses.replace(spec, memory=spec.memory or "pinned")
+    agree_and_report(spec, bench.gpu, report, team, **{"the kinds of --memory": 1 + both})
+    figures = Figures("GB", plan_iterations(spec), report, team)
+    copies = min(MOST_COPIES, max(1, ITERATION_BYTES[spec.device] // size))
+    report.metric("bytes", size, "bytes")
+    if bench.gpu:
+        from trainmark.benchmarks.hardware.transfers import measure_transfers
+
+        copy = measure_transfers(spec, both, copies, figures, bench)
+    else:
+        copy = _stream(size // 8, copies, figures, bench)
+    if size >= (past_caches or least):
+        bench.peaks.remember(COPY, copy.rank_rates)
+    else:
+        report.note("The arrays may fit partly in the caches, so this is not kept as a peak.")
+
+
+def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
+    """The answer is the copy's figure."""
+    kernels = bench.kernels()
+    from trainmark.kernels import cpu_dense
+
+    out, x, y = (kernels.zeros(count) for _ in range(3))
+    # Whole numbers, so that every sum is exact, and different at each place.
+    x[:] = np.arange(1, count + 1, dtype=np.uint32 if count < 2**32 else np.uint64)
+    y[:] = x[::-1]
+
+    def task(arrays: int, is_triad: bool) -> Task:
+        def step() -> None:
+            for _ in range(copies):
+                if is_triad:
+                    kernels.add_scaled(x, TRIAD_FACTOR, y, out)
+                else:
+                    cpu_dense.copy(x, out)
+
+        def fault() -> str | None:
+            wrong = cpu_dense.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)
+            return f"{wrong:,} of {count:,} values are wrong." if wrong else None
+
+        return Task(step, kernels.wait, fault, arrays * out.nbytes * copies * bench.team.size / 1e9)
+
+    figures.add("triad", task(3, is_triad=True))
+    return figures.add("copy", task(2, is_triad=False))

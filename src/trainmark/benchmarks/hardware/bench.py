@@ -1,0 +1,106 @@
+"""What the hardware benchmarks share: their device, its memory, and its kernels."""
+
+import dataclasses
+import importlib
+import os
+from dataclasses import dataclass
+from typing import TypeVar
+
+from trainmark.benchmarks.peaks import COPY, Peaks
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.paths import cache_dir
+from trainmark.core.specs.hardware import HardwareSpec
+from trainmark.frameworks import GPU_EXPECTED_VARIABLE
+from trainmark.frameworks.runtime import python_facts, start_runtime, threads_in
+from trainmark.kernels.interface import Kernels
+from trainmark.machine.cuda_driver import Gpu
+from trainmark.machine.memory import available_memory, cache_bytes
+from trainmark.machine.private_packages import supplying_packages
+from trainmark.timing.team import Team
+
+S = TypeVar("S", bound=HardwareSpec)
+
+CACHES_EXCEEDED = 4  # STREAM's rule for an array that is well past them
+
+
+@dataclass(frozen=True)
+class Bench:
+    report: Reporter
+    team: Team
+    gpu: Gpu | None
+    threads: int
+    peaks: Peaks
+
+    def require_memory(self, on_host: float, on_gpu: float = 0) -> None:
+        """For each rank. Ranks ask before they agree to start, so none has taken any yet."""
+        needs = [("host", on_host * len(self.peaks.ranks_here), available_memory())]
+        if self.gpu:
+            import torch
+
+            needs.append(("GPU", on_gpu, torch.cuda.mem_get_info()[0]))
+        for where, needed, free in needs:
+            if needed > free:
+                raise UsageError(
+                    f"That size needs {needed / 2**30:,.1f} GiB of {where} memory, and "
+                    f"{free / 2**30:,.1f} GiB are free. Lower --size."
+                )
+
+    def past_caches(self) -> int:
+        """The bytes of a rank's array that no cache helps with."""
+        if self.gpu:
+            import torch
+
+            card = torch.cuda.get_device_properties(torch.cuda.current_device())
+            return CACHES_EXCEEDED * int(card.L2_cache_size)
+        return CACHES_EXCEEDED * cache_bytes(self.peaks.cpus) // len(self.peaks.ranks_here)
+
+    def load_numba(self) -> None:
+        """Before any of its kernels are imported, since it reads its variables once."""
+        self.report.progress("Loading Numba, and compiling for the first run")
+        os.environ["NUMBA_NUM_THREADS"] = str(self.threads)
+        os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
+        numba = supplying_packages(lambda: importlib.import_module("numba"))
+        numba.get_num_threads()  # starts them
+        settings = {"numba_threading": numba.threading_layer()}
+        self.report.emit("facts", software={"numba": numba.__version__}, settings=settings)
+
+    def kernels(self) -> Kernels:
+        if not self.gpu:
+            self.load_numba()
+            from trainmark.kernels.cpu import CpuKernels
+
+            return CpuKernels()
+        from trainmark.frameworks.torch.runtime import missing_tools
+
+        if missing := missing_tools(self.gpu):
+            raise UsageError(f"The GPU's kernels cannot be compiled here: {missing}.")
+        import triton
+
+        from trainmark.kernels.gpu import GpuKernels
+
+        self.report.emit("facts", software={"triton": triton.__version__})
+        return GpuKernels()
+
+    def report_traffic(self, rate: float, suffix: str = "") -> None:
+        """The whole job's GB/s, and its share of what `run bandwidth` measured."""
+        peak = self.peaks.of_job(COPY)
+        self.report.metric(f"bandwidth{suffix}", rate, "GB/s", "higher")
+        self.report.metric(f"bandwidth_share{suffix}", peak and rate / peak, "fraction", "higher")
+
+
+def open_bench(spec: S, report: Reporter, team: Team) -> tuple[Bench, S]:
+    """Only a GPU needs PyTorch."""
+    gpu = None
+    if spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
+        runtime, spec = start_runtime(spec, report, team)
+        gpu = runtime.gpu
+    else:
+        report.emit("facts", software=python_facts(), machine={"gpu": None})
+        spec = dataclasses.replace(spec, device="cpu", threads=threads_in("OMP_NUM_THREADS"))
+    return bench_for(spec, gpu, report, team), spec
+
+
+def bench_for(spec: HardwareSpec, gpu: Gpu | None, report: Reporter, team: Team) -> Bench:
+    assert spec.threads
+    return Bench(report, team, gpu, spec.threads, Peaks(spec, gpu, team))

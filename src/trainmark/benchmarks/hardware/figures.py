@@ -1,0 +1,133 @@
+"""Several figures from a run: each goes through the timing loop, and the first is the headline."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.core.events import Event, Reporter
+from trainmark.core.specs.base import Spec
+from trainmark.timing.loop import Check, Workload, run_loop
+from trainmark.timing.meter import Meter
+from trainmark.timing.pacer import Plan
+from trainmark.timing.team import Team
+
+S = TypeVar("S", bound=Spec)
+
+_SPREAD: dict[str, Callable[[list[float]], float]] = {
+    "min": min,
+    "max": max,
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "stddev": statistics.pstdev,
+}
+
+
+class Task(NamedTuple):
+    step: Callable[[], object]
+    wait: Callable[[], object]
+    fault: Callable[[], str | None]  # what is wrong with the last step's output
+    work_per_step: float  # of the whole job
+
+
+class Figure(NamedTuple):
+    rate: float
+    interval: list[float] | None
+    block_rates: list[float]
+    rank_rates: list[float]  # each rank's share of the work, over its own time
+
+
+def with_iterations(spec: S, default: int) -> S:
+    """A count of iterations is the length, unless a limit on time is given instead."""
+    count = getattr(spec, "iterations", None) or spec.steps
+    if count is None and (spec.min_time is not None or spec.max_time is not None):
+        return with_time_limits(spec)
+    changes: dict[str, Any] = {"iterations": count or default, "steps": None}
+    return dataclasses.replace(spec, **changes)
+
+
+def plan_iterations(spec: Spec) -> Plan:
+    if not (count := getattr(spec, "iterations", None) or spec.steps):
+        return plan_for(spec)
+    warmup = 1 if spec.warmup is None else spec.warmup
+    return Plan(steps=count, warmup=warmup, max_time=spec.max_time, block_seconds=0)
+
+
+class Figures:
+    def __init__(self, unit: str, plan: Plan, report: Reporter, team: Team) -> None:
+        self._unit, self._plan, self._report, self._team = unit, plan, report, team
+        self._has_headline = False
+
+    def measure(self, title: str, task: Task) -> Figure:
+        """A wrong output raises FloatingPointError, which makes the run invalid."""
+        if not self._has_headline:
+            self._report.emit("work", unit=self._unit)
+        listener = _Listener(self._report, title if self._has_headline else None)
+        workload = Workload(
+            step=task.step,
+            wait=task.wait,
+            check=lambda: Check({}, task.fault()),
+            work_per_step=task.work_per_step,
+            untimed_check=True,
+        )
+        run_loop(workload, self._plan, listener, team=self._team)
+        self._has_headline, self._report.phase = True, "finish"
+        if listener.fault:
+            raise FloatingPointError(f"{title}: {listener.fault}")
+        return Figure(*self._team.exchange(listener.figure() if listener.blocks else None)[0])
+
+    def add(self, name: str, task: Task) -> Figure:
+        """Measure it, and report it as a metric with its spread."""
+        figure = self.measure(name.replace("_", " "), task)
+        self.report(name, figure.rate, figure.interval)
+        for ending, summarise in _SPREAD.items():
+            better = "lower" if ending == "stddev" else "higher"
+            value = summarise(figure.block_rates)
+            self._report.metric(f"{name}_{ending}", value, f"{self._unit}/s", better)
+        return figure
+
+    def report(self, name: str, rate: float, interval: list[float] | None) -> None:
+        unit = f"{self._unit}/s"
+        fields = {"value": rate, "unit": unit, "better": "higher", "interval": interval}
+        self._report.emit("metric", name=name, **fields)
+
+
+class _Listener(Reporter):
+    """Keeps a loop's blocks. A Result reads only the headline's, so the others become progress."""
+
+    def __init__(self, report: Reporter, title: str | None) -> None:
+        self._report, self._title, self.phase = report, title, report.phase
+        self.blocks: list[Event] = []
+        self.fault: str | None = None
+        self._warmup_steps = 0
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if event == "block":
+            self.blocks.append(fields)
+        elif event == "stop":
+            self._warmup_steps = fields["warmup_steps"]
+        if event == "failure":
+            self.fault = fields["message"]
+        elif self._title:
+            self._report.progress(f"Measuring {self._title}")
+        else:
+            self._report.phase = self.phase
+            self._report.emit(event, **fields)
+
+    def figure(self) -> Figure:
+        done = itertools.accumulate(block["steps"] for block in self.blocks)
+        blocks = self.blocks[sum(steps <= self._warmup_steps for steps in done) :]
+        meter = Meter()
+        for block in blocks:
+            meter.add(block["work"], block["seconds"])
+        reading = meter.read(warmup=0)
+        assert reading
+        times = [block.get("rank_seconds", [block["seconds"]]) for block in blocks]
+        return Figure(
+            reading.rate,
+            list(reading.interval) if reading.interval else None,
+            [block["work"] / block["seconds"] for block in blocks],
+            [reading.work / len(times[0]) / sum(own) for own in zip(*times, strict=True)],
+        )

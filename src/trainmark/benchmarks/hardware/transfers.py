@@ -1,0 +1,93 @@
+"""Copies to, from, within and between GPUs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from trainmark.benchmarks.hardware.bench import Bench
+from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
+from trainmark.core.specs.hardware import BandwidthSpec
+from trainmark.timing.team import Team
+
+WITHIN = "device_to_device"
+HOST = torch.device("cpu")
+
+
+class Route(NamedTuple):
+    name: str
+    source: torch.device
+    target: torch.device
+    pinned: bool = False
+
+
+def measure_transfers(
+    spec: BandwidthSpec, also_pageable: bool, copies: int, figures: Figures, bench: Bench
+) -> Figure:
+    """The answer is the figure of the copy within each GPU."""
+    own, team, found = torch.device("cuda", torch.cuda.current_device()), bench.team, {}
+    peer = torch.device("cuda", (own.index + 1) % spec.device_count)
+    if peer != own and not torch.cuda.can_device_access_peer(own, peer):
+        bench.report.note("The GPUs have no peer access, so copies between them pass the host.")
+    for route in routes(own, peer, spec.memory == "pinned", also_pageable):
+        found[route.name] = at_once_and_alone(
+            route.name, transfer(route, spec.size[0], copies), figures, team
+        )
+    return found[WITHIN]
+
+
+def at_once_and_alone(name: str, task: Task, figures: Figures, team: Team) -> Figure:
+    at_once = figures.add(name, task._replace(work_per_step=task.work_per_step * team.size))
+    idle = task._replace(step=lambda: None, fault=lambda: None)
+    for rank in range(team.size) if team.size > 1 else ():
+        title = f"{name.replace('_', ' ')} on rank {rank} alone"
+        alone = figures.measure(title, task if rank == team.rank else idle)
+        figures.report(f"{name}_rank_{rank}", alone.rate, alone.interval)
+    return at_once
+
+
+def routes(
+    own: torch.device, peer: torch.device, pinned: bool, also_pageable: bool
+) -> Iterator[Route]:
+    yield Route("host_to_device", HOST, own, pinned)
+    yield Route("device_to_host", own, HOST, pinned)
+    yield Route(WITHIN, own, own)
+    if peer != own:
+        yield Route("between_devices", own, peer)
+    if also_pageable:
+        yield Route("host_to_device_pageable", HOST, own)
+        yield Route("device_to_host_pageable", own, HOST)
+
+
+def transfer(route: Route, size: int, copies: int) -> Task:
+    """One rank's."""
+    ends = route.source, route.target
+    source, target = (
+        torch.zeros(size // 8, dtype=torch.int64, device=at, pin_memory=route.pinned and at == HOST)
+        for at in ends
+    )
+    source.random_(1, 2**62)
+    expected = _checksum(source)
+    gpus = {at for at in ends if at.type == "cuda"}
+
+    def step() -> None:
+        for _ in range(copies):
+            target.copy_(source, non_blocking=True)
+
+    def wait() -> None:
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+
+    def fault() -> str | None:
+        # Each end adds up its own, so the check does not rest on the copy that it checks.
+        same = _checksum(target) == expected
+        target.zero_()
+        return None if same else "What arrived is not what was sent."
+
+    # Within a device, the same memory is both read and written.
+    return Task(step, wait, fault, size * copies * (2 if route.name == WITHIN else 1) / 1e9)
+
+
+def _checksum(array: torch.Tensor) -> tuple[int, ...]:
+    """Sums that wrap around, over strides that tell a misplaced part too."""
+    return tuple(int(array[::stride].sum()) for stride in (1, 4099))

@@ -1,0 +1,56 @@
+"""The measured peaks of all the devices that a job runs on."""
+
+import os
+import platform
+
+from trainmark.core.specs.distributed import DistributedSpec
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.machine import peaks
+from trainmark.machine.cuda_driver import Gpu
+from trainmark.machine.limits import allowed_cpus
+from trainmark.timing.team import Team
+
+COPY = "copy"  # in GB/s
+
+
+def matmul(precision: object) -> str:
+    """In GFLOP/s."""
+    return f"matmul-{precision}"
+
+
+class Peaks:
+    """A GPU has its own, and a host's CPU ranks share theirs. Every rank makes each call."""
+
+    def __init__(self, spec: DistributedSpec, gpu: Gpu | None, team: Team) -> None:
+        # Only in a team is a device a process; otherwise this one has them all.
+        devices = spec.device_count if team.size == 1 else 1
+        pools = devices if FRAMEWORKS[spec.framework].threads_per_device else 1
+        own = [platform.node(), sorted(allowed_cpus()), (spec.threads or 1) * pools]
+        everyone = team.exchange(own)
+        self.ranks_here = [rank for rank, each in enumerate(everyone) if each[0] == own[0]]
+        self.cpus = sorted({cpu for rank in self.ranks_here for cpu in everyone[rank][1]})
+        self._team, self._sharers = team, [team.rank] if gpu else self.ranks_here
+        if gpu:
+            others = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[1:devices]
+            cards = [gpu, *(gpu._replace(uuid=uuid) for uuid in others)]
+            clocks = getattr(spec, "gpu_clocks", None) or None
+            self._hardware = [peaks.gpu_hardware(card, clocks) for card in cards]
+        else:
+            threads = sum(everyone[rank][2] for rank in self.ranks_here)
+            self._hardware = [peaks.cpu_hardware(self.cpus, threads)]
+
+    def of_job(self, what: str) -> float | None:
+        """None unless every device has one."""
+        own = [peaks.recall(what, each) for each in self._hardware if self._leads]
+        rates = [rate for each in self._team.exchange(own) for rate in each]
+        return sum(rates) if all(rates) else None
+
+    def remember(self, what: str, rank_rates: list[float]) -> None:
+        # Those that finish first leave more for the others, so the slowest stands for all.
+        rate = min(rank_rates[rank] for rank in self._sharers) * len(self._sharers)
+        if self._leads:
+            peaks.remember(what, self._hardware[0], rate)
+
+    @property
+    def _leads(self) -> bool:
+        return self._team.rank == self._sharers[0]
