@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 from trainmark import GPUMonitor, Result
+from trainmark.analysis.diagnosis import diagnosed
 from trainmark.benchmark_util.monitors import Recording
 from trainmark.machine.monitors import gpu_search
 from trainmark.machine.monitors.base import Target
@@ -14,9 +15,9 @@ from trainmark.machine.monitors.gpu import Gpu
 from trainmark.machine.monitors.track import Track
 from trainmark.machine.monitors.tree import Tree
 from trainmark.results.monitors import channels_of, summarise
-from trainmark.results.usage import findings
 
 CARDS = ["GPU-aa", "GPU-bb"]
+BLANK = {"id": "", "started": "", "benchmark": "", "status": "ok", "spec": {}, "requested": {}}
 
 
 def refuse(code):
@@ -82,10 +83,47 @@ def test_only_the_named_gpu_is_read():
     assert all(name.startswith("GPU-bb/") for name in channels)
     assert (channels["GPU-bb/utilization"]["peak"], channels["GPU-bb/power"]["p95"]) == (0.9, 250.1)
     assert channels["GPU-bb/energy"]["total"] == pytest.approx(10)
-    notes = " ".join([*track.notes, *findings(summaries)])
-    for expected in ("Xid errors: 79", "x8, of a possible x16", "throttled (power)", "ECC"):
-        assert expected in notes
-    assert "thermal" not in notes
+    for expected in ("Xid errors: 79", "x8, of a possible x16"):
+        assert expected in " ".join(track.notes)
+
+
+def doubts(summaries):
+    found = diagnosed(Result(**BLANK, monitors=summaries), []).diagnosis["doubts"]
+    return {doubt["kind"] for doubt in found}
+
+
+@pytest.mark.parametrize(
+    ("reasons", "expected"),
+    [
+        (pynvml.nvmlClocksThrottleReasonGpuIdle, set()),
+        (pynvml.nvmlClocksThrottleReasonSwPowerCap, {"gpu_power"}),
+        (pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, {"gpu_thermal"}),
+        (pynvml.nvmlClocksThrottleReasonHwSlowdown, {"gpu_hardware"}),
+    ],
+)
+def test_a_throttled_gpu_is_a_doubt(monkeypatch, reasons, expected):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda _: reasons)
+    assert doubts(record(["GPU-bb"])[1]) == {"gpu_ecc", *expected}
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", lambda *_: 7)  # all from before
+    assert doubts(record(["GPU-bb"])[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("on_host", "named", "pids", "expected"),
+    [
+        (True, ["GPU-bb"], ["ours"], False),
+        (True, ["GPU-bb"], ["ours", -1], True),
+        (True, None, ["ours", -1], True),
+        (False, ["GPU-bb"], [-1], False),
+        (False, ["GPU-bb"], [-1, -2], True),
+        (False, None, [-1, -2], False),
+    ],
+)
+def test_a_foreign_process_on_the_gpu_is_a_doubt(monkeypatch, on_host, named, pids, expected):
+    users = [SimpleNamespace(pid=os.getppid() if pid == "ours" else pid) for pid in pids]
+    monkeypatch.setattr(gpu_search, "sees_host_pids", lambda: on_host)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: users)
+    assert ("gpu_shared" in doubts(record(named)[1])) == expected
 
 
 @pytest.mark.parametrize(
@@ -121,8 +159,7 @@ def test_a_watched_programs_gpus_are_found(monkeypatch, on_host, environment, ex
 def test_benchmark_utils_gpu_keys():
     track, summaries = record(["GPU-aa"])
     machine = {"gpus": [{"uuid": "GPU-aa", "memory": 2**33, "power_limit_watts": 300}]}
-    blank = {"id": "", "started": "", "benchmark": "", "status": "ok", "spec": {}, "requested": {}}
-    result = Result(**blank, machine=machine, monitors=summaries)
+    result = Result(**BLANK, machine=machine, monitors=summaries)
     stats = GPUMonitor().read(Recording(result, [{"event": "series"} | track.to_event()], 600))
     assert stats["gpu_total_memory (in MiB)"] == {"GPU-aa": 8192}
     assert stats["gpu_max_power_drawn (in Watt)"] == {"GPU-aa": 250.1}

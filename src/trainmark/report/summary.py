@@ -6,7 +6,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from trainmark.analysis.diagnosis import findings_of
 from trainmark.core.result import Result
+from trainmark.report.diagnosis import diagnosis_lines
 from trainmark.report.hardware import hardware_lines
 from trainmark.report.monitors import usage_lines
 from trainmark.report.rates import margin_text, rate_text
@@ -28,18 +30,24 @@ def print_summary(out: Console, result: Result, folder: Path) -> None:
     if result.value("throughput"):
         ok = result.status == "ok"
         line(
-            f"  {_headline(result)}" + ("" if ok else "; not a valid result"),
+            f"  {headline(result)}" + ("" if ok else "; not a valid result"),
             "bold green" if ok else "dim",
         )
         out.print()
     for name, text in _details(result):
         line(f"  {name:<12}{text}")
+    findings = findings_of(result)
     for note in result.notes:
-        line(f"  - {note}")
+        if note not in findings:
+            line(f"  - {note}")
+    if diagnosis := list(diagnosis_lines(result)):
+        out.print()
+    for name, text, style in diagnosis:
+        line(f"  {name:<12}{text}", style)
     line(f"\nStored in {folder}", "dim")
 
 
-def _headline(result: Result) -> str:
+def headline(result: Result) -> str:
     rate = result.metrics["throughput"]
     if rate.value is None or rate.low is None or rate.high is None:
         return f"{rate_text(result)}   no interval"
@@ -50,7 +58,7 @@ def _headline(result: Result) -> str:
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
-    value = result.value
+    value, is_broken_down = result.value, bool(result.diagnosis.get("time"))
     if value("steps") and value("samples"):
         done = f"{number(value('samples'))} {result.metrics['samples'].unit}"
         steps = f"{number(value('steps'))} steps after {number(value('warmup_steps'))} of warm-up"
@@ -61,7 +69,7 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield "Step time", f"median {duration(median)}, p99 {duration(value('step_time_p99'))}"
     if bus := value("bus_bandwidth"):
         yield "Bus", f"{number(bus)} GB/s"
-    if (share := value("exposed_communication")) is not None:
+    if (share := value("exposed_communication")) is not None and not is_broken_down:
         yield "Exposed", f"{share:.1%} of the time waiting for communication"
     if (slowest := value("slowest_rank")) is not None:
         times = [rank["compute_time"] or rank["step_time"] for rank in result.ranks]
@@ -75,9 +83,8 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         compiling = "" if extra is None else f", of which {duration(extra)} compiling and set-up"
         yield "First step", f"done after {duration(first)}{compiling}"
     if (passes := value("data_passes")) is not None:
-        wait = (
-            "" if (share := value("input_wait")) is None else f"{share:.1%} of the time waiting; "
-        )
+        share = None if is_broken_down else value("input_wait")
+        wait = "" if share is None else f"{share:.1%} of the time waiting; "
         yield "Input", f"{wait}{number(passes)} passes, {size(value('storage_bytes'))} from storage"
     if "loss" in result.metrics:
         skipped = f"; {number(count)} steps skipped" if (count := value("skipped_steps")) else ""
@@ -92,5 +99,7 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
     if saved := value("checkpoints"):
         stall = duration(value("checkpoint_stall_time"))
         yield "Checkpoints", f"{number(saved)} saved, each pausing training for {stall}"
+    if cost := value("cost_per_million_samples"):
+        yield "Cost", f"{number(cost)} {result.metrics['cost_per_million_samples'].unit}"
     yield from hardware_lines(result)
     yield from usage_lines(result)

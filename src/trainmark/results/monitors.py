@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from trainmark.core.events import Event
-from trainmark.results.phases import Span, phase_of_each
+from trainmark.results.phases import MEASURE, Span, phase_of_each
 
 Summaries = dict[str, dict[str, Any]]  # by monitor
 
@@ -94,3 +94,10 @@ def figures(
         for channel in channels_of(summaries, monitor, name).values()
     ]
     return [] if None in found else found
+
+
+def measured_means(summaries: Summaries, monitor: str, name: str) -> dict[str, float]:
+    """By device, where known: while measuring, or over the whole run if that phase is unknown."""
+    channels = channels_of(summaries, monitor, name).items()
+    means = {device: each["phases"].get(MEASURE, each)["mean"] for device, each in channels}
+    return {device: mean for device, mean in means.items() if mean is not None}

@@ -1,4 +1,4 @@
-"""The metrics and the findings that follow from the monitors' summaries."""
+"""The metrics that follow from the monitors' summaries."""
 
 from collections.abc import Iterator
 
@@ -8,8 +8,6 @@ from trainmark.results.monitors import Summaries, channels_of, figures
 from trainmark.results.phases import MEASURE
 
 _ENERGY_MONITORS = {"gpu": "the GPUs", "rapl": "the CPU packages"}
-# Below these, a disturbance is not worth a note.
-_NOTABLE_CORES, _NOTABLE_SHARE = 0.25, 0.05
 
 
 def usage_metrics(summaries: Summaries, ending: Event) -> Iterator[tuple[str, Metric]]:
@@ -47,27 +45,6 @@ def efficiency(summaries: Summaries, throughput: Metric) -> tuple[Metric, str] |
     return Metric(throughput.value / total, unit, "higher"), note
 
 
-def findings(summaries: Summaries) -> Iterator[str]:
-    """What disturbed the measured phase, or the whole run if that phase is unknown."""
-
-    def means(monitor: str, name: str) -> Iterator[tuple[str, float]]:
-        for device, channel in channels_of(summaries, monitor, name).items():
-            yield device, channel["phases"].get(MEASURE, channel)["mean"] or 0.0
-
-    for _, cores in means("contention", "other_processes"):
-        if cores >= _NOTABLE_CORES:
-            yield f"Other processes used {cores:.1f} of the cores allowed, on average."
-    for _, cores in means("contention", "steal"):
-        if cores >= _NOTABLE_SHARE:
-            yield f"The hypervisor took {cores:.2f} cores away, on average."
-    for _, seconds in means("contention", "throttled"):
-        if seconds >= _NOTABLE_SHARE:
-            yield f"The CPU quota held threads back for {seconds:.2f} s in each second."
-    for reason in ("power", "thermal", "hardware"):
-        for device, share in means("gpu", f"throttled_{reason}"):
-            if share >= _NOTABLE_SHARE:
-                yield f"{device} was throttled ({reason}) for {share:.0%} of the time."
-    for kind in ("corrected", "uncorrected"):
-        for device, channel in channels_of(summaries, "gpu", f"ecc_{kind}").items():
-            if count := round(channel.get("total", 0)):
-                yield f"{device} had {count:,} {kind} ECC error(s)."
+def findings(summaries: Summaries) -> list[str]:
+    """The diagnosis gives these."""
+    return []

@@ -8,6 +8,7 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.events import INTERRUPTION, Failure, Reporter
 from trainmark.core.result import Result
 from trainmark.core.specs.watch import BlockSpec
@@ -75,7 +76,7 @@ class OwnCodeRun:
         else:
             self._report.emit("done")
         self.folder.close()
-        result = build_result(self.folder.blank, self.folder.events)
+        result = diagnosed(build_result(self.folder.blank, self.folder.events), self.folder.events)
         self.folder.write(result)
         return result
 

@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -66,9 +69,26 @@ def synthetic_feed(job: Job, start: int = 0) -> Iterator[Placed]:
 
 
 def real_feed(trainer: Trainer, batches: Iterator[Batch], waits: Clock) -> Iterator[Placed]:
-    """Every other lap of `waits` is a time for which the device had no input."""
+    """The laps of `waits` come in threes: the wait for input, its copy, and the rest."""
     while True:
         waits.mark()
         images, labels = next(batches)
         waits.mark()
-        yield Placed(trainer.place_inputs(images), trainer.place_labels(labels), labels)
+        placed = Placed(trainer.place_inputs(images), trainer.place_labels(labels), labels)
+        waits.mark()
+        yield placed
+
+
+class LoaderClock:
+    """The CPU time of the loader threads that are running now."""
+
+    def __init__(self) -> None:
+        threads = [each for each in threading.enumerate() if each.name == "trainmark-data"]
+        is_known = sys.platform == "linux"
+        self._clocks = [time.pthread_getcpuclockid(t.ident or 0) for t in threads if is_known]
+        self._total = sum(map(time.clock_gettime, self._clocks))
+
+    def lap(self) -> float | None:
+        """Seconds since the last lap; None without such threads."""
+        before, self._total = self._total, sum(map(time.clock_gettime, self._clocks))
+        return self._total - before if self._clocks else None

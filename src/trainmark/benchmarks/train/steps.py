@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trainmark.benchmarks.train.feeds import Placed
+from trainmark.benchmarks.train.feeds import LoaderClock, Placed
 from trainmark.benchmarks.train.job import Job
+from trainmark.benchmarks.train.profiling import profiled
 from trainmark.timing.clocks import Clock
 from trainmark.timing.loop import Check, Workload
 from trainmark.training.position import Position
@@ -31,9 +32,10 @@ class Steps:
         self._first_timed = position.step + (job.spec.warmup or 0)
         self._squares: dict[int, Any] = {}
         self._skipped = self._counter(SKIPPED_STEPS)
+        self._loader = LoaderClock()
 
     def workload(self) -> Workload:
-        return Workload(
+        workload = Workload(
             step=self.train if self._spec.trains else self.infer,
             wait=self._trainer.wait,
             check=self.check,
@@ -41,6 +43,7 @@ class Steps:
             clock=self._trainer.new_clock(),
             merge=merge_ranks,
         )
+        return profiled(workload, self._job) if self._spec.profile else workload
 
     def train(self) -> None:
         spec, position = self._spec, self._position
@@ -69,7 +72,9 @@ class Steps:
     def check(self) -> Check:
         seen: dict[str, Any] = {}
         if laps := self._waits.laps():
-            seen["input_wait"] = sum(laps[::2])
+            seen |= {"input_wait": sum(laps[::3]), "copy": sum(laps[1::3])}
+        if (loading := self._loader.lap()) is not None:
+            seen["loader_cpu"] = loading
         if laps := self._trainer.communication.laps():
             seen["communication"] = [sum(laps[::2])]
         read = self._trainer.read
@@ -122,6 +127,8 @@ def merge_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     ways: dict[str, Any] = {
         "losses": np.mean,
         "input_wait": np.mean,
+        "copy": np.mean,
+        "loader_cpu": np.mean,
         "hits": np.sum,
         "step_hits": np.sum,
         "skipped": np.max,

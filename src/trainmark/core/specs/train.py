@@ -85,6 +85,15 @@ class ModelOptions:
     trace: str | None = option(
         None, "setting", "Write the framework's profile of a few untimed steps to this file."
     )
+    explain: bool = option(
+        False,
+        "placement",  # it adds to the Result, and changes nothing that is measured
+        "Afterwards, make short control runs and list the costliest operators.",
+        needs=Needs("no --eval", lambda spec: not spec.eval),
+    )
+    profile: bool = option(
+        False, "setting", "Report the costliest operators with the timed block.", hidden=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

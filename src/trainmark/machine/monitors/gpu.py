@@ -65,6 +65,7 @@ _FIELDS: dict[str, tuple[Channel, Callable[[Any], float]]] = {
 class Card:
     def __init__(self, uuid: str) -> None:
         self.uuid, self._handle = uuid, find_handle(uuid)
+        self._shared: Value = None
         self.xids: dict[int, int] = defaultdict(int)
         self._refused: dict[str, Unknown] = {}
         self._events: Any = None
@@ -79,9 +80,13 @@ class Card:
             known = not isinstance(reasons, Unknown)
             found[f"throttled_{name}"] = float(bool(reasons & bits)) if known else reasons
         found["xid_errors"] = self._read("xid_errors", self._count_xids)
+        found["shared"] = self._shared
         if isinstance(width := found["pcie_width"], int):
             self._widest = max(self._widest, width)
         return {f"{self.uuid}/{name}": value for name, value in found.items()}
+
+    def look_for_others(self, search: GpuSearch) -> None:
+        self._shared = self._read("shared", search.is_shared)
 
     def _read(self, name: str, query: Callable[[Any], Any]) -> Any:
         if self._handle is None:
@@ -132,7 +137,7 @@ class Gpu(Monitor):
     channels: ClassVar = (
         {name: channel for name, (channel, _) in _FIELDS.items()}
         | {f"throttled_{name}": Channel("fraction") for name in _THROTTLES}
-        | {"xid_errors": _ERRORS}
+        | {"xid_errors": _ERRORS, "shared": Channel("fraction")}
     )
 
     def start(self, target: Target) -> None:
@@ -145,11 +150,15 @@ class Gpu(Monitor):
         self._cards: dict[str, Card] = {}
 
     def sample(self) -> Mapping[str, Value]:
-        if self.target.gpus is not None or time.monotonic() >= self._search_due:
+        is_named = self.target.gpus is not None
+        is_new = is_named and self._search.in_use() != list(self._cards)
+        if is_new or time.monotonic() >= self._search_due:
             self._search_due = time.monotonic() + _SEARCH_SECONDS
             for uuid in self._search.in_use():
                 if uuid not in self._cards:
                     self._cards[uuid] = Card(uuid)
+            for card in self._cards.values():
+                card.look_for_others(self._search)
         return {name: v for card in self._cards.values() for name, v in card.sample().items()}
 
     def stop(self) -> Iterable[str]:

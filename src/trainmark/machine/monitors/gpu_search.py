@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from trainmark.machine.monitors.base import Target
+from trainmark.machine.monitors.base import Target, Unknown, Value
 from trainmark.machine.nvml import ask
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
@@ -52,6 +52,17 @@ class GpuSearch:
             )
         self.guessed = bool(self._visible)
         return self._visible or []
+
+    def is_shared(self, handle: Any) -> Value:
+        """1 if a process that is not ours computes on this GPU, else 0."""
+        users = [each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+        ours = set(self._target.tree.pids)
+        if sees_host_pids():
+            return float(not ours.issuperset(users))
+        if self._target.gpus is None:
+            return Unknown("NVML cannot match GPUs to processes here.")
+        # Ids mean nothing here, but a benchmark has at most one process for each of its GPUs.
+        return float(len(users) > min(len(ours), len(self._target.gpus)))
 
 
 def _visible(cards: list[str], environment: Mapping[str, str]) -> list[str] | None:
