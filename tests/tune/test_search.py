@@ -1,0 +1,132 @@
+"""The search, on made-up machines whose best settings are known."""
+
+import math
+import random
+
+import pytest
+
+from trainmark import Result, UsageError
+from trainmark.analysis.tuning import SETTINGS, free_settings, hopeless_rate, speedup
+from trainmark.core.errors import RunError
+from trainmark.core.specs.train import TrainSpec
+from trainmark.workflows.tune_search import Search
+from trainmark.workflows.tune_trials import Trial
+
+START = {"batch_size": 32, "precision": "fp32", "layout": "channels_last", "compile": False}
+START |= {"threads": 4, "loader_threads": 8, "device": "cpu", "devices": 1, "image_size": 32}
+
+
+class Machine:
+    """Stands in for Trials. `speed` gives a rate, or the status of a failure."""
+
+    def __init__(self, speed, budget=10_000, seconds=lambda spec: 5):
+        self.speed, self.seconds, self.remaining, self.spent = speed, seconds, budget, 0
+
+    def run(self, changes, limit, to_beat=None):
+        spec = TrainSpec().to_record() | START | changes
+        outcome, seconds = self.speed(spec), self.seconds(spec)
+        if seconds > limit:
+            outcome, seconds = "timeout", limit
+        self.remaining, self.spent = self.remaining - seconds, self.spent + seconds
+        status, rate = (outcome, None) if isinstance(outcome, str) else ("ok", outcome)
+        facts = {"machine": {"usable_cores": 8, "memory": 2**40, "memory_limit": None}}
+        facts |= {"spec": spec, "requested": spec, "data": {"format": "folder"}}
+        result = Result(id="", started="", benchmark="train", status=status, **facts)
+        return Trial(changes, status, seconds, rate, result=result)
+
+
+def searched(machine, free=tuple(SETTINGS)):
+    search = Search(machine, free)
+    search.run()
+    return search
+
+
+def peaked_at(best, noise=lambda: 1):
+    def speed(spec):
+        def distance(name):
+            if type(best[name]) is int:
+                return abs(math.log2(spec[name] / best[name]))
+            return spec[name] != best[name]
+
+        return 1000 * 0.8 ** sum(map(distance, best)) * noise()
+
+    return speed
+
+
+def random_peak(rng):
+    return {
+        "batch_size": 2 ** rng.randrange(10),
+        "threads": 2 ** rng.randrange(4),
+        "loader_threads": 2 ** rng.randrange(5),
+        "precision": rng.choice(["fp32", "bf16"]),
+        "layout": rng.choice(["channels_last", "channels_first"]),
+        "compile": rng.random() < 0.5,
+    }
+
+
+def test_it_finds_the_peak_under_noise_and_leaves_fixed_settings_alone():
+    rng = random.Random(0)
+    for _ in range(20):
+        peak, free = random_peak(rng), rng.sample(list(SETTINGS), 4)
+        search = searched(Machine(peaked_at(peak, lambda: rng.gauss(1, 0.03))), free)
+        assert search.best.changes == {n: peak[n] for n in free if peak[n] != START[n]}
+        assert search.is_complete
+        assert all(set(trial.changes) <= set(free) for trial in search.history)
+
+
+def test_the_budget_always_leaves_time_to_measure_afresh():
+    rng, cut = random.Random(1), 0
+    for _ in range(60):
+        machine = Machine(
+            peaked_at(random_peak(rng)),
+            rng.uniform(12, 200),
+            lambda spec: 4 + spec["batch_size"] / 32 + 40 * spec["compile"],
+        )
+        search = searched(machine)
+        sides = {id(side): side.seconds for side in (search.start, search.best)}
+        assert machine.remaining >= sum(sides.values())
+        cut += not search.is_complete
+    assert cut > 10
+
+
+@pytest.mark.parametrize("most", [4, 128])
+def test_it_stops_below_the_batch_that_does_not_fit(most):
+    machine = Machine(lambda s: "out_of_memory" if s["batch_size"] > most else s["batch_size"])
+    assert searched(machine).best.changes == {"batch_size": most}
+
+
+def test_a_lucky_trial_loses_its_rematch():
+    luck = iter([1.0, 1.1, 0.9, 1.0])
+    assert searched(Machine(lambda _: next(luck)), ["layout"]).best.changes == {}
+
+
+def test_without_a_start_there_is_no_search():
+    with pytest.raises(RunError, match="out_of_memory"):
+        searched(Machine(lambda _: "out_of_memory"), ["threads"])
+    for budget in (3, 8):
+        with pytest.raises(UsageError, match="--budget is too short"):
+            searched(Machine(lambda _: 1, budget))
+
+
+def test_what_the_user_gave_is_not_free():
+    asked = TrainSpec(batch_size=8, compile=False, layout="auto", env={"OMP_NUM_THREADS": 1})
+    assert free_settings(asked) == ["precision", "loader_threads", "layout"]
+
+
+def test_a_slow_start_is_not_hopeless():
+    def blocks(*seconds):
+        return [{"phase": "settling", "work": 1, "seconds": each} for each in seconds]
+
+    assert hopeless_rate(blocks(9, 9, 1, 1), 1, patience=1) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, patience=9) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, patience=1) == 0.5
+
+
+def test_the_speedups_interval_covers_the_truth():
+    rng, covered = random.Random(2), 0
+    for _ in range(1000):
+        count = rng.choice([2, 3, 4])
+        sides = [[m * rng.lognormvariate(0, 0.05) for _ in range(count)] for m in (1, 1.2)]
+        ratio = speedup(*sides)
+        covered += ratio["low"] <= 1.2 <= ratio["high"]
+    assert 930 <= covered <= 970
