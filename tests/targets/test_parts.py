@@ -47,7 +47,8 @@ def test_bad_targets_are_refused(benchmark, options, message):
 def test_good_targets_are_taken():
     hosts = ["a", "me@a.example", "me@corp@b", "::1", "ssh://me@[::1]:2222", "ssh://10.0.0.1:22"]
     assert make_spec("allreduce", {"host": hosts, "devices": 1}).worker_count == len(hosts)
-    rented = make_spec("train", {"ec2": "c7i.large", "each": True, "ssh_option": "Port 22"})
+    cloud = {"ec2": "c7i.large", "ssh_from": "203.0.113.7"}
+    rented = make_spec("train", cloud | {"each": True, "ssh_option": "Port 22"})
     assert rented.ssh_option == ("Port=22",)
     assert dataclasses.replace(rented, host=hosts).hosts_count == 1
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import zipfile
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -24,6 +25,8 @@ from support import (
 import trainmark
 from trainmark.launch import ssh
 from trainmark.machine.facts import trainmark_facts
+from trainmark.report.hosts import print_hosts
+from trainmark.report.text import console
 from trainmark.workflows.survey import survey
 
 AWKWARD = """a b 'c' "d" $(touch hacked) `e` \\n ; é\nf"""
@@ -109,6 +112,10 @@ def test_each_host_runs_at_once_and_one_that_is_down_stops_no_other(hosts, tmp_p
     assert f"Cannot reach {down}" in found[1].error
     assert found[0].machine["hostname"] != found[2].machine["hostname"]
     assert "\nhost1: " in "\n" + capsys.readouterr().err
+    print_hosts(console(), found, tmp_path)
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert [down, "failed"] in rows
+    assert ["host1", "ok"] in rows
 
 
 def test_what_every_host_refuses_is_bad_input(hosts, store):
@@ -187,6 +194,18 @@ def test_a_job_ends_at_once_when_a_host_cannot_take_part(hosts, bare_python):
     with pytest.raises(trainmark.UsageError, match=r"^On host1: .* lacks NumPy"):
         run_ok(host=["host0", "host1"], **TINY)
     wait_until(lambda: not hosts.servers[0].sessions(), 20)
+
+
+def test_what_ends_an_agent_is_told_without_the_banner(hosts):
+    result = watch("sh", "-c", "echo last words > /proc/$PPID/fd/2; kill -9 $PPID", host="host0")
+    assert result.error == "Lost host0: ssh ended with status 255.\nlast words"
+
+
+@pytest.mark.slow
+def test_info_describes_a_host(hosts):
+    found = json.loads(cli("info", *hosts.flags(1), "--json").stdout)
+    assert (found["device"], found["software"]["framework"]) == ("cpu", "torch")
+    assert found["software"]["framework_version"].startswith(version("torch").partition("+")[0])
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def see_out_container(
         code = client.wait()
         complaints.seek(0)
         if (complaint := complaints.read()).strip().endswith(wire.NO_PYTHON):
-            raise UsageError(f"{spec.image}: {wire.NO_PYTHON} `trainmark watch` needs none.")
+            raise UsageError(f"{spec.image}: {wire.NO_PYTHON} `trainmark watch` works with any.")
         raise container.failure(code, complaint)
 
 

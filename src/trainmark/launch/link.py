@@ -74,7 +74,7 @@ class Link:
             tempfile.TemporaryFile("w+", errors="replace") as complaints,
             _started(command, complaints, lent) as agent,
         ):
-            self._order["standard_input"] = lent
+            self._order["standard_input"], self._complaints = lent, complaints
             self._converse(agent, stop or threading.Event())
             if not self._said_goodbye:
                 code = agent.wait()
@@ -138,6 +138,9 @@ class Link:
         assert agent.stdout
         try:
             for message in map(json.loads, marked_lines(agent.stdout)):
+                if self._host and not self._reached:
+                    self._complaints.seek(0)
+                    self._complaints.truncate()  # a banner explains no later failure
                 self._reached = True
                 if "event" in message:
                     for event in self._luggage.unpacked(message) if self._luggage else [message]:

@@ -24,7 +24,7 @@ def survey(options: Mapping[str, Any]) -> dict[str, Any]:
     used = {key.rstrip("_"): v for key, v in options.items() if key.rstrip("_") in SURVEYED}
     if used.get("device") == "gpu":  # which would be refused where there is none
         used["device"] = "auto"
-    spec = InfoSpec.from_options(used | {"host": as_items(used.get("host", ()))[:1]})
+    spec = InfoSpec.from_options(used | {"host": as_items(used.get("host") or ())[:1]})
     found: dict[str, Any] = {"machine": {}, "software": {}, "missing": [], "error": None}
     heard = _heard(spec)
     for event in heard:
