@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 
 import pytest
 
@@ -218,3 +219,71 @@ def test_a_bad_line_is_named_and_nothing_is_stored(run, tmp_path, change, messag
     with pytest.raises(UsageError, match=message):
         run("import", "pkb.json")
     assert Store().ids() == []
+
+
+def figures(unit, names):
+    rng = random.Random(0)
+    return {name: (rng.uniform(1, 900), unit, "higher") for name in ["throughput", *names]}
+
+
+def spread(*names):
+    endings = ("", "_min", "_max", "_mean", "_median", "_stddev")
+    return [name + ending for name in names for ending in endings]
+
+
+HARDWARE = {
+    "hpcg": (
+        {"size": "32,48,64", "runtime": 30, "threads": 4},
+        figures("GFLOP/s", []),
+        {"HPCG Throughput": ("throughput", "Gflops")},
+        {"problem_size": "32,48,64", "runtime": "30.0", "cpus_per_rank": "4", "total_gpus": "2"},
+    ),
+    "stencil2d": (
+        {"size": 512, "iterations": 5},
+        figures("GFLOP/s", spread("throughput_fp64", "throughput_fp32")),
+        {
+            "Stencil2D DP median": ("throughput_fp64_median", "GFLOPS"),
+            "Stencil2D DP stddev": ("throughput_fp64_stddev", "GFLOPS"),
+            "Stencil2D SP median": ("throughput_fp32_median", "GFLOPS"),
+            "Stencil2D SP stddev": ("throughput_fp32_stddev", "GFLOPS"),
+        },
+        {"problem_size": "512,512", "num_iterations": "5", "num_processes": "2"},
+    ),
+    "bandwidth": (
+        {"size": 2**26, "iterations": 30},
+        figures("GB/s", spread("host_to_device", "device_to_host", "device_to_device")),
+        {
+            "Host to device bandwidth": ("host_to_device", "MB/s"),
+            "Host to device bandwidth, min": ("host_to_device_min", "MB/s"),
+            "Device to host bandwidth, max": ("device_to_host_max", "MB/s"),
+            "Device to host bandwidth, mean": ("device_to_host_mean", "MB/s"),
+            "Device to device bandwidth, stddev": ("device_to_device_stddev", "MB/s"),
+        },
+        {
+            "num_iterations": "30",
+            "mode": "quick",
+            "device_info": "{'0': 'Tesla V100-SXM2', '1': 'Tesla V100-SXM2'}",
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("benchmark", HARDWARE)
+def test_hardware_has_perfkits_names_and_reads_back_equal(stored, exported, run, benchmark):
+    options, metrics, names, own = HARDWARE[benchmark]
+    result = stored(benchmark, options, metrics)
+    samples = exported(result)
+    assert len(samples) == len(metrics)
+    expected = ON_GPUS | own | {"benchmark_version": "1.10", "num_nodes": "1"}
+    for theirs, (ours, unit) in names.items():
+        sample, scale = samples[theirs], 1e9 / 2**20 if unit == "MB/s" else 1
+        assert (sample["value"], sample["unit"]) == (
+            pytest.approx(result.value(ours) * scale),
+            unit,
+        )
+        assert sample["test"] == {"bandwidth": "gpu_pcie_bandwidth"}.get(benchmark, benchmark)
+        assert {key: sample["labels"].get(key) for key in expected} == expected
+        assert sample["labels"]["run_command"].startswith(f"trainmark run {benchmark}")
+    run("results", "export", "--format", "perfkit", "--output", "pkb.json")
+    (back,) = json.loads(run("import", "pkb.json", "--results", "other", "--json").out)
+    assert (back["metrics"], back["labels"]) == (result.to_dict()["metrics"], {})

@@ -85,7 +85,10 @@ def _figures(result: Result) -> Iterator[tuple[str, float, str, Facts]]:
 
 
 def _translated(result: Result, name: str, metric: Metric, value: float) -> tuple[str, float, str]:
-    if known := _THEIRS.get((result.benchmark, name)):
+    if result.benchmark == "stencil2d" and f"{name}_median" in result.metrics:
+        return name, value, metric.unit  # a log's figure is the median, but ours is not
+    plain = name.removesuffix("_median") if result.benchmark == "stencil2d" else name
+    if known := _THEIRS.get((result.benchmark, plain)):
         ours, size = names.UNITS[known.unit]
         return known.theirs, value / size if metric.unit == ours else value, known.unit
     if (result.benchmark, name) != ("train", "throughput"):

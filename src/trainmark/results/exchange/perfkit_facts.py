@@ -19,7 +19,7 @@ _PLACES = (
         """model batch_size forward_only precision device distortions use_local_data use_nccl
         variable_update local_parameter_device data_format distributed image_shape key_value_store
         problem_size num_processes mode range_start range_stop range_step runtime cpus_per_rank
-        total_gpus transfer_size gpu_memory_clock gpu_graphics_clock""",
+        total_gpus transfer_size memory gpu_memory_clock gpu_graphics_clock""",
         data_name="dataset",
         data_dir="data",
         num_epochs="epochs",

@@ -59,7 +59,7 @@ def _gpus(result: Result) -> Facts:
     if not (cards := machine.get("gpus")) or result.spec.get("device") == "cpu":
         return {}
     used = machine.get("gpu") or cards[0]
-    card = next((each for each in cards if each.get("uuid") == used.get("uuid")), {})
+    card: Facts = next((each for each in cards if each.get("uuid") == used.get("uuid")), {})
     words = re.findall(r"[a-z0-9]+", name := str(used.get("name") or "").lower())
     asked = [card.get(f"application_{clock}_clock_mhz") for clock in ("memory", "graphics")]
     if clocks := result.spec.get("gpu_clocks"):
@@ -162,8 +162,9 @@ def _bandwidth(result: Result) -> Facts:
     cards, sizes = result.machine.get("gpus") or [], result.spec.get("size")
     return _hardware(result) | {
         "device_info": {str(index): card["name"] for index, card in enumerate(cards)} or None,
-        "mode": "quick" if sizes else None,  # a range is a run for each size
-        "transfer_size": sizes[0] if sizes else None,
+        "mode": ("range" if result.spec.get("largest_size") else "quick") if sizes else None,
+        "transfer_size": sizes[0] if sizes else None,  # a range is a run for each size
+        "memory": result.spec.get("memory"),
     }
 
 
