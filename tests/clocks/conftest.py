@@ -30,7 +30,8 @@ def cards(tmp_path, monkeypatch):
     for name, answer in nvml_stand_in.answers(cards.file).items():
         monkeypatch.setattr(pynvml, name, answer)
     (tmp_path / "sitecustomize.py").write_text(
-        f"import pynvml, nvml_stand_in\nvars(pynvml).update(nvml_stand_in.answers({str(cards.file)!r}))"
+        f"import pynvml, nvml_stand_in\n"
+        f"vars(pynvml).update(nvml_stand_in.answers({str(cards.file)!r}))"
     )
     folders = [tmp_path, Path(nvml_stand_in.__file__).parent]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)), prepend=os.pathsep)
