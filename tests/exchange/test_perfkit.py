@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from trainmark import UsageError
+from trainmark import Result, UsageError
 from trainmark.results.store import Store
 
 ON_GPUS = {
@@ -170,6 +170,15 @@ def test_both_forms_of_labels_give_the_same_runs(imported):
     assert (hpcg["benchmark"], hpcg["started"]) == ("hpcg", "2017-06-09T21:00:23.100Z")
     assert hpcg["spec"]["problem_size"] == "256,256,256"
     assert "End to End Runtime" in hpcg["notes"][0]
+
+
+def test_what_was_imported_is_exported_as_it_came(imported, exported):
+    facts = {"batch_size": "64", "num_gpus": "2", "key_value_store": "nccl", "gpu_type": "k80"}
+    (result,) = imported(("mxnet", "Training synthetic data", 50.5, "samples/sec", facts))
+    assert result["spec"]["batch_size"] == 32
+    sample = exported(Result.from_dict(result))["Training synthetic data"]
+    assert (sample["value"], sample["unit"]) == (50.5, "samples/sec")
+    assert facts.items() <= sample["labels"].items()
 
 
 def test_iterations_make_one_run_and_equal_workers_one_each(imported):

@@ -59,6 +59,8 @@ def _samples(result: Result) -> tuple[Facts, list[tuple[Facts, Facts]]]:
 
 
 def _test(result: Result) -> str:
+    if "test" in result.spec:  # it was read from PerfKit's file
+        return str(result.spec["test"])
     if result.benchmark == "train":
         return names.FRAMEWORK_TESTS.get(result.spec.get("framework", ""), "train")
     if result.benchmark == "bandwidth" and result.spec.get("device") == "cpu":
@@ -75,7 +77,8 @@ def _figures(result: Result) -> Iterator[tuple[str, float, str, Facts]]:
         if metric.value is not None:
             own = {key: getattr(metric, key) for key in _DETAILS} | {"metric": name}
             theirs, value, unit = _translated(result, name, metric, metric.value)
-            own["value"] = None if value == metric.value else metric.value  # safe from rounding
+            if repr(float(value)) != repr(metric.value):  # safe from rounding, and still whole
+                own["value"] = metric.value
             yield (
                 theirs,
                 value,
@@ -94,7 +97,10 @@ def _translated(result: Result, name: str, metric: Metric, value: float) -> tupl
     if (result.benchmark, name) != ("train", "throughput"):
         return name, value, metric.unit
     unit = metric.unit + "ec"
-    if unit in ("images/sec", "samples/sec") and result.spec.get("framework") in _IMAGE_UNITS:
+    if (
+        unit in ("images/sec", "samples/sec", "examples/sec")
+        and result.spec.get("framework") in _IMAGE_UNITS
+    ):
         unit = _IMAGE_UNITS[result.spec["framework"]]
     return _training_metric(result.spec), value, unit
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from trainmark.core.result import Result
 from trainmark.results.exchange.perfkit_names import PRECISIONS
 from trainmark.results.exchange.perfkit_samples import Sample
 
@@ -51,7 +52,7 @@ _PRECISIONS = {theirs: ours for ours, theirs in PRECISIONS.items()}
 
 def typed(text: str | None) -> Any:
     """Undo `str`, for numbers and truth values."""
-    if text is None or not re.fullmatch(r"True|False|-?\d{1,18}(\.\d{1,25})?(e[-+]\d\d)?", text):
+    if text is None or not re.fullmatch(r"True|False|-?\d{1,18}(\.\d{1,25})?(e[-+]\d{1,3})?", text):
         return text
     if text in ("True", "False"):
         return text == "True"
@@ -80,6 +81,14 @@ def sort_metadata(sample: Sample, framework: str | None) -> dict[str, Any]:
     if framework == "mxnet":
         _as_other_frameworks(spec)
     return found
+
+
+def as_read(result: Result) -> dict[str, Any]:
+    """The metadata of a Result that came from PerfKit's file, under PerfKit's keys again."""
+    if result.spec.get("format") != "perfkit":
+        return {}
+    found = {key: getattr(result, section).get(name) for key, (section, name) in _PLACES.items()}
+    return found | {"gpu_type": (result.machine.get("gpu") or {}).get("name")}
 
 
 def _as_other_frameworks(spec: dict[str, Any]) -> None:

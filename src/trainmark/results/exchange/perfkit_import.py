@@ -103,7 +103,7 @@ def _own_metrics(run: list[Sample]) -> dict[str, Metric]:
         value = sample.value
         if "value" in own and value is not None:
             value *= names.UNITS.get(sample.unit, ("", 1.0))[1]
-            value = float(own["value"]) if math.isclose(value, float(own["value"])) else value
+            value = typed(own["value"]) if math.isclose(value, float(own["value"])) else value
         details: Any = {key: typed(own.get(key)) for key in ("better", "low", "high", "interval")}
         metrics[own["metric"]] = Metric(value, own.get("unit", sample.unit), **details)
     return metrics

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainmark.core.command_line import reproducing
 from trainmark.core.result import Result
+from trainmark.results.exchange.perfkit_facts import as_read
 from trainmark.results.exchange.perfkit_names import FIXED_KEYS, PRECISIONS
 
 Facts = dict[str, Any]
@@ -19,7 +20,9 @@ def metadata(result: Result) -> Facts:
     facts = _everywhere(result) | _gpus(result)
     if own := _BY_BENCHMARK.get(result.benchmark):
         facts |= own(result)
-    facts = {key: value for key, value in facts.items() if value is not None}
+    facts = {
+        k: v for source in (as_read(result), facts) for k, v in source.items() if v is not None
+    }
     for key, value in result.labels.items():  # a label never passes for a fact
         taken = key in facts or key in FIXED_KEYS or key.startswith(("trainmark_", "label_"))
         facts[f"label_{key}" if taken else key] = value
@@ -105,12 +108,13 @@ def _training(result: Result) -> Facts:
         f"{framework}_version": software.get("framework_version"),
         "benchmarks_commit_hash": software.get("commit"),
     }
+    if framework == "mxnet" and spec.get("batch_size"):  # it counts all devices' together
+        facts["batch_size"] = spec["batch_size"] * (_devices(result) or 1)
     if not strategy:  # another program's run
         return facts
-    on_gpu, serves = spec["device"] == "gpu", strategy.endswith("server")
-    if framework == "mxnet":  # whose batch is that of all devices together
-        facts["batch_size"] = spec["batch_size"] and spec["batch_size"] * (_devices(result) or 1)
-        facts["key_value_store"] = "device" if on_gpu else "local"
+    serves = strategy.endswith("server")
+    if framework == "mxnet":
+        facts["key_value_store"] = "device" if spec["device"] == "gpu" else "local"
     parameters = spec["parameter_device"] if serves else "devices"
     return facts | {
         "variable_update": _UPDATES.get(strategy, strategy),
