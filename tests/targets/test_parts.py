@@ -1,6 +1,5 @@
 """The parts of targets that need no server."""
 
-import dataclasses
 import json
 import random
 import socket
@@ -50,7 +49,7 @@ def test_good_targets_are_taken():
     cloud = {"ec2": "c7i.large", "ssh_from": "203.0.113.7"}
     rented = make_spec("train", cloud | {"each": True, "ssh_option": "Port 22"})
     assert rented.ssh_option == ("Port=22",)
-    assert dataclasses.replace(rented, host=hosts).hosts_count == 1
+    assert make_spec("train", {"host": hosts, "each": True}).hosts_count == 1
 
 
 def test_options_keep_their_secrets_out_of_results():
