@@ -29,6 +29,10 @@ COMMANDS = {
 }
 
 
+# After one of these is refused, `check` must not judge the runs of the command before it.
+MEASURING = (["run"], ["suite"], ["watch"], ["import"], ["tune"])
+
+
 def _version() -> str:
     import importlib.metadata
 
@@ -47,11 +51,33 @@ for _name, _help in COMMANDS.items():
     app.command(f"trainmark.cli.{_module}:command", name=_name, help=_help)
 
 
+def _run_command() -> int | None:
+    try:
+        command, bound, _ = app.parse_args(exit_on_error=False, print_error=False)
+        status: int | None = command(*bound.args, **bound.kwargs)
+    except (Exception, KeyboardInterrupt) as error:
+        if sys.argv[1:2] in MEASURING and not isinstance(error, BrokenPipeError):
+            _note_refusal(sys.argv[2:])
+        raise
+    return status
+
+
+def _note_refusal(arguments: list[str]) -> None:
+    """The arguments may be what was refused, so they are read afresh."""
+    import argparse
+
+    from trainmark.results.store import Store
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--results", nargs="?")
+    if "--dry-run" not in arguments:
+        Store(parser.parse_known_args(arguments)[0].results).note_refusal()
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        command, bound, _ = app.parse_args(exit_on_error=False, print_error=False)
-        status = command(*bound.args, **bound.kwargs)
+        status = _run_command()
         sys.stdout.flush()
     except (CycloptsError, UsageError, RunError) as error:
         from trainmark.report.text import printable

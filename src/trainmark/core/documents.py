@@ -87,7 +87,8 @@ def load_document(path: Path) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = " ".join(filter(None, (error.problem, error.context)))
-        raise Value(None, str(path), line).error(f"This is not YAML: {problem}.") from None
+        hint = " Quote text that starts with > or |." if "block scalar" in problem else ""
+        raise Value(None, str(path), line).error(f"This is not YAML: {problem}.{hint}") from None
     except yaml.YAMLError as error:
         problem = str(error).splitlines()[0]
         raise UsageError(f"{path} is not text in UTF-8 or UTF-16: {problem}.") from None

@@ -99,7 +99,4 @@ def of_latest_command(store: Store, everything: Sequence[Result]) -> list[Result
         raise RunError(f"There are no runs in {store.path}.")
     if (newest := max(filter(is_id, store.ids()), default="")) > latest.id:
         raise RunError(f"The latest run, {newest}, cannot be read.")
-    own = [r for r in everything if r is latest or r.invocation == (latest.invocation or False)]
-    # A resumed suite runs again what did not end well, and that supersedes it.
-    attempts = {r.suite["key"]: r.suite["attempt"] for r in own if r.suite}
-    return [r for r in own if not r.suite or r.suite["attempt"] == attempts[r.suite["key"]]]
+    return [r for r in everything if r is latest or r.invocation == (latest.invocation or False)]

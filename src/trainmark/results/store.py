@@ -1,5 +1,7 @@
 """The store: one folder per run, holding `result.json`, the raw events and the workers' logs."""
 
+import functools
+from typing import TYPE_CHECKING
 import contextlib
 import json
 import os
@@ -19,6 +21,9 @@ from trainmark.core.specs.base import Spec
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
 REFUSAL_FILE = "last-refusal"
+
+if TYPE_CHECKING:
+    from trainmark.results.decoding import Decoding
 
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
@@ -40,6 +45,7 @@ class Store:
         self.path = Path(chosen).expanduser()
         self.invocation = new_id()
         self.suite: dict[str, Any] | None = None  # for the runs that are begun next
+        self.begun: list[str] = []  # their ids
 
     def begin(self, spec: Spec) -> "RunFolder":
         now = datetime.now(timezone.utc)
@@ -55,6 +61,7 @@ class Store:
             requested=spec.to_record(),
             labels=dict(spec.label),
         )
+        self.begun.append(blank.id)
         try:
             return RunFolder(self.path / blank.id, blank)
         except OSError as error:
@@ -86,15 +93,21 @@ class Store:
                 and (is_id(entry.name) or os.access(f"{entry.path}/{RESULT_FILE}", os.F_OK))
             )
 
-    def results(self, warn: Callable[[str], None]) -> Iterator[Result]:
-        """Oldest first. A run that cannot be read is named, and does not hide the others."""
-        return (result for _, result in self.named_results(warn))
+    def results(self, warn: Callable[[str], None], brief: bool = False) -> Iterator[Result]:
+        """Oldest first. A run that cannot be read is named, and does not hide the others.
 
-    def named_results(self, warn: Callable[[str], None]) -> Iterator[tuple[str, Result]]:
+        `brief` ones hold only what a list of runs shows, and are read several times as fast.
+        """
+        return (result for _, result in self.named_results(warn, brief))
+
+    def named_results(
+        self, warn: Callable[[str], None], brief: bool = False
+    ) -> Iterator[tuple[str, Result]]:
         """With the names of their folders."""
+        root = str(self.path)
         for name in self.ids():
             try:
-                yield name, read_result(f"{self.path}/{name}")
+                yield name, read_result(f"{root}/{name}", brief)
             except UsageError as error:
                 warn(str(error))
 
@@ -145,11 +158,11 @@ def read_events(folder: Path) -> list[Event]:
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def read_result(folder: Path | str) -> Result:
+def read_result(folder: Path | str, brief: bool = False) -> Result:
     file = f"{folder}/{RESULT_FILE}"
     try:
         with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (pathlib costs more than this)
-            return _decode(stream.read())
+            return _decoding().decode(stream.read(), brief)
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
 
@@ -158,21 +171,16 @@ def read_results(file: Path) -> list[Result]:
     """What --json or `results export` printed: one Result, or a list."""
     try:
         found = json.loads(file.read_bytes())
-        return [_decode(json.dumps(each)) for each in (found if type(found) is list else [found])]
+        return [_decoding().check(each) for each in (found if type(found) is list else [found])]
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file} as Results: {error}") from None
 
 
-def _decode(content: bytes | str) -> Result:
-    import msgspec  # late: only readers need it
+@functools.cache
+def _decoding() -> "Decoding":
+    from trainmark.results.decoding import Decoding  # late: a run itself reads no Result
 
-    try:
-        result = msgspec.json.decode(content, type=Result)
-    except msgspec.DecodeError:
-        Result.from_dict(data := json.loads(content))  # which names a newer schema
-        return msgspec.convert(data, Result)  # JSON allows lone surrogates, and msgspec does not
-    require_known_schema(result.schema_version)
-    return result
+    return Decoding()
 
 
 def write_verdicts(folder: Path, verdicts: list[dict[str, Any]]) -> None:
