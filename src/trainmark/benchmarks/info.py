@@ -21,12 +21,12 @@ OPTIONAL = {
 def run(spec: InfoSpec, report: Reporter) -> None:
     os.environ.pop(GPU_EXPECTED_VARIABLE)  # here a GPU that cannot be used is a finding
     versions = {}
-    for module, use in OPTIONAL.items():
+    for module in dict.fromkeys([*OPTIONAL, spec.framework]):
         if importlib.util.find_spec(module):
             versions[module] = next(
                 (d.version for d in importlib.metadata.distributions(name=module)), None
             )
-        else:
+        elif use := OPTIONAL.get(module):
             report.note(f"{module}, for {use}. Run `pip install {module}`.")
     report.emit("facts", software={"installed": versions})
     runtime, spec = start_runtime(spec, report)

@@ -12,8 +12,8 @@ from trainmark.launch.link import Listener
 from trainmark.report.progress import showing_progress
 from trainmark.report.rates import margin_text, rate_text
 from trainmark.report.text import console, duration, printable, table
-from trainmark.workflows.suites.reading import Entry, Suite
-from trainmark.workflows.suites.running import Outcome
+from trainmark.workflows.suites.reading import Suite, brief
+from trainmark.workflows.suites.running import POINT_OPTIONS, Row
 
 
 class SuiteProgress:
@@ -22,34 +22,35 @@ class SuiteProgress:
     def __init__(self, suite: Suite, quiet: bool = False) -> None:
         self._out, self._total, self._quiet = console(errors=True), len(suite.entries), quiet
         self._started = time.monotonic()
-        self._announced: int | None = None
+        self._announced: Row | None = None
 
     @contextlib.contextmanager
-    def running(self, number: int, entry: Entry) -> Iterator[Listener]:
-        self._announce(number, entry)
-        with showing_progress(entry.spec.repeats, self._quiet) as show:
+    def running(self, row: Row, repeats: int) -> Iterator[Listener]:
+        self._announce(row)
+        if row.results:
+            self._say(f"  A gate cannot yet decide, so {repeats} more processes run.")
+        with showing_progress(repeats, self._quiet) as show:
             yield show
 
-    def ended(self, number: int, outcome: Outcome) -> None:
-        self._announce(number, outcome.entry)
-        lines = [f"skipped. {outcome.skipped}"] if outcome.skipped else []
+    def ended(self, row: Row, results: list[Result]) -> None:
+        self._announce(row)
+        lines = [f"skipped. {reason}" for reason in row.skipped]
         lines += [
-            f"{result.status}: {result.error or _figure(result)}"
-            + " (from before)" * outcome.resumed
-            for result in outcome.results
+            f"{result.status}: {result.error or _figure(result)}" + " (from before)" * row.resumed
+            for result in results
         ]
-        for line in filter(None, [*lines, outcome.error]):
+        for line in filter(None, [*lines, row.error]):
             self._say(f"  {line}")
 
     def warn(self, text: str) -> None:
         self._say(f"trainmark: {text}")
 
-    def _announce(self, number: int, entry: Entry) -> None:
-        if number != self._announced:
+    def _announce(self, row: Row) -> None:
+        if row is not self._announced:
             elapsed = time.monotonic() - self._started
             after = f", after {duration(elapsed)}" if elapsed >= 1 else ""
-            self._say(f"[{number} of {self._total}{after}] {entry.title}", "bold")
-        self._announced = number
+            self._say(f"[{row.number} of {self._total}{after}] {row.entry.title}", "bold")
+        self._announced = row
 
     def _say(self, text: str, style: str = "") -> None:
         if not self._quiet:
@@ -83,31 +84,34 @@ def expansion_text(suite: Suite) -> str:
     return printable("\n".join(map(str, lines)))
 
 
-def print_outcomes(out: Console, outcomes: Sequence[Outcome]) -> None:
-    rows: list[list[object]] = [
+def print_rows(out: Console, rows: Sequence[Row]) -> None:
+    cells: list[list[object]] = [
         [
-            outcome.entry.title,
-            _point(result, outcome.results),
+            " ".join([row.entry.title, *_point(result, row.results)]),
             result.status,
             _figure(result) if result.status == "ok" else None,
             result.id,
         ]
-        for outcome in outcomes
-        for result in outcome.results
+        for row in rows
+        for result in row.results
     ]
-    headers = ["Run", "Point", "Status", "Throughput", "Id"]
-    shown = [index for index in range(len(headers)) if any(row[index] != "" for row in rows)]
-    if rows:
-        cells = [[row[index] for index in shown] for row in rows]
-        out.print(table([headers[index] for index in shown], cells, right=("Throughput",)))
+    if cells:
+        out.print(table(["Run", "Status", "Throughput", "Id"], cells, right=("Throughput",)))
     problems = [
-        (outcome.entry.title, text)
-        for outcome in outcomes
-        for text in filter(None, [*(result.error for result in outcome.results), outcome.error])
+        (row, text) for row in rows for text in (*(r.error for r in row.results), row.error)
     ]
-    skips = [(outcome.entry.title, outcome.skipped) for outcome in outcomes if outcome.skipped]
+    skips = [(row, text) for row in rows for text in row.skipped]
     for heading, pairs in (("Not ok", problems), ("Skipped", skips)):
-        if pairs:
+        if lines := [f"  {row.entry.title}: {text}" for row, text in pairs if text]:
             out.print(f"\n{heading}", style="bold")
-        for title, text in pairs:
-            out.print(printable(f"  {title}: {text}"), soft_wrap=True)
+            out.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _point(result: Result, sweep: Sequence[Result]) -> list[str]:
+    """What tells it from the others of its sweep."""
+    return [
+        f"{key}={brief(value)}"
+        for key in POINT_OPTIONS
+        if any(other.requested.get(key) != result.requested.get(key) for other in sweep)
+        and (value := result.requested.get(key)) is not None
+    ]

@@ -1,8 +1,7 @@
 """The store: one folder per run, holding `result.json`, the raw events and the workers' logs."""
 
-import functools
-from typing import TYPE_CHECKING
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,12 +10,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import UNFINISHED, Event, encode
 from trainmark.core.files import replacing
-from trainmark.core.result import Result, require_known_schema
+from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"

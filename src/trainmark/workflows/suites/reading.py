@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainmark.analysis.gates import Gate
 from trainmark.core.documents import Value, load_document
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec
 from trainmark.core.specs.base import Spec
+from trainmark.workflows.gate_files import SUITE_KEYS, read_gates
 from trainmark.workflows.measure import check_before_launch
 from trainmark.workflows.suites.conditions import Conditions, read_conditions
 from trainmark.workflows.suites.matrix import SHAPING, Matrix, Row
@@ -24,7 +26,7 @@ MAX_RUNS = 10_000
 MAX_EXCLUSIONS = 200
 BUILT_IN = Path(__file__).with_name("builtin")
 
-FILE_KEYS = ("name", "description", "labels", "defaults", "targets", "runs", "gates")
+FILE_KEYS = (*SUITE_KEYS, "gates")
 RUN_KEYS = ("name", "benchmark", "targets", "only", *SHAPING)
 REAL_DATA, SYNTHETIC = "real_data", "synthetic"
 
@@ -47,7 +49,7 @@ class Entry:
 class Suite:
     name: str
     entries: list[Entry]
-    gates: Value | None
+    gates: list[Gate]
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class _Reader:
         if not entries:
             raise self._part("runs").error("The suite has no runs. List them under `runs:`.")
         self._refuse_unused()
-        return Suite(self._name, list(_with_keys(entries)), self._top.get("gates"))
+        gates = read_gates(self._top["gates"]) if "gates" in self._top else []
+        return Suite(self._name, list(_with_keys(entries)), gates)
 
     def _refuse_unused(self) -> None:
         for key, value in (p for r in (self._defaults, *self._targets.values()) for p in r.items()):
@@ -179,7 +182,11 @@ class _Reader:
         target: str | None,
         place: Value,
     ) -> tuple[Spec, str | None]:
-        labels = {"suite": self._name, "run": "name" in run and run["name"].text(), "target": target}
+        labels = {
+            "suite": self._name,
+            "run": "name" in run and run["name"].text(),
+            "target": target,
+        }
         options: dict[str, Any] = {"label": {key: v for key, v in labels.items() if v}}
         if "labels" in self._top:
             given = [("label", self._top["labels"]), *given]
@@ -247,11 +254,11 @@ def _title(run: Row, row: Row, spec: Spec, target: str | None) -> str:
     if "name" in run or "model" in row:
         what = run["name"].text() if "name" in run else spec.benchmark
     shown = record | {REAL_DATA: spec.label.get(REAL_DATA, SYNTHETIC)}
-    varied = [f"{key}={_brief(shown.get(key))}" for key in row]
+    varied = [f"{key}={brief(shown.get(key))}" for key in row]
     return " ".join([what, *varied, *[f"on {target}"] * bool(target)])
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if isinstance(value, dict):
         value = [f"{key}:{item}" for key, item in value.items()]
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -3,98 +3,115 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from trainmark.analysis.gates import Outcome
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
-from trainmark.core.specs.base import Spec
 from trainmark.launch.link import Listener
 from trainmark.results.store import Store, read_result
+from trainmark.workflows.cloud import sharing_instances
+from trainmark.workflows.gating import judge
 from trainmark.workflows.running import run_spec
 from trainmark.workflows.suites.conditions import Scout
 from trainmark.workflows.suites.reading import Entry, Suite
 
+# In the folder of an entry's last run. Without it, a sweep may have been cut short.
+FINISHED_FILE = "finished-in-suite"
+
+POINT_OPTIONS = ("host", "size", "device_index")
+
 
 @dataclass
-class Outcome:
+class Row:
+    """What came of an entry."""
+
+    number: int
     entry: Entry
     results: list[Result] = field(default_factory=list)
-    skipped: str | None = None  # why
+    skipped: list[str] = field(default_factory=list)  # why
     resumed: bool = False
     error: str | None = None  # of what surrounds its runs, such as their upload
 
 
 class Display(Protocol):
-    def running(self, number: int, entry: Entry) -> contextlib.AbstractContextManager[Listener]: ...
-    def ended(self, number: int, outcome: Outcome) -> None: ...
+    def running(self, row: Row, repeats: int) -> contextlib.AbstractContextManager[Listener]: ...
+    def ended(self, row: Row, results: list[Result]) -> None: ...
     def warn(self, text: str) -> None: ...
 
 
 class SuiteRun:
     def __init__(self, suite: Suite, store: Store, display: Display) -> None:
-        self.outcomes: list[Outcome] = []
+        self.rows: list[Row] = []
+        self.outcome: Outcome | None = None  # of the gates
         self._suite, self._store, self._display = suite, store, display
 
     @property
     def results(self) -> list[Result]:
-        return [result for outcome in self.outcomes for result in outcome.results]
+        return [result for row in self.rows for result in row.results]
 
     def run(self, resume: bool) -> None:
-        """Ctrl-C raises KeyboardInterrupt, and leaves the outcomes so far."""
-        done = _resume(self._suite, self._store, self._display.warn) if resume else {}
-        scout = Scout()
-        for number, entry in enumerate(self._suite.entries, 1):
-            outcome = Outcome(entry, done.get(entry.key, []), resumed=entry.key in done)
-            self.outcomes.append(outcome)
-            if name := entry.lacks_data:
-                outcome.skipped = f"It needs real data: --data {name}=DIR."
-            elif not outcome.resumed:
-                with self._display.running(number, entry) as show:
-                    self._attempt(outcome, entry.spec, show, scout)
-            self._report(number, outcome)
+        """Ctrl-C raises KeyboardInterrupt, and leaves the rows so far."""
+        suite, warn, scout = self._suite, self._display.warn, Scout()
+        done = _resume(suite, self._store, warn) if resume else {}
+        with sharing_instances(lambda event: warn(event["text"])):
+            for number, entry in enumerate(suite.entries, 1):
+                row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
+                self.rows.append(row)
+                if name := entry.lacks_data:
+                    row.skipped.append(f"It needs real data: --data {name}=DIR.")
+                if row.skipped or row.resumed:
+                    self._display.ended(row, row.results)
+                else:
+                    self._run_entry(row, scout)
+            if suite.gates:
+                self.outcome = judge(self.results, suite.gates, self._store, warn, self._again)
 
-    def again(self, result: Result, repeats: int) -> Result:
+    def _run_entry(self, row: Row, scout: Scout) -> None:
+        spec = row.entry.spec
+        with self._attempt(row, spec.repeats) as show:
+            hosts, row.skipped = scout.admit(spec, row.entry.only, show)
+            if hosts is not None:
+                run_spec(spec, self._store, show, {"host": hosts})
+        if row.results and not row.error:
+            (self._store.path / row.results[-1].id / FINISHED_FILE).touch()
+
+    def _again(self, result: Result, repeats: int) -> Result:
         """More processes of one Result's point, for a gate that cannot yet decide."""
-        number, outcome = next(
-            (number, each) for number, each in enumerate(self.outcomes, 1) if result in each.results
-        )
-        points = _points(outcome.entry.spec, outcome.results)
-        spec = next((p for p, first in points if _same_point(first, result)), outcome.entry.spec)
-        spec = dataclasses.replace(spec, repeats=repeats)
-        with self._display.running(number, dataclasses.replace(outcome.entry, spec=spec)) as show:
-            self._attempt(outcome, spec, show)
-        self._report(number, outcome)
-        return outcome.results[-1]
+        row = next(row for row in self.rows if result in row.results)
+        point = {key: result.requested[key] for key in POINT_OPTIONS if key in result.requested}
+        with self._attempt(row, repeats) as show:
+            run_spec(row.entry.spec, self._store, show, point | {"each": False, "repeats": repeats})
+        return row.results[-1]
 
-    def _report(self, number: int, outcome: Outcome) -> None:
-        self._display.ended(number, outcome)
-        if any(result.status == "interrupted" for result in outcome.results):
-            raise KeyboardInterrupt
+    @contextlib.contextmanager
+    def _attempt(self, row: Row, repeats: int) -> Iterator[Listener]:
+        """The row gains whatever is stored inside, however that ends."""
+        store, earlier = self._store, len(self._store.begun)
+        store.suite = {"name": self._suite.name, "key": row.entry.key}
 
-    def _attempt(
-        self, outcome: Outcome, spec: Spec, show: Listener, scout: Scout | None = None
-    ) -> None:
-        store = self._store
-        store.suite = {"name": self._suite.name, "key": outcome.entry.key}
-        earlier = len(store.begun)
+        def stored() -> list[Result]:
+            folders = [store.path / name for name in store.begun[earlier:]]
+            return [read_result(folder) for folder in folders if folder.is_dir()]
+
         try:
-            if scout and (reason := scout.reason_to_skip(spec, outcome.entry.only, show)):
-                outcome.skipped = reason
-            else:
-                outcome.results += run_spec(spec, store, show)
+            with self._display.running(row, repeats) as show:
+                yield show
         except (UsageError, RunError) as error:
-            kept = [name for name in store.begun[earlier:] if (store.path / name).is_dir()]
-            outcome.results += [read_result(store.path / name) for name in sorted(kept)]
-            if isinstance(error, RunError) and kept:
-                outcome.error = str(error)
+            if isinstance(error, RunError) and stored():
+                row.error = str(error)
             else:  # stored, so that no gate passes over it
-                folder = store.begin(spec)
+                folder = store.begin(row.entry.spec)
                 folder.close()
-                failed = dataclasses.replace(folder.blank, status="failed", error=str(error))
-                folder.write(failed)
-                outcome.results.append(failed)
+                folder.write(dataclasses.replace(folder.blank, status="failed", error=str(error)))
+        finally:
+            # Hosts that run at once begin in any order.
+            row.results += (found := sorted(stored(), key=lambda r: r.requested["host"]))
+        self._display.ended(row, found)
+        if any(result.status == "interrupted" for result in found):
+            raise KeyboardInterrupt
 
 
 def _resume(suite: Suite, store: Store, warn: Callable[[str], None]) -> dict[str, list[Result]]:
@@ -115,16 +132,10 @@ def _resume(suite: Suite, store: Store, warn: Callable[[str], None]) -> dict[str
     done = {
         entry.key: by_key.pop(entry.key)
         for entry in suite.entries
-        if _is_whole(entry.spec, by_key.get(entry.key, []))
+        if any((store.path / result.id / FINISHED_FILE).exists() for result in by_key[entry.key])
+        and all(result.status == "ok" for result in by_key[entry.key])
     }
     # What is run again, or has left the file, stays stored but is no longer this command's.
     for result in (result for results in by_key.values() for result in results):
         store.rewrite(dataclasses.replace(result, invocation=None))
     return done
-
-
-def _is_whole(spec: Spec, results: list[Result]) -> bool:
-    if not results or any(result.status != "ok" for result in results):
-        return False
-    turns = results[0].machine["devices_chosen"] if getattr(spec, "each_device", False) else 1
-    return len(results) >= len(spec.points()) * turns

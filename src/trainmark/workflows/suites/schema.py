@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from trainmark.core.options import Option, without_none
+from trainmark.workflows.gate_files import GATES_SCHEMA
 from trainmark.workflows.suites.conditions import CONDITIONS_SCHEMA
 from trainmark.workflows.suites.reading import REAL_DATA, keys_for
 from trainmark.workflows.suites.values import BENCHMARKS, WATCH, options_for
@@ -91,7 +92,10 @@ def _scalar(wanted: Any, option: Option) -> Schema:
         return {"enum": [*get_args(wanted), None]}
     bounds = vars(option.bounds) if option.bounds else {}
     limits = {_BOUNDS[name]: limit for name, limit in bounds.items() if limit is not None}
-    return {"type": [*([_TYPES[wanted]] if wanted in _TYPES else _SCALAR["type"]), "null"], **limits}
+    return {
+        "type": [*([_TYPES[wanted]] if wanted in _TYPES else _SCALAR["type"]), "null"],
+        **limits,
+    }
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ def options_for(benchmark: str) -> dict[str, Option]:
     return {
         each.key: each
         for each in options_of(kind)
-        if not each.hidden and (applying is None or each.key in applying)
+        if not each.hidden
+        and (applying is None or each.key in applying)
+        and each.key not in getattr(kind, "meaningless", ())
     }
 
 
