@@ -23,6 +23,7 @@ lint: .venv/.lint
 docs: .venv/.run
 	$(BIN)/python -m trainmark.report.reference > docs/options.md
 	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
+	$(BIN)/python -m trainmark.workflows.suites.schema > docs/suite.schema.json
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

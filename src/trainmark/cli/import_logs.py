@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from trainmark.cli.common import NOT_OK, Json, Results, print_json, warn
-from trainmark.report.listing import print_list
+from trainmark.report.listing import listing
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
 from trainmark.results.store import Store
@@ -49,7 +49,7 @@ def command(
     if json:
         print_json([each.result.to_dict() for each in imported])
     elif len(imported) > _MOST_SUMMARIES:
-        print_list(console(), [each.result for each in imported])
+        print(listing(each.result for each in imported), end="")
     else:
         out = console()
         for index, each in enumerate(imported):

@@ -1,16 +1,19 @@
 """`trainmark results`."""
 
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from trainmark.cli.common import Json, Results, print_json
+from trainmark.cli.common import Json, Results, print_json, warn
+from trainmark.core.result import Result
 from trainmark.report.facts import print_facts
-from trainmark.report.listing import print_list
+from trainmark.report.listing import listing
 from trainmark.report.monitors import print_monitors
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
+from trainmark.results.selection import RUNS_HELP, select_runs
 from trainmark.results.store import Store, read_result
 
 command = App(name="results")
@@ -18,16 +21,25 @@ command.command("trainmark.cli.export:command", name="export", help="Write runs 
 
 
 @command.command(name="list")
-def list_runs(*, json: Json = False, results: Results = None) -> None:
+def list_runs(
+    *runs: Annotated[str, Parameter(name="RUN", help=f"{RUNS_HELP} Default: all.")],
+    json: Json = False,
+    results: Results = None,
+) -> None:
     """List the stored runs, oldest first."""
     store = Store(results)
-    found = list(store.results(warn=lambda text: print(f"trainmark: {text}", file=sys.stderr)))
+    found: Iterable[Result] = (
+        [run.result for run in select_runs(store, runs, warn)]
+        if runs
+        else store.results(warn, brief=not json)
+    )
     if json:
-        print_json([result.to_dict() for result in found])
-    elif found:
-        print_list(console(), found)
+        from trainmark.results.exchange.writing import write_json
+
+        write_json(sys.stdout, found)
     else:
-        print(f"There are no runs in {store.path} yet. `trainmark run` makes one.")
+        nothing = f"There are no runs in {store.path} yet. `trainmark run` makes one.\n"
+        sys.stdout.write(listing(found) or nothing)
 
 
 @command.command

@@ -54,7 +54,10 @@ def command(
     if (junit or markdown) and not suite.gates:
         raise UsageError("--junit and --markdown write verdicts, and this suite has no gates.")
     if dry_run:
-        print_json(expansion(suite)) if json else print(expansion_text(suite))
+        if json:
+            print_json(expansion(suite))
+        else:
+            print(expansion_text(suite))
         return 0
     job = SuiteRun(suite, Store(results), SuiteProgress(suite))
     out = console(errors=json)

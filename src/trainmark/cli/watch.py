@@ -26,7 +26,7 @@ def command(
     from trainmark.report.summary import print_summary
     from trainmark.report.text import console, printable
     from trainmark.results.store import Store
-    from trainmark.workflows.measure import measure
+    from trainmark.workflows.running import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
         raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")
@@ -36,16 +36,17 @@ def command(
         if event["event"] == "output":
             _pass_on(event["data"], _STDERR if json or event["stream"] == "stderr" else _STDOUT)
 
-    result = measure(spec, store, show)
+    found = run_spec(spec, store, show)
     out = console(errors=True)  # standard output is the program's
-    if not json:
-        out.print()
-        print_summary(out, result, store.path / result.id)
-    else:
-        if result.error:
+    for result in found:
+        if not json:
+            out.print()
+            print_summary(out, result, store.path / result.id)
+        elif result.error:
             out.print(printable(f"trainmark: {result.status}: {result.error}"))
-        print_json(result.to_dict())
-    return exit_status([result])
+    if json:
+        print_json([result.to_dict() for result in found] if spec.is_sweep else found[0].to_dict())
+    return exit_status(found)
 
 
 def _pass_on(data: bytes, descriptor: int) -> None:

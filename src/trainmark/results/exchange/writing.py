@@ -1,14 +1,14 @@
 """The formats of `results export`."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
 from trainmark.core.result import Result
 from trainmark.results.exchange import perfkit_export, tables
 
 
-def write_json(out: IO[str], results: Sequence[Result]) -> None:
+def write_json(out: IO[str], results: Iterable[Result]) -> None:
     """One list, with a Result on each line."""
     out.write("[")
     for index, result in enumerate(results):

@@ -67,7 +67,7 @@ class Scout:
         with provisioned(spec, show) as (placed, _):
             if not str(only):
                 return Admission(placed.host, [])
-            groups = [(host,) for host in placed.host] or [()]
+            groups: list[tuple[str, ...]] = [(host,) for host in placed.host] or [()]
             unmet = {hosts: self._unmet(placed, hosts, only, show) for hosts in groups}
         reasons = [
             " ".join([*(f"{h}:" for h in hosts), why]) for hosts, why in unmet.items() if why

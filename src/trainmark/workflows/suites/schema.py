@@ -99,4 +99,4 @@ def _scalar(wanted: Any, option: Option) -> Schema:
 
 
 if __name__ == "__main__":
-    print(json.dumps(suite_schema(), indent=1))
+    print(json.dumps(suite_schema(), separators=(",", ":")))

@@ -1,0 +1,134 @@
+import json
+import signal
+import sys
+
+import pytest
+import sshd
+from support import cli, start, wait_until
+
+from trainmark.results.store import Store
+
+
+def stored(store):
+    return list(Store(store).results(pytest.fail))
+
+
+def test_a_failure_stops_nothing_and_resuming_repeats_only_that(suite_file, store, tmp_path):
+    flag = tmp_path / "mended"
+    file = suite_file(f"""
+        defaults: {{no_monitors: true}}
+        runs:
+          - command: [test, -e, {flag}]
+          - command: {flag}
+          - {{benchmark: train, real_data: imagenet}}
+          - command: [sh, -c, 'echo "rate 5 $WORD"']
+            pattern: rate (\\d+)
+            env: {{WORD: "it's $(id) here"}}
+        gates:
+          - {{where: {{pattern: 'rate (\\d+)'}}, metric: throughput, min: 4}}
+    """)
+    first = cli("suite", file, "--json")
+    results = json.loads(first.stdout)
+    assert first.returncode == 3
+    assert [result["status"] for result in results] == ["failed", "failed", "ok"]
+    assert "Cannot run" in results[1]["error"]
+    assert "It needs real data: --data imagenet=DIR" in first.stderr
+    assert (store / results[2]["id"] / "worker-0.log").read_text() == "rate 5 it's $(id) here\n"
+
+    flag.write_text("#!/bin/sh\n")
+    flag.chmod(0o755)
+    second = cli("suite", file, "--resume", "--json")
+    assert second.returncode == 0, second.stderr
+    assert json.loads(second.stdout)[2] == results[2]
+    assert len(stored(store)) == 5
+    assert cli("check", "--gates", file).returncode == 0
+
+    # A command that is refused leaves no run, and the earlier ones must not pass for it.
+    assert cli("suite", file, "--repeats", "many").returncode == 2
+    assert cli("check", "--gates", file).returncode == 3
+
+
+def test_a_mistake_in_the_last_run_is_found_before_the_first(suite_file, store):
+    done = cli("suite", suite_file("runs:\n- command: 'true'\n- {benchmark: train, modl: x}"))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "line 3: Unknown key 'modl'. Did you mean model" in done.stderr
+    assert not store.exists()
+
+
+def test_runs_that_a_target_does_not_suit_are_skipped_with_the_reason(suite_file, store):
+    file = suite_file("""
+        runs:
+          - {benchmark: train, only: {device: gpu}}
+          - {benchmark: train, only: {framework_version: "<2.4"}}
+          - {benchmark: train, devices: 256, only: {enough_devices: true}}
+          - {command: 'true', only: {device: cpu, framework: torch, framework_version: ">=2.4"}}
+    """)
+    done = cli("suite", file)
+    assert done.returncode == 0, done.stderr
+    for reason in ("It is for GPUs", "It is for torch <2.4, and this target has 2.", "256 cores"):
+        assert reason in done.stdout
+    assert [result.benchmark for result in stored(store)] == ["watch"]
+
+
+def test_a_suite_that_runs_nothing_does_not_succeed(suite_file):
+    done = cli("suite", suite_file("runs: [{benchmark: train, real_data: imagenet}]"))
+    assert done.returncode == 3
+    assert "Every run of the suite was skipped" in done.stderr
+
+
+def test_an_undecided_gate_earns_more_processes(suite_file, store, tmp_path):
+    """The rates are 99, 112, 110, 111, 112 and so on, so two cannot clear 100, and more can."""
+    script = tmp_path / "job.sh"
+    script.write_text(
+        f"echo >> {tmp_path}/count; n=$(wc -l < {tmp_path}/count)\n"
+        "echo rate $((n == 1 ? 99 : 110 + n % 3))"
+    )
+    file = suite_file(f"""
+        runs: [{{command: [sh, {script}], pattern: 'rate (.+)', repeats: 2, no_monitors: true}}]
+        gates: [{{metric: throughput, min: 100}}]
+    """)
+    done = cli("suite", file, "--junit", tmp_path / "junit.xml")
+    assert done.returncode == 0, done.stdout
+    assert [len(result.repeats) for result in stored(store)] == [2, 3, 5]
+    assert 'failures="0"' in (tmp_path / "junit.xml").read_text()
+
+
+def test_ctrl_c_ends_the_whole_suite(suite_file, store):
+    file = suite_file("runs: [{command: [sh, -c, 'echo go; sleep 60']}, {command: 'true'}]")
+    with start("suite", file, "--json") as process:
+        wait_until(lambda: any(store.glob("*/worker-0.log")))
+        process.send_signal(signal.SIGINT)
+        printed, _ = process.communicate()
+    assert process.returncode == 130
+    assert [result["status"] for result in json.loads(printed)] == ["interrupted"]
+
+
+@pytest.mark.slow
+def test_two_hosts_killed_half_way_resumed_and_exported(suite_file, store, tmp_path):
+    file = suite_file(f"""
+        defaults: {{model: trivial, dataset: cifar10, batch_size: 4, steps: 3, warmup: 1}}
+        targets:
+          fleet: {{host: [host0, host1], each: true, python: {sys.executable}}}
+          cluster: {{host: [host0, host1]}}
+        runs:
+          - {{benchmark: train, targets: fleet, matrix: {{framework: [torch, jax]}}}}
+          - {{benchmark: train, targets: cluster}}
+    """)
+    with sshd.serving(tmp_path / "ssh", count=2) as hosts:
+        with start("suite", file) as process:
+            wait_until(lambda: len(list(store.glob("*/events.jsonl"))) == 4)
+            process.kill()
+        before = [result.id for result in stored(store) if result.status == "ok"]
+        done = cli("suite", file, "--resume", "--json")
+        assert done.returncode == 0, done.stderr
+        wait_until(lambda: not any("boot" in str(p.cmdline()) for p in hosts.servers[0].sessions()))
+    results = json.loads(done.stdout)
+    assert sorted(result["id"] for result in results[:2]) == before
+    assert [(r["software"]["framework"], r["spec"]["host"]) for r in results] == [
+        *((framework, [host]) for framework in ("torch", "jax") for host in ("host0", "host1")),
+        ("torch", ["host0", "host1"]),
+    ]
+    assert len(results[-1]["ranks"]) == 2
+    assert cli("results", "export", "--output", tmp_path / "all.json").returncode == 0
+    cli("import", tmp_path / "all.json", "--results", tmp_path / "copy")
+    assert stored(tmp_path / "copy") == stored(store)
