@@ -1,5 +1,6 @@
 """`trainmark`: its commands, and the exit statuses."""
 
+import io
 import os
 import signal
 import sys
@@ -76,6 +77,8 @@ def _note_refusal(arguments: list[str]) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a label
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run_command()
         sys.stdout.flush()

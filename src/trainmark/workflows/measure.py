@@ -91,7 +91,7 @@ def _told_apart(results: list[Result], store: Store) -> Iterator[Result]:
 
 
 def _points(spec: Spec, so_far: list[Result]) -> Iterator[Spec]:
-    if not (isinstance(spec, DistributedSpec) and spec.each_device):
+    if not (isinstance(spec, DistributedSpec) and spec.each_device and spec.device_index is None):
         yield from spec.points()
         return
     # Only the measured host knows how many devices it has, and its first Result says.
