@@ -6,16 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainmark.analysis.comparable import comparison_key, differences, environment_key, mismatches
+from trainmark.analysis.comparable import (
+    comparison_key,
+    differences,
+    environment_key,
+    listed,
+    mismatches,
+)
 from trainmark.analysis.evidence import (
     FEWEST_PROCESSES,
     Estimate,
     Sample,
     Verdict,
+    log_floor,
     log_ratio,
     mean_of,
+    positive_sample,
     sample_of,
-    worst_allowed,
+    sign_of,
+    verdict_of,
 )
 from trainmark.analysis.gates import Gate, Judgement, Limit, Relative
 from trainmark.analysis.prediction import FEWEST_RUNS, predict
@@ -45,7 +54,7 @@ class Case:
             return self.judgement
         least = estimate.value - estimate.reach(pass_rate)
         most = estimate.value + estimate.reach(fail_rate)
-        limit, sign = self.judgement.limit or 0.0, _sign(self.judgement.better)
+        limit, sign = self.judgement.limit or 0.0, sign_of(self.judgement.better)
         low, high = sorted(
             limit * math.exp(min(sign * end, 600)) if self.on_logs else limit + sign * end
             for end in (least, most)
@@ -53,12 +62,8 @@ class Case:
         return _concluded(dataclasses.replace(self.judgement, low=low, high=high), least, most)
 
 
-def _sign(better: str | None) -> int:
-    return 1 if better == "higher" else -1
-
-
 def _concluded(draft: Judgement, least: float, most: float) -> Judgement:
-    verdict: Verdict = "pass" if least >= 0 else "fail" if most < 0 else "inconclusive"
+    verdict = verdict_of(least, most)
     good, bad = ("Not below", "Below") if draft.better == "higher" else ("Not above", "Above")
     start = {"pass": good, "fail": bad, "inconclusive": "The interval straddles"}[verdict]
     return dataclasses.replace(draft, verdict=verdict, reason=f"{start} {draft.reason}")
@@ -129,7 +134,7 @@ def _against_limit(
     better = "higher" if rule.kind == "min" else "lower"
     draft, sign = (
         dataclasses.replace(draft, limit=limit, better=better, reason=reason),
-        _sign(better),
+        sign_of(better),
     )
     if sample.count == 1:
         ends = [sign * ((sample.centre if end is None else end) - limit) for end in own]
@@ -142,51 +147,29 @@ def _against_limit(
 
 
 def _relative(draft: Judgement, rule: Relative, change: Estimate, level: float, what: str) -> Case:
-    allowed = worst_allowed(rule.tolerance, draft.better)
+    sign, floor = sign_of(draft.better), log_floor(rule.tolerance, draft.better)
+    limit = level * math.exp(sign * floor)
     reason = f"the {rule.tolerance * 100:g}% tolerance: {math.expm1(change.value):+.1%} on {what}"
-    draft = dataclasses.replace(draft, limit=level * allowed, reference=level, reason=reason)
-    gap = _sign(draft.better) * (change.value - math.log(allowed))
-    return Case(draft, dataclasses.replace(change, value=gap))
-
-
-def _usable(pool: Pool, metric: str, unit: str | None) -> Sample | None:
-    sample = sample_of(pool, metric)
-    is_alike = sample and all(result.metrics[metric].unit == unit for result in pool)
-    return sample if sample and is_alike and min(sample.values) > 0 else None
-
-
-def _listed(found: Sequence[object], most: int = 4) -> str:
-    more = [f"and {len(found) - most} more"] * (len(found) > most)
-    return "; ".join([*map(str, found[:most]), *more])
+    draft = dataclasses.replace(draft, limit=limit, reference=level, reason=reason)
+    return Case(draft, dataclasses.replace(change, value=sign * change.value - floor))
 
 
 def _changes(old: Result, new: Result) -> str:
     found = differences(old, new)
-    return f" Changed: {_listed(found)}." if found else ""
+    return f" Changed: {listed(found)}." if found else ""
 
 
 def _against_baseline(
     draft: Judgement, rule: Relative, metric: str, run: Result, sample: Sample
 ) -> Case:
-    def needed(result: Result) -> object:
-        return comparison_key(result, rule.may_differ, settings=False)
-
-    def wished(result: Result) -> object:
-        return comparison_key(result, rule.may_differ)
-
-    assert rule.runs
-    wanted = needed(run)
-    if not (like := [each for each in rule.runs if needed(each) == wanted]):
-        gaps = [mismatches(each, run, rule.may_differ) for each in rule.runs]
-        nearest = _listed(min(gaps, key=len)) or "framework"
+    if not (like := rule.runs_like(run)):
+        gaps = [mismatches(each, run, rule.may_differ) for each in rule.runs or ()]
+        nearest = listed(min(gaps, key=len)) or "framework"
         reason = f"No baseline run is like it. The nearest differs in {nearest}. See may_differ."
         return _closed(draft, "error", reason)
-    for key in (wished, environment_key, comparison_key):
-        wanted = key(run)
-        like = [each for each in like if key(each) == wanted] or like
     if len({(comparison_key(each), environment_key(each)) for each in like}) > 1:
         return _closed(draft, "error", "The baseline has several setups, and none is this run's.")
-    if not (old := _usable(like, metric, draft.unit)):
+    if not (old := positive_sample(like, metric, draft.unit)):
         return _closed(draft, "error", f"The baseline has no {metric} above 0 in {draft.unit}.")
     if old.count < FEWEST_PROCESSES:
         reason = f"The baseline's {old.count} process(es) cannot show the spread between processes."
@@ -200,12 +183,12 @@ def _against_baseline(
 def _against_history(
     draft: Judgement, rule: Relative, metric: str, run: Result, new: Sample, pools: Sequence[Pool]
 ) -> Case:
-    known = [(pool[0], old) for pool in pools if (old := _usable(pool, metric, draft.unit))]
+    known = [(pool[0], old) for pool in pools if (old := positive_sample(pool, metric, draft.unit))]
     if len(known) < FEWEST_RUNS:
         reason = f"The history has {len(known)} earlier like run(s), and needs {FEWEST_RUNS}."
         return _closed(draft, "inconclusive", reason)
-    sign = _sign(draft.better)
-    floor = sign * math.log(worst_allowed(rule.tolerance, draft.better))
+    sign = sign_of(draft.better)
+    floor = log_floor(rule.tolerance, draft.better)
     found = predict(new, [sample for _, sample in known], sign, floor)
     last = known[found.reference[-1]][0]
     what = f"{len(found.reference)} earlier runs"

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trainmark.core.errors import unknown_name
@@ -46,6 +46,8 @@ def comparison_key(result: Result, may_differ: Collection[str] = (), settings: b
     facts = _work(result) | _hardware(result) | {"framework": result.spec.get("framework")}
     if settings and is_ours(result):
         facts |= _changed(result.requested, _defaults(result.benchmark, "setting"))
+    elif settings:
+        facts["env"] = result.spec.get("env") or None
     kept = (name for name, value in facts.items() if value is not None and name not in may_differ)
     return tuple((name, _frozen(facts[name])) for name in sorted(kept))
 
@@ -80,6 +82,11 @@ def mismatches(a: Result, b: Result, may_differ: Collection[str] = ()) -> list[D
         for each in differences(a, b)
         if each.section in ("work", "hardware") and each.name not in may_differ
     ]
+
+
+def listed(found: Sequence[object], most: int = 4) -> str:
+    more = [f"and {len(found) - most} more"] * (len(found) > most)
+    return "; ".join([*map(str, found[:most]), *more])
 
 
 def check_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -117,9 +124,11 @@ def _changed(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[st
 
 def _work(result: Result) -> dict[str, Any]:
     if is_ours(result):
-        work = _changed(result.spec, _defaults(result.benchmark, "work"))
+        # The automatic rate follows the batch size, and would differ wherever that may.
+        options = result.spec | {"learning_rate": result.requested.get("learning_rate")}
+        work = _changed(options, _defaults(result.benchmark, "work"))
     else:
-        others = {*_INCIDENTAL, *_PLACES, *_COUNTED, "framework"}
+        others = {*_INCIDENTAL, *_PLACES, *_COUNTED, "framework", "env"}
         work = {key: value for key, value in result.spec.items() if key not in others}
     return {"benchmark": result.benchmark} | work
 

@@ -70,6 +70,13 @@ def sample_of(results: Sequence[Result], metric: str) -> Sample | None:
     return Sample(values, mean(centres))
 
 
+def positive_sample(results: Sequence[Result], metric: str, unit: str | None) -> Sample | None:
+    """None unless it can be set in ratio to another in this unit."""
+    sample = sample_of(results, metric)
+    is_alike = sample and all(result.metrics[metric].unit == unit for result in results)
+    return sample if sample and is_alike and min(sample.values) > 0 else None
+
+
 def _process_values(result: Result, metric: str, value: float) -> list[float]:
     if len(result.repeats) < 2:
         return [value]
@@ -93,6 +100,16 @@ class Estimate:
         from scipy.special import stdtrit  # late: slow to load, and many gates do without
 
         return -float(stdtrit(self.degrees, chance)) * self.error if self.error else 0.0
+
+    def visible_gap(self, chance: float, power: float) -> float:
+        """How far past a limit the truth must be, for `reach` to show it this often."""
+        from scipy.special import nctdtrinc
+
+        if not self.error:
+            return 0.0
+        return (
+            float(nctdtrinc(self.degrees, 1 - power, self.reach(chance) / self.error)) * self.error
+        )
 
     def chance_of_at_least(self, limit: float) -> float:
         """The one-sided p-value of the claim that the truth is the limit or more."""
@@ -120,9 +137,18 @@ def log_ratio(new: Sample, old: Sample) -> Estimate:
     return Estimate(math.log(new.centre / old.centre), error, degrees)
 
 
-def worst_allowed(tolerance: float, better: str | None) -> float:
-    """The ratio of new to old at which a metric is worse by the tolerance."""
-    return 1 - tolerance if better == "higher" else 1 + tolerance
+def sign_of(better: str | None) -> int:
+    return 1 if better == "higher" else -1
+
+
+def log_floor(tolerance: float, better: str | None) -> float:
+    """The log of the least that is allowed, on a scale where 1 is no change and more is better."""
+    return math.log1p(-tolerance) if better == "higher" else -math.log1p(tolerance)
+
+
+def verdict_of(least: float, most: float) -> Verdict:
+    """From the bounds of how far a figure is on the good side of its limit."""
+    return "pass" if least >= 0 else "fail" if most < 0 else "inconclusive"
 
 
 def holm(chances: Sequence[float], rates: Sequence[float]) -> list[float]:

@@ -1,17 +1,20 @@
 """Gates, and what they say of a run."""
 
-from collections.abc import Mapping
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
 
+from trainmark.analysis.comparable import Key, comparison_key, environment_key
 from trainmark.analysis.evidence import ERROR_RATE, TOLERANCE, Verdict, worst
 from trainmark.analysis.versions import in_range
 from trainmark.core.result import Result
 from trainmark.results.selection import facts_named, has_fact
 
-Wanted = str | SpecifierSet
+Wanted = str | SpecifierSet | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,22 @@ class Relative:
     may_differ: tuple[str, ...] = ()
     better: str | None = None
     since: str = ""  # the start of an id
+
+    @functools.cached_property
+    def _runs_by_key(self) -> dict[Key, list[Result]]:
+        groups = defaultdict(list)
+        for run in self.runs or ():
+            groups[comparison_key(run, self.may_differ, settings=False)].append(run)
+        return dict(groups)
+
+    def runs_like(self, run: Result) -> list[Result]:
+        """Of the same work and hardware; and of the same settings and image, if there are such."""
+        like = self._runs_by_key.get(comparison_key(run, self.may_differ, settings=False), [])
+        settings = functools.partial(comparison_key, may_differ=self.may_differ)
+        keys: tuple[Callable[[Result], object], ...] = settings, environment_key, comparison_key
+        for key in keys:
+            like = [each for each in like if key(each) == key(run)] or like
+        return like
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +70,10 @@ class Gate:
 
 
 def _matches(result: Result, key: str, wanted: Wanted) -> bool:
+    if not facts_named(result, key):  # only a label's name can have capitals or hyphens
+        key = key.lower().replace("-", "_")
+    if wanted is None:
+        return all(value in ([], {}) for value in facts_named(result, key))
     if isinstance(wanted, str):
         return has_fact(result, key, wanted)
     return any(in_range(value, wanted) for value in facts_named(result, key))

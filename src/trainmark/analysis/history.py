@@ -11,17 +11,14 @@ from trainmark.analysis.comparable import Key, comparison_key
 from trainmark.core.result import Result
 from trainmark.timing.intervals import Series
 
-# A run with one of these labels is a trial of some setup, and no part of a history.
-SIDE_LABEL = "ab_side"
-TRIAL_LABELS = (SIDE_LABEL, "tune")
+SIDE_LABEL = "ab_side"  # marks a trial of some setup, which is no part of a history
 
 SHORTEST_LEVEL = 3  # runs
 SMALLEST_CHANGE = 0.01
-_MOST_BOUNDARIES = 2000
 
 
 def belongs_in_history(result: Result) -> bool:
-    return result.status == "ok" and not any(label in result.labels for label in TRIAL_LABELS)
+    return result.status == "ok" and SIDE_LABEL not in result.labels
 
 
 def histories(
@@ -35,7 +32,10 @@ def histories(
 
 
 def change_points(values: Sequence[float]) -> list[int]:
-    """The index of the first value of each new level. A lone outlier is not a level."""
+    """The index of the first value of each new level. A lone outlier is not a level.
+
+    The time grows with the square of the count, so give it a few thousand values at most.
+    """
     series = np.asarray(values, float)
     if len(series) < 2 * SHORTEST_LEVEL or not np.ptp(series):
         return []
@@ -80,18 +80,16 @@ def _best_partition(series: Series, price: float) -> list[int]:
 
     ruptures does the same, but importing it takes longer than a whole `check` may.
     """
-    ends = np.append(np.arange(0, len(series), -(-len(series) // _MOST_BOUNDARIES)), len(series))
-    sums = np.append(0.0, np.cumsum(series))[ends]
-    usable = np.searchsorted(ends, ends - SHORTEST_LEVEL, "right").tolist()
-    cost, before = np.append(0.0, np.full(len(ends) - 1, np.inf)), [0] * len(ends)
-    for end, count in enumerate(usable):
-        if count:
-            costs = cost[:count] - (sums[end] - sums[:count]) ** 2 / (ends[end] - ends[:count])
-            before[end] = int(costs.argmin())
-            cost[end] = costs[before[end]] + price
-    points, at = [], len(ends) - 1
+    sums, places = np.append(0.0, np.cumsum(series)), np.arange(len(series) + 1.0)
+    cost, before = np.append(0.0, np.full(len(series), np.inf)), [0] * len(sums)
+    for end in range(SHORTEST_LEVEL, len(sums)):
+        starts = slice(end - SHORTEST_LEVEL + 1)
+        costs = cost[starts] - (sums[end] - sums[starts]) ** 2 / (end - places[starts])
+        before[end] = int(costs.argmin())
+        cost[end] = costs[before[end]] + price
+    points, at = [], len(series)
     while at := before[at]:
-        points.append(int(ends[at]))
+        points.append(at)
     return points[::-1]
 
 

@@ -22,7 +22,7 @@ from trainmark.workflows.baselines import load_baseline
 SUITE_KEYS = ("name", "description", "defaults", "labels", "targets", "runs")
 MOST_GATES, MOST_RANGES = 2000, 100
 
-_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
+_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean", "null"]}
 _SCALARS = {"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]}
 _LIMIT = {"type": ["number", "object"], "additionalProperties": {"type": "number"}}
 _SHARE, _TEXT = {"type": ["string", "number"]}, {"type": "string"}
@@ -79,7 +79,9 @@ def _gates_of(entry: Value, load: _Load) -> Iterator[Gate]:
     metric = _word(given["metric"]) if "metric" in given else "throughput"
     facts = given["where"].mapping() if "where" in given else {}
     where = {key.strip(): _choices(value) for key, value in facts.items()}
-    scope = " ".join(f"{key}={'|'.join(map(str, each))}" for key, each in where.items())
+    scope = " ".join(
+        f"{key}={'|'.join(str(c or 'null') for c in each)}" for key, each in where.items()
+    )
     for rule in rules:
         kind = given[rule].text() if rule == "baseline" else rule
         name = f"{metric} {'against ' * (rule == 'baseline')}{kind}{f' ({scope})' * bool(scope)}"
@@ -112,6 +114,8 @@ def _word(value: Value) -> str:
 
 
 def _choices(value: Value) -> tuple[Wanted, ...]:
+    if value.data is None:
+        return (None,)
     texts = [each.text().strip() for each in value.items() or [value]]
     return tuple(_range(t, value) if re.match(r"[<>]|[=!~]=", t) else t for t in texts)
 

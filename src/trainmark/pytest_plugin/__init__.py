@@ -1,0 +1,65 @@
+"""The pytest plugin. Every pytest session loads it, so it imports the rest only when used."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from trainmark.pytest_plugin.bench import Bench, Session
+
+_MARKERS = (
+    "cpu_only: trainmark runs on the CPU, and skips images whose framework has a GPU",
+    "gpu_only: trainmark runs on the GPU, and skips where the framework has none",
+    "framework_version(name, versions): trainmark runs this framework, and skips other versions",
+    "images(*names): trainmark runs in each of these container images",
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("trainmark")
+    group.addoption(
+        "--trainmark-image",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="Run each trainmark test in this container image. Repeatable.",
+    )
+    group.addoption("--trainmark-results", metavar="DIR", help="The store for trainmark's runs.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "trainmark_image" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("images")
+        if images := marker.args if marker else metafunc.config.getoption("trainmark_image"):
+            metafunc.parametrize("trainmark_image", images)
+
+
+@pytest.fixture
+def trainmark_image() -> str | None:
+    """The container image that this test runs in."""
+    return None
+
+
+@pytest.fixture(scope="session")
+def _trainmark_session(pytestconfig: pytest.Config) -> Iterator["Session"]:
+    from trainmark.pytest_plugin.bench import Session
+    from trainmark.workflows.cloud import sharing_instances
+
+    with sharing_instances():
+        yield Session(pytestconfig.getoption("trainmark_results"))
+
+
+@pytest.fixture
+def trainmark(
+    request: pytest.FixtureRequest, trainmark_image: str | None, _trainmark_session: "Session"
+) -> "Bench":
+    """Runs benchmarks and programs, and judges them: `run`, `watch` and `check`."""
+    from trainmark.pytest_plugin.bench import Bench
+
+    return Bench(_trainmark_session, request.node, trainmark_image)

@@ -1,0 +1,199 @@
+"""What the `trainmark` fixture gives a test."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import shlex
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from trainmark.analysis.gates import Outcome
+from trainmark.analysis.versions import in_range
+from trainmark.core.documents import Value
+from trainmark.core.errors import UsageError
+from trainmark.core.options import options_of
+from trainmark.core.result import Result
+from trainmark.core.specs import make_spec
+from trainmark.core.specs.base import Spec
+from trainmark.core.specs.info import InfoSpec
+from trainmark.report.gates import line
+from trainmark.results.store import Store
+from trainmark.workflows.cloud import provisioned
+from trainmark.workflows.gate_files import load_gates, read_gates
+from trainmark.workflows.gating import judge
+from trainmark.workflows.post_processing import PostProcess, post_processed
+from trainmark.workflows.running import run_spec
+from trainmark.workflows.survey import survey
+
+_PLACES = {each.key for each in options_of(InfoSpec) if each.kind == "placement"}
+_ENVIRONMENT = _PLACES - {"device", "label", "monitor", "upload"} | {"framework", "env"}
+
+
+class Session:
+    """All of a pytest session's runs count as one command's."""
+
+    def __init__(self, results: str | None) -> None:
+        self.store, self.numbers = Store(results), itertools.count(1)
+        self._surveys: dict[str, dict[str, Any]] = {}
+
+    def survey(self, spec: Spec) -> dict[str, Any]:
+        """Asks the framework where it would run, since an image's name is no evidence."""
+        options = {key: value for key, value in spec.to_options().items() if key in _ENVIRONMENT}
+        if (key := repr(options)) not in self._surveys:
+            first = options | {"host": options["host"][:1], "each": False}
+            with provisioned(InfoSpec.from_options(first), _ignore) as (placed, _):
+                self._surveys[key] = survey(placed.to_options() | {"host": placed.host[:1]})
+        return self._surveys[key]
+
+
+def _ignore(event: object) -> None:
+    pass
+
+
+class Bench:
+    def __init__(self, session: Session, test: pytest.Item, image: str | None) -> None:
+        self._session, self._test, self._image = session, test, image
+        self._repeat: dict[str, Callable[[int], list[Result]]] = {}
+        self._further: dict[str, list[Result]] = {}
+
+    def run(self, benchmark: str = "train", **options: Any) -> Any:
+        """As `trainmark.run`. The test fails unless the run ends well."""
+        __tracebackhide__ = True
+        spec = make_spec(benchmark, self._marked() | options)
+        self._skip_unless_suited(spec)
+        return self._first(spec, lambda result: result)
+
+    def watch(
+        self,
+        command: str | Sequence[object],
+        post_process: PostProcess | None = None,
+        **options: Any,
+    ) -> Any:
+        """Run a program. `post_process` takes each process's log, and gives its metrics."""
+        __tracebackhide__ = True
+        words = shlex.split(command) if isinstance(command, str) else command
+        options = self._marked() | options | {"command": words}
+        options.pop("device", None)  # the program's to choose
+        spec = make_spec("watch", options)
+        self._skip_unless_suited(spec)
+        software = self._facts(spec)["software"] if "framework" in options else {}
+        store = self._session.store
+
+        def finish(result: Result) -> Result:
+            named = {key: software[key] for key in ("framework", "framework_version") if software}
+            result = dataclasses.replace(result, software=result.software | named)
+            if post_process and result.status == "ok":
+                return post_processed(result, post_process, store)
+            store.rewrite(result)
+            return result
+
+        return self._first(spec, finish)
+
+    def check(
+        self,
+        results: Result | Sequence[Result],
+        gates: str | os.PathLike[str] | None = None,
+        **gate: Any,
+    ) -> Outcome:
+        """Judge by a gate file, or by one gate's keys. Paths start at the test's file.
+
+        An inconclusive gate earns further repeats. The test fails unless every gate passes.
+        """
+        __tracebackhide__ = True
+        if gates and gate:
+            raise UsageError("Give either a gate file or a gate's keys.")
+        file, place = self._test.path, (self._test.location[1] or 0) + 1
+        rules = load_gates(file.parent / gates) if gates else read_gates(_value(gate, file, place))
+        runs = [results] if isinstance(results, Result) else list(results)
+        again = self._again if all(run.id in self._repeat for run in runs) else None
+        runs += [more for run in runs for more in self._further.get(run.id, [])]
+        outcome = judge(runs, rules, self._session.store, warnings.warn, again)
+        lines = [f"{each.verdict}: {each.gate}: {line(each)}" for each in outcome.judgements]
+        self._test.user_properties += [("trainmark", text) for text in lines]
+        if outcome.verdict != "pass":
+            pytest.fail("\n".join(lines))
+        return outcome
+
+    def _again(self, result: Result, repeats: int) -> Result:
+        (more,) = self._repeat[result.id](repeats)
+        self._further.setdefault(result.id, []).append(more)
+        return more
+
+    def _first(self, spec: Spec, finish: Callable[[Result], Result]) -> Any:
+        __tracebackhide__ = True
+        key = f"{self._test.nodeid} {next(self._session.numbers)}"
+        repeat = functools.partial(self._measure, spec, key, finish)
+        found = repeat(spec.repeats)
+        for result in found:
+            if result.status != "ok":
+                pytest.fail(f"Run {result.id} is {result.status}. {result.error}")
+        if spec.is_sweep:
+            return found
+        self._repeat[found[0].id] = repeat
+        return found[0]
+
+    def _measure(
+        self, spec: Spec, key: str, finish: Callable[[Result], Result], repeats: int
+    ) -> list[Result]:
+        store = self._session.store
+        store.suite = {"name": "pytest", "key": key, "attempt": 1}
+        found = run_spec(dataclasses.replace(spec, repeats=repeats), store, _ignore)
+        if any(result.status == "interrupted" for result in found):
+            raise KeyboardInterrupt
+        return list(map(finish, found))
+
+    def _marked(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"image": self._image} if self._image else {}
+        for device in ("cpu", "gpu"):
+            if self._test.get_closest_marker(f"{device}_only"):
+                options["device"] = device
+        if marker := self._test.get_closest_marker("framework_version"):
+            options["framework"] = _range_of(*marker.args, **marker.kwargs)[0]
+        return options
+
+    def _facts(self, spec: Spec) -> dict[str, Any]:
+        """Only an image that lacks the framework is a reason to skip: a broken one fails."""
+        __tracebackhide__ = True
+        found = self._session.survey(spec)
+        if "framework_version" not in found["software"]:
+            cause = found["missing"][-1] if found["missing"] else "It did not start."
+            if self._test.get_closest_marker("framework_version") and "is not installed" in cause:
+                pytest.skip(cause)
+            pytest.fail(f"Cannot load {spec.framework}. {cause}")
+        return found
+
+    def _skip_unless_suited(self, spec: Spec) -> None:
+        __tracebackhide__ = True
+        if marker := self._test.get_closest_marker("framework_version"):
+            name, versions = _range_of(*marker.args, **marker.kwargs)
+            version = self._facts(spec)["software"]["framework_version"]
+            if spec.framework != name or not in_range(version, versions):
+                pytest.skip(f"needs {name}{versions}, not {spec.framework} {version}")
+        if self._test.get_closest_marker("gpu_only"):
+            machine = self._facts(spec)["machine"]
+            # A card that the framework cannot use is a fault, except in an image made for CPUs.
+            if not machine.get("gpu") and (spec.image or not machine.get("gpus")):
+                pytest.skip("needs a GPU")
+        is_for_cpu = self._test.get_closest_marker("cpu_only")
+        if is_for_cpu and spec.image and self._facts(spec)["machine"].get("gpu"):
+            pytest.skip("is for images without a GPU")
+
+
+def _range_of(name: str, versions: str = "") -> tuple[str, SpecifierSet]:
+    return name, SpecifierSet(versions)
+
+
+def _value(given: Any, file: Path, place: int) -> Value:
+    """Keywords, as a gate file would hold them."""
+    data: Any = None if given is None else str(given)
+    if isinstance(given, Mapping):
+        data = {str(key): _value(item, file, place) for key, item in given.items()}
+    elif isinstance(given, list | tuple):
+        data = [_value(item, file, place) for item in given]
+    return Value(data, str(file), place)

@@ -1,0 +1,114 @@
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from trainmark.results.store import Store
+
+HEAD = """
+import sys, pytest
+from trainmark import Metric
+
+def echo(trainmark, text, read=lambda log: {"Throughput": float(log.split()[-1])}, **options):
+    return trainmark.watch(["echo", text], post_process=read, no_monitors=True, **options)
+"""
+
+WITHOUT_A_FRAMEWORK = """
+def test_fast(trainmark):
+    trainmark.check(echo(trainmark, "speed 7", repeats=2), min=5)
+
+def test_slow(trainmark):
+    trainmark.check(echo(trainmark, "speed 3"), "gates.yaml")
+
+def test_empty(trainmark):
+    echo(trainmark, "", lambda log: {})
+
+def test_parser_raises(trainmark):
+    echo(trainmark, "no number")
+
+def test_crash(trainmark):
+    trainmark.watch("sh -c 'echo 9; exit 1'", lambda log: {"throughput": 9})
+
+def test_repeats(trainmark):
+    times = iter([9, 11] + [10] * 3)
+    run = echo(trainmark, "", lambda log: {"epoch": Metric(next(times), "s", "lower")}, repeats=2)
+    assert trainmark.check(run, metric="epoch", max=13).judgements[0].processes == 5
+
+def test_image(trainmark, trainmark_image):
+    assert trainmark_image is None
+
+@pytest.mark.images("one", "two")
+def test_images(trainmark, trainmark_image):
+    assert trainmark_image == "one"
+"""
+
+WITH_TORCH = """
+@pytest.mark.cpu_only
+@pytest.mark.framework_version("torch", ">=2.0")
+def test_train(trainmark):
+    run = trainmark.run(model="trivial", dataset="cifar10", batch_size=4, steps=3)
+    trainmark.check(run, metric="parameters", min={"<2.0": 1e12, ">=2.0": 1})
+
+@pytest.mark.framework_version("torch", "<2.0")
+def test_old(trainmark):
+    trainmark.run()
+
+@pytest.mark.gpu_only
+def test_gpu(trainmark):
+    trainmark.run()
+
+def test_script(trainmark):
+    trainmark.check(echo(trainmark, "7", framework="torch"), min={"<2.0": 1, ">=2.0": 8})
+"""
+
+
+@pytest.fixture
+def outcomes(tmp_path, monkeypatch):
+    def outcomes(tests, *flags):
+        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        (tmp_path / "test_speed.py").write_text(HEAD + tests)
+        command = [sys.executable, "-m", "pytest", "-p", "trainmark.pytest_plugin", *flags]
+        flags = ["--strict-markers", "--junit-xml", "out.xml"]
+        subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True)
+        cases = ElementTree.parse(tmp_path / "out.xml").iter("testcase")
+        return {
+            case.get("name").removeprefix("test_"): "".join(
+                f"{each.tag}: {each.get('message')}" for each in case if each.get("message")
+            )
+            for case in cases
+        }
+
+    return outcomes
+
+
+def test_programs_are_read_and_gated(outcomes, gate_file):
+    gate_file("min: 5")
+    found = outcomes(WITHOUT_A_FRAMEWORK)
+    passed = [name for name, text in found.items() if not text]
+    assert passed == ["fast", "repeats", "image", "images[one]"], found
+    assert "Below the minimum" in found["slow"]
+    assert "found no metrics" in found["empty"]
+    assert "is failed" in found["crash"]
+    statuses = [run.status for run in Store().results(pytest.fail)]
+    assert statuses == ["ok", "ok", "incomplete", "incomplete", "failed", "ok", "ok"]
+
+
+def test_images_come_from_the_command_line_too(outcomes):
+    flags = ["--trainmark-image", "a", "--trainmark-image", "b"]
+    assert outcomes("def test_it(trainmark): pass", *flags) == {"it[a]": "", "it[b]": ""}
+
+
+@pytest.mark.slow
+def test_markers_ask_the_framework(outcomes):
+    found = outcomes(WITH_TORCH)
+    assert (found["train"], found["gpu"]) == ("", "skipped: needs a GPU")
+    assert found["old"].startswith("skipped: needs torch<2.0")
+    assert "Below the minimum for >=2.0" in found["script"]
+
+
+def test_loading_the_plugin_loads_nothing_else():
+    code = "import sys, pytest; old = {*sys.modules}; import trainmark.pytest_plugin; "
+    code += "print(*sorted({*sys.modules} - old))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.split() == ["trainmark", "trainmark.pytest_plugin"]
