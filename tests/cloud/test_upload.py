@@ -52,6 +52,7 @@ def test_a_failed_upload_loses_nothing(account, bucket, run_interrupted, store):
         run_interrupted(f"s3://{bucket}")
     (result,) = Store().results(pytest.fail)
     assert str(store / result.id) in str(raised.value)
+    assert raised.value.results == [result]
 
 
 @pytest.mark.parametrize("url", ["bucket/x", "s3://", "s3://Upper", "s3://key:secret@bucket"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -15,6 +16,14 @@ from trainmark.launch.link import Listener
 from trainmark.launch.s3 import Destination
 from trainmark.results.store import Store
 from trainmark.workflows.measure import check_before_launch
+
+
+class UploadError(RunError):
+    """The runs themselves are stored, and can still be shown."""
+
+    def __init__(self, message: str, results: list[Result]) -> None:
+        super().__init__(message)
+        self.results = results
 
 
 class _Rentals:
@@ -41,10 +50,11 @@ class _Rentals:
         try:
             for rental in self._held.values():
                 rental.keys.release()
-                kept = (
-                    f"Keeping {rental.id} until {rental.tags['expires']} or `trainmark cloud down`"
-                )
-                tell(kept if "kept" in rental.tags else f"Removing {rental.id}")
+                if "kept" in rental.tags:  # not as progress, which a terminal wipes
+                    end = f"{rental.tags['expires']} or `trainmark cloud down`"
+                    print(f"trainmark: {rental.id} keeps running until {end}.", file=sys.stderr)
+                else:
+                    tell(f"Removing {rental.id}")
         finally:  # also when there is no terminal left to tell
             remove(ending)
 
@@ -95,7 +105,7 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
 
 
 def upload(spec: Spec, results: list[Result], store: Store) -> None:
-    """Copy each run's folder to --upload, however it ended. RunError if that fails."""
+    """Copy each run's folder to --upload, however it ended. UploadError if that fails."""
     folders = [store.path / result.id for result in results]
     if not spec.upload or not (folders := [folder for folder in folders if folder.is_dir()]):
         return  # only host 0 keeps a job's
@@ -104,4 +114,5 @@ def upload(spec: Spec, results: list[Result], store: Store) -> None:
         for folder in folders:
             destination.put(folder)
     except (UsageError, RunError, OSError) as error:
-        raise RunError(f"{error}\nNothing is lost: see {', '.join(map(str, folders))}.") from None
+        kept = ", ".join(map(str, folders))
+        raise UploadError(f"{error}\nNothing is lost: see {kept}.", results) from None
