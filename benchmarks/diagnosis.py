@@ -6,7 +6,6 @@ Without PHOTOS, a folder of photographs is made up.
 """
 
 import os
-import statistics
 import sys
 import tempfile
 from functools import partial
@@ -39,7 +38,7 @@ def compare(title, options, flag, change):
     before, after = (medians[0] for medians in alternate(contenders, ROUNDS).values())
     right = f"{sum(flag in advice for advice in told)} of {ROUNDS}"
     figures = f"{before:,.0f}", f"{after:,.0f}", f"{after / before:.2f}x"
-    print_row(title, statistics.median_low(told), right, *figures)
+    print_row(title, max(told, key=len), right, *figures)
 
 
 def main(photos):
@@ -47,12 +46,15 @@ def main(photos):
     starved = {"model": "trivial", "data": photos, "image_size": 64, "batch_size": 32}
     print_header("Run", "Its advice", "Told so", "Images/s", "Following it", "Gain")
     compare(
-        "Starved: one loader thread", starved | {"loader_threads": 1}, "--cache", {"cache": True}
+        "Starved: one thread loads, one computes",
+        starved | {"threads": 1, "loader_threads": 1},
+        "--cache",
+        {"cache": True},
     )
     compare("Starved: default threads", starved, "--cache", {"cache": True})
     compare("Two ranks", small | {"devices": 2}, "--accumulate 4", {"accumulate": 4})
-    saving = small | {"checkpoint_every": 20}
-    compare("A save every 20 steps", saving, "--checkpoint-every", {"checkpoint_every": 200})
+    saving = small | {"threads": 1, "checkpoint_every": 10}
+    compare("A save every 10 steps", saving, "--checkpoint-every", {"checkpoint_every": 100})
     told = []
     (rate,) = alternate({"clean": partial(run, told, model="lenet")}, ROUNDS)["clean"]
     print_row("Clean", "None", f"{told.count('')} of {ROUNDS}", f"{rate:,.0f}", "-", "-")

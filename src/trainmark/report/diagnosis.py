@@ -8,8 +8,6 @@ from trainmark.report.text import duration, number
 
 Line = tuple[str, str, str]  # a name, a text and a style
 
-_NOTHING_STANDS_OUT = "Nothing stands out. `trainmark tune` searches the settings."
-
 
 def diagnosis_lines(result: Result) -> Iterator[Line]:
     found = result.diagnosis
@@ -21,8 +19,15 @@ def diagnosis_lines(result: Result) -> Iterator[Line]:
     if advice := found.get("advice"):
         yield "Advice", advice, "bold"
     elif time and result.status == "ok":
-        can_explain = None in time.values() and not (found["controls"] or result.spec["eval"])
-        yield "Advice", "`--explain` measures the rest." if can_explain else _NOTHING_STANDS_OUT, ""
+        yield "Advice", _next_step(result), ""
+
+
+def _next_step(result: Result) -> str:
+    found = result.diagnosis
+    if None in found["time"].values() and not (found["controls"] or result.spec["eval"]):
+        return "`--explain` tells those parts apart."
+    nothing = "Nothing else" if found["doubts"] else "Nothing"
+    return f"{nothing} stands out. `trainmark tune` searches the settings."
 
 
 def _headed(name: str, texts: Iterable[str], style: str = "") -> Iterator[Line]:
