@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainmark.api import run
+    from trainmark.api import load, run, to_pandas
     from trainmark.benchmark_util import (
         BenchmarkMonitor,
         BenchmarkUtil,
@@ -28,12 +28,14 @@ __all__ = [
     "Monitor",
     "Result",
     "UsageError",
+    "load",
     "monitor",
     "run",
+    "to_pandas",
 ]
 
 _MODULES = {
-    "run": "api",
+    **dict.fromkeys(("run", "load", "to_pandas"), "api"),
     "UsageError": "core.errors",
     "Metric": "core.result",
     "Result": "core.result",

@@ -1,11 +1,16 @@
 """The Python front end."""
 
+import dataclasses
 import os
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
+from trainmark.core.result import Result
 from trainmark.core.specs import make_spec
 from trainmark.models import Graph, Node
 from trainmark.report.progress import showing_progress
+from trainmark.results.selection import select_runs
 from trainmark.results.store import Store
 from trainmark.workflows.running import run_spec
 
@@ -33,3 +38,32 @@ def run(
     if found[-1].status == "interrupted":
         raise KeyboardInterrupt
     return found if spec.is_sweep else found[0]
+
+
+def load(
+    *runs: str | os.PathLike[str], results: str | os.PathLike[str] | None = None
+) -> list[Result]:
+    """Stored Results, oldest first: all, or those that ids, paths or filters (model=lenet) name.
+
+    A run in a store that cannot be read is a warning, and does not hide the others.
+    """
+    problems: list[str] = []
+    found = select_runs(Store(results), [os.fspath(each) for each in runs], problems.append)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return [each.result for each in found]
+
+
+def to_pandas(results: Result | Iterable[Result]) -> Any:
+    """A DataFrame with a row for each Result. A run that is not ok has no figures in it."""
+    import pandas
+
+    from trainmark.results.exchange.tables import _HEADLINE, _OWN, _row
+
+    rows = [
+        _row(each if each.status == "ok" else dataclasses.replace(each, metrics={}))
+        for each in ([results] if isinstance(results, Result) else results)
+    ]
+    columns = dict.fromkeys([*_OWN, *_HEADLINE, *(name for row in rows for name in row)])
+    frame = pandas.DataFrame(rows, columns=list(columns))
+    return frame.assign(started=pandas.to_datetime(frame["started"], utc=True, format="ISO8601"))

@@ -30,14 +30,14 @@ _WAYS = (
 
 
 class Sorting(NamedTuple):
-    """Points with equal facts belong together, under the newest one's title."""
+    """Points with equal facts and titles belong together."""
 
     facts: Callable[[Point], Facts]
     title: Callable[[Point], str]
 
     def of(self, points: Sequence[Point]) -> list[tuple[str, str, list[Point]]]:
         """Each group's title, what tells it from others with that title, and its points."""
-        groups = grouped(points, self.facts)
+        groups = grouped(points, lambda point: (self.facts(point), self.title(point)))
         titled = [(self.title(own[-1]), self.facts(own[-1])) for own in groups]
         titles = (title for title, _ in titled)
         return list(zip(titles, distinctions(titled), groups, strict=True))
@@ -118,7 +118,7 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
         if isinstance(point.result.spec.get("devices", 1), int)
     ]
     charts = Sorting(same_devices, lambda point: work_title(point.result))
-    ways = Sorting(lambda point: (*only(point.setup, _WAYS), ("", _way(point))), _way)
+    ways = Sorting(lambda point: only(point.setup, _WAYS), _way)
     groups = grouped(ours, same_devices)
     found = [point for own in groups if len(set(map(_devices, own))) > 1 for point in own]
     made = []

@@ -8,7 +8,8 @@ function colourOf(number) {
 }
 
 /** Plotly reads some HTML in its labels. */
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const plain = (text) =>
+  text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"];
 const DASHES = ["solid", "dot", "dash", "dashdot"];

@@ -10,7 +10,8 @@ function filtered(figures) {
     const shown = points.filter((point) => state.shown.has(runs[point.run]));
     return [...new Map(shown.map((point) => [point.x, point])).values()];
   };
-  const linesOf = (figure) => figure.lines.map((line) => ({ ...line, points: newest(line.points) }));
+  const linesOf = (figure) =>
+    figure.lines.map((line) => ({ ...line, points: newest(line.points) }));
   return figures
     .map((figure) => ({ ...figure, lines: linesOf(figure).filter((line) => line.points.length) }))
     .filter((figure) => figure.lines.length);
@@ -23,7 +24,9 @@ function gallery(explanation, cards, otherwise, control) {
   ];
 }
 
-const frameworks = distinct(runs.map((run) => run.framework)).sort().reverse();
+const frameworks = distinct(runs.map((run) => run.framework))
+  .sort()
+  .reverse();
 
 function barChart({ lines, unit }) {
   const bars = lines
@@ -129,7 +132,12 @@ function scalingCard({ title, subtitle, unit, lines }) {
   const rows = lines.flatMap((line) =>
     byX(line.points)
       .filter(({ x }) => x > base.x)
-      .map(({ run, x, text, value }) => [link(runs[run], line.label), x, text, percent(value / ideal(x))]),
+      .map(({ run, x, text, value }) => [
+        link(runs[run], line.label),
+        x,
+        text,
+        percent(value / ideal(x)),
+      ]),
   );
   return card(
     title,
@@ -159,11 +167,14 @@ function bandwidthCard({ title, subtitle, unit, lines }) {
   const describe = (width) => {
     const stride = Math.ceil((most - least + 1) / (width / 90));
     const ticks = [];
-    for (let power = Math.floor(least); power < most + stride; power += stride) ticks.push(2 ** power);
+    for (let power = Math.floor(least); power < most + stride; power += stride)
+      ticks.push(2 ** power);
     const layout = {
       xaxis: axis("Size (bytes)", {
         ...{ type: "log", tickvals: ticks, ticktext: ticks.map(bytesText) },
-        range: [Math.floor(least) - 0.4, Math.ceil(most) + 0.4].map((power) => power * Math.log10(2)),
+        range: [Math.floor(least) - 0.4, Math.ceil(most) + 0.4].map(
+          (power) => power * Math.log10(2),
+        ),
       }),
       yaxis: axis(`Bandwidth (${unit})`, { rangemode: "tozero" }),
     };

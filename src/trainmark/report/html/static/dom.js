@@ -28,21 +28,39 @@ const tile = (label, value, note, kind = "") =>
 const empty = (text) => h("p.card.empty", text);
 
 /** trainmark's own messages mark flags and commands with backticks. */
-const prose = (text) => text.split(/`([^`]+)`/).map((part, odd) => (odd % 2 ? h("code", part) : part));
+const prose = (text) =>
+  text.split(/`([^`]+)`/).map((part, odd) => (odd % 2 ? h("code", part) : part));
 
-const bullets = (items) => h("ul", items.map((item) => h("li", prose(item))));
+const bullets = (items) =>
+  h(
+    "ul",
+    items.map((item) => h("li", prose(item))),
+  );
 
 const swatch = (colour) => h("span.swatch", { style: `background: ${colour}` });
 
 const key = (entries) =>
-  h("div.key", entries.map(([colour, label]) => h("span", swatch(colour), label)));
+  h(
+    "div.key",
+    entries.map(([colour, label]) => h("span", swatch(colour), label)),
+  );
 
 /** `figures` are the columns that align right. */
 function table(headers, rows, figures = []) {
   const cells = (tag, row) =>
-    h("tr", row.map((cell, column) => h(figures.includes(column) ? `${tag}.figure` : tag, cell)));
+    h(
+      "tr",
+      row.map((cell, column) => h(figures.includes(column) ? `${tag}.figure` : tag, cell)),
+    );
   const head = headers && h("thead", cells("th", headers));
-  return h("table.facts", head, h("tbody", rows.map((row) => cells("td", row))));
+  return h(
+    "table.facts",
+    head,
+    h(
+      "tbody",
+      rows.map((row) => cells("td", row)),
+    ),
+  );
 }
 
 /** Buttons of which one is pressed. */

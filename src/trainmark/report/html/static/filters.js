@@ -22,8 +22,16 @@ function setUpFilters(form, changed) {
   });
   const selects = Object.entries(FACETS).flatMap(([name, any]) => {
     const values = distinct(runs.map((run) => run[name]));
-    const options = values.filter(Boolean).sort().map((value) => h("option", { value }, value));
-    const select = h("select", { name, "aria-label": name }, h("option", { value: "" }, any), options);
+    const options = values
+      .filter(Boolean)
+      .sort()
+      .map((value) => h("option", { value }, value));
+    const select = h(
+      "select",
+      { name, "aria-label": name },
+      h("option", { value: "" }, any),
+      options,
+    );
     return values.length > 1 ? [select] : [];
   });
   fill(form, search, selects);

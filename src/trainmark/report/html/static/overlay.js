@@ -9,7 +9,9 @@ function overlaidCurves(run, { timelines }, number) {
     const stepped = curves.filter((curve) => curve.step);
     const origin = Math.min(...(stepped.length ? stepped : curves).map((curve) => curve.time[0]));
     return (state.axis === "step" ? stepped : curves).map((curve) => {
-      const names = distinct(curves.filter(({ panel }) => panel === curve.panel).map(({ name }) => name));
+      const names = distinct(
+        curves.filter(({ panel }) => panel === curve.panel).map(({ name }) => name),
+      );
       return {
         ...curve,
         x: state.axis === "step" ? curve.step : curve.time.map((time) => time - origin),
@@ -22,7 +24,9 @@ function overlaidCurves(run, { timelines }, number) {
 }
 
 function differingFacts(results) {
-  const facts = results.map((result) => new Map(COMPARED.flatMap((name) => flatten(result[name], name))));
+  const facts = results.map(
+    (result) => new Map(COMPARED.flatMap((name) => flatten(result[name], name))),
+  );
   const rows = distinct(facts.flatMap((own) => [...own.keys()])).map((name) => [
     name,
     ...facts.map((own) => own.get(name) ?? "–"),
@@ -54,13 +58,17 @@ async function overlayPage(...some) {
       "section.card",
       h("div.row", key(some.map((_, number) => [colourOf(number), letter(number)])), control),
       curves.length ? panels(curves, xTitle, [], false) : h("p.empty", "There are no curves."),
-      h("small", "A run's further curves in a panel are dotted or dashed. Point at them for their names."),
+      h(
+        "small",
+        "A run's further curves in a panel are dotted or dashed. Point at them for their names.",
+      ),
       thinningNote(curves),
     ),
     card(
       "What differs",
       !differing.length && "Nothing that is recorded.",
-      differing.length > 0 && h("div.scrolls", table(["", ...some.map((_, number) => mark(number))], differing)),
+      differing.length > 0 &&
+        h("div.scrolls", table(["", ...some.map((_, number) => mark(number))], differing)),
     ),
   ];
 }

@@ -32,7 +32,8 @@ function headline(run, metrics) {
   const { rate } = run;
   return h(
     "div.tiles",
-    rate && tile("Throughput", `${rate.text} ${rate.margin}`, rate.interval || "no interval", "headline"),
+    rate &&
+      tile("Throughput", `${rate.text} ${rate.margin}`, rate.interval || "no interval", "headline"),
     known.map(([name, value]) => tile(TILES[name], value)),
   );
 }
@@ -41,7 +42,8 @@ const findings = (run, { advice }) => [
   run.gates.map(({ gate, verdict, reason }) =>
     h(`p.notice.${toneOf(verdict)}`, h("strong", `Gate ${gate}: ${verdict}. `), reason),
   ),
-  run.doubts.length > 0 && h("div.notice.warn", h("strong", "Reasons for doubt"), bullets(run.doubts)),
+  run.doubts.length > 0 &&
+    h("div.notice.warn", h("strong", "Reasons for doubt"), bullets(run.doubts)),
   advice && h("p.notice", h("strong", "Most worth changing: "), prose(advice)),
 ];
 
@@ -61,7 +63,12 @@ function breakdown({ time }) {
   const segment = ({ name, share, colour }) =>
     h("div", { title: name, style: `width: ${percent(share)}; background: ${colour}` });
   const rows = parts.map(({ name, share, colour }) => [[swatch(colour), name], percent(share)]);
-  return card("Where the time went", null, h("div.shares", parts.map(segment)), table(null, rows, [1]));
+  return card(
+    "Where the time went",
+    null,
+    h("div.shares", parts.map(segment)),
+    table(null, rows, [1]),
+  );
 }
 
 function commandCard(command) {
@@ -86,7 +93,8 @@ function metadata(result) {
   const isOther = ([name]) => !(name in SECTIONS) && !SHOWN_ELSEWHERE.includes(name);
   const sections = Object.entries(SECTIONS).map(([name, title]) => [title, result[name]]);
   const section = ([title, facts]) =>
-    Object.keys(facts).length > 0 && h("details.pairs", h("summary", title), table(null, flatten(facts)));
+    Object.keys(facts).length > 0 &&
+    h("details.pairs", h("summary", title), table(null, flatten(facts)));
   const own = ["Run", Object.fromEntries(Object.entries(result).filter(isOther))];
   return card("Everything recorded", null, [own, ...sections].map(section));
 }
@@ -105,7 +113,9 @@ async function runPage(run) {
       h(
         "div.stack",
         timelines.length ? timelines.map(timelineCard) : empty("There are no curves for this run."),
-        explained.map((each) => card(each.title, null, table(each.headers, each.rows, each.figures))),
+        explained.map((each) =>
+          card(each.title, null, table(each.headers, each.rows, each.figures)),
+        ),
         command && commandCard(command),
         metadata(result),
       ),

@@ -10,10 +10,16 @@ const phaseName = (phase) => (Object.hasOwn(PHASE_NAMES, phase) ? PHASE_NAMES[ph
 
 /** Translucent, by phase. What is measured stays clear. */
 function phaseColours(phases) {
-  const own = { startup: "#8888882b", finish: "#8888882b", warmup: "#e69f0038", measure: "#88888800" };
+  const own = {
+    startup: "#8888882b",
+    finish: "#8888882b",
+    warmup: "#e69f0038",
+    measure: "#88888800",
+  };
   const names = distinct(phases.map(([, , name]) => name));
   const others = names.filter((name) => !Object.hasOwn(own, name));
-  const colour = (name) => (others.includes(name) ? `${colourOf(2 + others.indexOf(name))}30` : own[name]);
+  const colour = (name) =>
+    others.includes(name) ? `${colourOf(2 + others.indexOf(name))}30` : own[name];
   return new Map(names.map((name) => [name, colour(name)]));
 }
 
@@ -23,9 +29,18 @@ function valueAxis(panel, curves) {
   const isWide = ordered.at(-1) > WIDEST_LINEAR_RANGE * ordered[ordered.length >> 1];
   const scale =
     panel.startsWith("Step time") && isWide
-      ? { type: "log", dtick: ordered.at(-1) > 100 * ordered[0] ? 1 : "D2", minorloglabels: "complete" }
+      ? {
+          type: "log",
+          dtick: ordered.at(-1) > 100 * ordered[0] ? 1 : "D2",
+          minorloglabels: "complete",
+        }
       : { rangemode: /^(Loss|Accuracy)/.test(panel) ? "normal" : "tozero", nticks: 5 };
-  return axis(panel, { ...scale, fixedrange: true, zeroline: true, zerolinecolor: styleOf("--line") });
+  return axis(panel, {
+    ...scale,
+    fixedrange: true,
+    zeroline: true,
+    zerolinecolor: styleOf("--line"),
+  });
 }
 
 /** Each curve has `panel`, `label`, `x`, `value`, `colour` and `dash`. */
@@ -60,7 +75,14 @@ function panels(curves, xTitle, phases = [], keyed = true) {
     layout[`yaxis${row ? row + 1 : ""}`] = { ...valueAxis(name, own), domain };
     const mark = (curve) => `<span style="color:${curve.colour}">●</span> ${plain(curve.label)}`;
     const text = distinct(own.map(mark)).join("  ");
-    const place = { xref: "paper", x: 1, xanchor: "right", yref: "paper", y: top, yanchor: "bottom" };
+    const place = {
+      xref: "paper",
+      x: 1,
+      xanchor: "right",
+      yref: "paper",
+      y: top,
+      yanchor: "bottom",
+    };
     if (keyed) layout.annotations.push({ text, ...place, yshift: -2, showarrow: false });
   });
   return chart(height + AXIS_HEIGHT, () => ({ traces, layout }));
@@ -72,14 +94,26 @@ const thinningNote = (curves) =>
 
 function timelineCard({ axis: xTitle, curves, phases }) {
   const drawn = curves.map((curve) => {
-    const names = distinct(curves.filter(({ panel }) => panel === curve.panel).map(({ name }) => name));
-    return { ...curve, x: curve.time, label: curve.name, colour: colourOf(names.indexOf(curve.name)) };
+    const names = distinct(
+      curves.filter(({ panel }) => panel === curve.panel).map(({ name }) => name),
+    );
+    return {
+      ...curve,
+      x: curve.time,
+      label: curve.name,
+      colour: colourOf(names.indexOf(curve.name)),
+    };
   });
   const shaded = [...phaseColours(phases)].filter(([name]) => name !== "finish");
   return card(
     "Timeline",
     "Drag to zoom, and double-click to go back.",
-    key(shaded.map(([name, colour]) => [`${colour}; outline: 1px solid var(--line)`, phaseName(name)])),
+    key(
+      shaded.map(([name, colour]) => [
+        `${colour}; outline: 1px solid var(--line)`,
+        phaseName(name),
+      ]),
+    ),
     panels(drawn, xTitle, phases),
     thinningNote(curves),
   );
