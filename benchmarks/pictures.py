@@ -22,9 +22,9 @@ _GROUND, _TEXT = (26, 32, 39), (230, 234, 239)
 _RED, _GREEN, _YELLOW, _BLUE = (255, 159, 107), (95, 211, 174), (240, 195, 92), (108, 189, 238)
 THEME = TerminalTheme(_GROUND, _TEXT, [_GROUND, _RED, _GREEN, _YELLOW, *[_BLUE] * 3, _TEXT])
 TERMINAL = (
-    f'<meta charset="utf-8"><pre style="width: {COLUMNS}ch; margin: 0; padding: 18px 22px; '
-    "white-space: pre-wrap; font: 13px/1.5 'DejaVu Sans Mono', monospace; "
-    'color: {foreground}; background: {background}">{code}</pre>'
+    '<meta charset="utf-8"><body style="color: {foreground}; background: {background}">'
+    f'<pre style="width: {COLUMNS}ch; padding: 18px 22px; white-space: pre-wrap; '
+    "font: 13px/1.5 'DejaVu Sans Mono', monospace\">{code}</pre>"
 )
 
 

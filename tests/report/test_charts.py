@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from trainmark import Metric
 from trainmark.report.entries import entries_of
 from trainmark.report.html import charts
 from trainmark.report.html.curves import kept_points, timelines
@@ -51,6 +52,18 @@ def test_scaling_needs_the_same_work_and_threads_on_each_device(add_run):
     (chart,) = charts.scaling(stored_points())
     lines = {e["label"]: [(p["x"], p["value"]) for p in e["points"]] for e in chart["lines"]}
     assert lines == {"allreduce": [(1, 1), (2, 2)], "sharded, 2 on each host": [(1, 1), (4, 3)]}
+
+
+def test_bandwidth_draws_directions_and_keeps_unlike_headlines_apart(add_run):
+    names = ("triad", "copy", "triad_stddev", "triad_rank_0")
+    metrics = {name: Metric(1.0, "GB/s", "higher") for name in names}
+    for size, device in ((1024, "cpu"), (4096, "cpu"), (4096, "gpu")):
+        spec = {"size": [size], "memory": None, "device": device}
+        add_run(1.0, "GB/s", benchmark="bandwidth", spec=spec, metrics=metrics)
+    on_cpu, _ = charts.bandwidth(stored_points())
+    lines = {line["label"]: [point["x"] for point in line["points"]] for line in on_cpu["lines"]}
+    assert lines == {"triad": [1024, 4096], "copy": [1024, 4096]}
+    assert values(charts.across_setups(stored_points())) == [[1], [1], [1]]
 
 
 def test_logs_have_their_own_clock_and_are_never_called_the_same_work(tmp_path):

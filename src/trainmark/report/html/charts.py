@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from trainmark.analysis.comparable import HARDWARE
+from trainmark.analysis.comparable import HARDWARE, is_ours
 from trainmark.core.options import options_of
-from trainmark.core.result import Metric
 from trainmark.core.specs.distributed import ReductionOptions
+from trainmark.report.hardware import FIGURES
 from trainmark.report.html.points import (
     Facts,
     Point,
@@ -16,12 +16,12 @@ from trainmark.report.html.points import (
     without,
     work_title,
 )
-from trainmark.report.titles import is_foreign
 
 Chart = dict[str, Any]
 Line = tuple[str, list[dict[str, Any]]]
 
 _SCALING = ("train", "stencil2d", "hpcg")  # whose ideal rate grows with the devices
+_BANDWIDTHS = ("algorithm_bandwidth", "bus_bandwidth", *FIGURES)
 _COUNTS = ("devices", "hosts_count", "device_index", "host")
 _WAYS = (
     *("strategy", "servers", "server_hosts", "parameter_device"),
@@ -82,11 +82,7 @@ def across_setups(points: Sequence[Point]) -> list[Chart]:
 def across_work(points: Sequence[Point]) -> list[Chart]:
     def setup(point: Point) -> Facts:
         machine = only(point.setup, ("host", *HARDWARE))
-        own = {
-            "place": place_of(point),
-            "benchmark": point.result.benchmark,
-            "unit": point.rate.unit,
-        }
+        own = {"benchmark": point.result.benchmark, "unit": point.rate.unit}
         return (*machine, *own.items())
 
     def label(point: Point) -> str:
@@ -114,7 +110,7 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
     ours = [
         point
         for point in points
-        if point.result.benchmark in _SCALING and not is_foreign(point.result)
+        if point.result.benchmark in _SCALING and is_ours(point.result)
         if isinstance(point.result.spec.get("devices", 1), int)
     ]
     charts = Sorting(same_devices, lambda point: work_title(point.result))
@@ -134,7 +130,8 @@ def scaling(points: Sequence[Point]) -> list[Chart]:
 
 
 def bandwidth(points: Sequence[Point]) -> list[Chart]:
-    swept = [p for p in points if p.rate.unit == "GB/s" and p.result.spec.get("size")]
+    ours = [point for point in points if is_ours(point.result)]
+    swept = [p for p in ours if p.rate.unit == "GB/s" and p.result.spec.get("size")]
     charts = Sorting(
         lambda point: without(point.work, ["size"]) + point.setup,
         lambda point: work_title(point.result, whole_sweep=True),
@@ -143,17 +140,8 @@ def bandwidth(points: Sequence[Point]) -> list[Chart]:
     for title, more, own in charts.of(swept):
         lines: dict[str, list[dict[str, Any]]] = {}
         for point in own:
-            for name, metric in _bandwidths(point):
-                lines.setdefault(name, []).append(point.at(point.result.spec["size"][0], metric))
+            for name in filter(point.result.value, _BANDWIDTHS):
+                drawn = point.at(point.result.spec["size"][0], point.result.metrics[name])
+                lines.setdefault(name.replace("_", " "), []).append(drawn)
         made.append(_chart(title, joined(place_of(own[0]), more), "GB/s", list(lines.items())))
     return made
-
-
-def _bandwidths(point: Point) -> list[tuple[str, Metric]]:
-    """Each direction or kind. The throughput is one of them again."""
-    found = [
-        (name.replace("_", " "), metric)
-        for name, metric in point.result.metrics.items()
-        if metric.unit == "GB/s" and metric.value and metric.better and name != "throughput"
-    ]
-    return found or [("throughput", point.rate)]

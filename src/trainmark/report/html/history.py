@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainmark.analysis.comparable import comparison_key, differences
-from trainmark.analysis.history import belongs_in_history, change_points
+from trainmark.analysis.history import SHORTEST_LEVEL, belongs_in_history, change_points
 from trainmark.report.html.charts import Chart, Sorting, joined, place_of
 from trainmark.report.html.points import Point, facts_of
 
@@ -35,6 +35,7 @@ def _history(points: list[Point]) -> Chart:
     levels = [statistics.median(rates[first:end]) for first, end in spans]
     return {
         "unit": points[0].rate.unit,
+        "fewest_runs": 2 * SHORTEST_LEVEL,  # in which a change can be found
         "points": [point.at() for point in points],
         "levels": [
             {"first": points[first].run, "last": points[end - 1].run, "value": level}

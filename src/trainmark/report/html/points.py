@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainmark.analysis.comparable import HARDWARE, comparison_key
+from trainmark.analysis.comparable import HARDWARE, comparison_key, is_ours
 from trainmark.core.result import Metric, Result
 from trainmark.report.entries import Entry
 from trainmark.report.figures import amount, interval_text
@@ -60,12 +60,13 @@ def points_of(entries: Sequence[Entry]) -> list[Point]:
 
 
 def work_of(result: Result) -> Facts:
-    """Equal for runs whose devices each do the same. No two imported logs are known to."""
+    """Equal for runs whose devices each do the same. No two imported runs are known to."""
     facts: dict[str, Any] = dict(comparison_key(result, _NOT_WORK, settings=False))
     # The default learning rate grows with the devices, which is no reason to part their runs.
     facts["learning_rate"] = result.requested.get("learning_rate")
     facts["unit"] = result.metrics["throughput"].unit if "throughput" in result.metrics else None
-    return facts_of(facts | ({} if result.machine else {"run": result.id}))
+    is_imported = not is_ours(result) and result.benchmark not in ("watch", "monitor")
+    return facts_of(facts | {"run": result.id if is_imported else None})
 
 
 def _setup_of(result: Result, names_host: bool) -> Facts:

@@ -11,7 +11,7 @@ from trainmark.core.result import Result
 from trainmark.report.entries import DAMAGE, Entry
 from trainmark.report.figures import amount, interval_text, metric_rows
 from trainmark.report.html.curves import timelines
-from trainmark.report.html.points import work_of
+from trainmark.report.html.points import work_of, work_title
 from trainmark.report.rates import margin_text, rate_text
 from trainmark.report.text import duration
 from trainmark.report.titles import is_foreign
@@ -49,7 +49,7 @@ def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict
     about = {
         "result": vars(result) | {"metrics": None},
         "metrics": metric_rows(result),
-        "work": work_of(result),
+        "work": (work_title(result), work_of(result)),
         "explained": explained,
         "command": reproducing(result),
     }

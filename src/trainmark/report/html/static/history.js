@@ -1,6 +1,6 @@
 // Like runs over time, and where their speed changed.
 
-function historyCard({ title, subtitle, unit, points, levels, changes }) {
+function historyCard({ title, subtitle, unit, points, levels, changes, fewest_runs }) {
   const shown = points.filter((point) => state.shown.has(runs[point.run]));
   if (shown.length < 2) return null;
   const timeOf = (run) => runs[run].started.replace("Z", ""); // Plotly then leaves it in UTC
@@ -13,10 +13,11 @@ function historyCard({ title, subtitle, unit, points, levels, changes }) {
       hoverinfo: "skip",
     }));
     const dated = shown.map((point) => ({ ...point, x: timeOf(point.run) }));
+    const include = [0.95, 1.05].map((share) => share * levels[0].value); // or noise looks large
     const layout = {
       margin: { l: 8, r: 12, t: 22, b: 8 },
       xaxis: axis("Started (UTC)", { type: "date" }),
-      yaxis: axis(`Throughput (${unit})`),
+      yaxis: axis(`Throughput (${unit})`, { autorangeoptions: { include } }),
       shapes: changes.map(({ run }) => ({
         ...{ type: "line", x0: timeOf(run), x1: timeOf(run), yref: "paper", y0: 0, y1: 1 },
         line: { color: colourOf(5), dash: "dash", width: 1.5 },
@@ -33,13 +34,15 @@ function historyCard({ title, subtitle, unit, points, levels, changes }) {
     text,
     differences.length ? differences.map((each) => h("div", each)) : "Nothing that is recorded",
   ]);
+  const withoutChange =
+    points.length < fewest_runs
+      ? `Too few runs to look for a change point, which takes ${fewest_runs}.`
+      : `No change point was found in ${count(points.length, "run")}.`;
   return card(
     title,
     subtitle,
     chart(260, describe),
-    rows.length
-      ? table(["From", "Speed", "What changed"], rows, [1])
-      : h("small", `No change point was found in ${count(points.length, "run")}.`),
+    rows.length ? table(["From", "Speed", "What changed"], rows, [1]) : h("small", withoutChange),
   );
 }
 

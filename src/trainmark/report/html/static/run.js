@@ -40,7 +40,7 @@ function headline(run, metrics) {
 
 const findings = (run, { advice }) => [
   run.gates.map(({ gate, verdict, reason }) =>
-    h(`p.notice.${toneOf(verdict)}`, h("strong", `Gate ${gate}: ${verdict}. `), reason),
+    h(`p.notice.${toneOf(verdict)}`, h("strong", `Gate: ${verdict}. `), `${gate}: ${reason}`),
   ),
   run.doubts.length > 0 &&
     h("div.notice.warn", h("strong", "Reasons for doubt"), bullets(run.doubts)),
