@@ -169,14 +169,14 @@ def test_down_leaves_a_colleagues_unless_told(ec2, ami, trainmark_cli):
     assert not alive(ec2)
 
 
-def test_the_default_image_suits_the_processor_and_the_gpus(ec2, account, monkeypatch):
+def test_the_default_image_suits_the_type_and_gets_a_framework(rented, ec2, account, monkeypatch):
     for name in ("_UBUNTU", "_WITH_DRIVER"):  # moto lets nobody write under /aws
         monkeypatch.setattr(starting, name, f"/test/{name}/{{}}")
     for kind, name in (("c6g.large", "_UBUNTU/arm64"), ("g5.xlarge", "_WITH_DRIVER/x86_64")):
-        ami = ec2.register_image(Name=kind)["ImageId"]
+        ami = ec2.register_image(Name=kind, RootDeviceName="/dev/sda1")["ImageId"]
         account.client("ssm").put_parameter(Name=f"/test/{name}", Value=ami, Type="String")
-        spec = make_spec("train", {"ec2": kind, "ssh_from": "203.0.113.7", "with": "torch"})
-        assert starting.choose_image(ec2, spec)["Name"] == kind
+        with rented(ec2=kind, ami=None) as (placed, facts):
+            assert (facts["ami"], bool(placed.with_)) == (ami, True)
 
 
 @pytest.mark.parametrize(

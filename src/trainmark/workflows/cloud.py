@@ -1,21 +1,26 @@
-"""Rented machines around a run, and the upload after it."""
+"""Rented machines around a run, and the upload after it.
+
+Every run passes through here, so what only these need is imported late.
+"""
 
 import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
-from trainmark.launch.ec2 import renting
-from trainmark.launch.ec2.inventory import Rental, remove
 from trainmark.launch.link import Listener
 from trainmark.launch.s3 import Destination
 from trainmark.results.store import Store
 from trainmark.workflows.measure import check_before_launch
+
+if TYPE_CHECKING:
+    from trainmark.launch.ec2.inventory import Rental
 
 
 class UploadError(RunError):
@@ -31,7 +36,9 @@ class _Rentals:
         self._held: dict[str, Rental] = {}
         self._failed: dict[str, Exception] = {}  # or each Spec would pay for the same failure
 
-    def get(self, spec: Spec, tell: Callable[[str], None]) -> Rental:
+    def get(self, spec: Spec, tell: Callable[[str], None]) -> "Rental":
+        from trainmark.launch.ec2 import renting
+
         shape = renting.shape(spec)
         if shape in self._failed:
             raise self._failed[shape]
@@ -46,6 +53,10 @@ class _Rentals:
         return self._held[shape]
 
     def end(self, tell: Callable[[str], None]) -> None:
+        if not self._held:
+            return
+        from trainmark.launch.ec2.inventory import remove
+
         ending = [rental for rental in self._held.values() if "kept" not in rental.tags]
         try:
             for rental in self._held.values():
@@ -89,6 +100,8 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
     if not spec.ec2:
         yield spec, {}
         return
+    from trainmark.launch.ec2 import renting
+
     if not (spec.ami or spec.with_ or spec.python or spec.image or isinstance(spec, WatchSpec)):
         # The default AMI has no framework, and any built environment gets the Spec's.
         spec = dataclasses.replace(spec, with_=("numpy",))
