@@ -8,7 +8,6 @@ The first two are the default. `neighbour` and `slowdown` need an idle machine, 
 
 import argparse
 import contextlib
-import dataclasses
 import itertools
 import json
 import math
@@ -20,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,7 @@ from trainmark.analysis.comparison import Question
 from trainmark.analysis.fleet import compare_fleet, fleet_verdict
 from trainmark.analysis.gates import Gate, Relative
 from trainmark.core.result import Metric, Result
-from trainmark.results.store import Store, read_result, write_verdicts
+from trainmark.results.store import Store, new_id, read_result, write_verdicts
 from trainmark.workflows.ab import run_pairs
 from trainmark.workflows.gating import judge
 
@@ -155,29 +155,34 @@ def simulated(share):
 
 
 def store(share):
-    """Copies of a real run, with its monitors, all alike and all judged before."""
-    count, rng = math.ceil(10_000 * share), np.random.default_rng(0)
+    """Copies of a real run, with its monitors. A rare setup makes `check` read every one."""
+    count = math.ceil(10_000 * share)
+    print_header(f"`check` with a history gate, on {count:,} runs", "Median of 5", "Slowest")
     with tempfile.TemporaryDirectory() as folder:
-        path, gates = Path(folder, "store"), Path(folder, "gates.yaml")
-        gates.write_text("gates: [{baseline: history}, {min: {'>=1.0': 1}}]")
         real = trainmark.run(model="trivial", batch_size=2, steps=20, results=folder, quiet=True)
-        record = real.to_dict()
-        for name in itertools.islice(IDS, count):
-            rate = dataclasses.replace(real.metrics["throughput"], value=rng.normal(1000, 2))
-            record["metrics"]["throughput"] = vars(rate) | {"low": 990, "high": 1010}
-            (path / name).mkdir(parents=True)
-            text = json.dumps(record | {"id": name, "invocation": name}, indent=2)
-            (path / name / "result.json").write_text(text)
-            write_verdicts(path / name, [{"metric": "throughput", "verdict": "pass"}])
-        times = []
-        for _ in range(5):
-            start = time.perf_counter()
-            check = [*COMMAND, "check", "--gates", gates, "--results", path]
-            subprocess.run(check, check=True, capture_output=True)
-            times.append(time.perf_counter() - start)
-    print_header("Store", "Median of 5", "Slowest")
-    title = f"`check` with a history gate, on {count:,} like runs"
-    print_row(title, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s")
+    for title, setups in (("All alike", 1), ("Of 100 setups", 100)):
+        with tempfile.TemporaryDirectory() as folder:
+            gates, times = Path(folder, "gates.yaml"), []
+            gates.write_text("gates: [{baseline: history}, {min: {'>=1.0': 1}}]")
+            fill(Path(folder), real.to_dict(), count, setups)
+            for _ in range(5):
+                start = time.perf_counter()
+                check = [*COMMAND, "check", "--gates", gates, "--results", folder]
+                subprocess.run(check, check=True, capture_output=True)
+                times.append(time.perf_counter() - start)
+        print_row(title, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s")
+
+
+def fill(path, record, count, setups):
+    rng, first = np.random.default_rng(0), datetime(2026, 1, 1)
+    for index in range(count):
+        name = new_id(first + timedelta(minutes=index))
+        record["metrics"]["throughput"] |= {"value": rng.normal(1000, 2), "low": 990, "high": 1010}
+        record["spec"]["batch_size"] = 1 + index % setups
+        (path / name).mkdir()
+        text = json.dumps(record | {"id": name, "invocation": name}, indent=2)
+        (path / name / "result.json").write_text(text)
+        write_verdicts(path / name, [{"metric": "throughput", "verdict": "pass"}])
 
 
 # Trains a small network for real, in a process that starts in a tenth of a second. With the

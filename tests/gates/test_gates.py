@@ -11,11 +11,12 @@ from support import cli
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
 from trainmark.results.store import Store, read_verdicts
+from trainmark.workflows.archive import chosen_runs
 from trainmark.workflows.baselines import load_baseline, save_baseline
 from trainmark.workflows.gate_files import GATES_SCHEMA, load_gates
 
 STEADY = (1000, 1004, 996, 1002, 998)
-SUITE = {"name": "nightly", "key": "k", "attempt": 1}
+SUITE = {"name": "nightly", "key": "k"}
 TABLE = 'min: {"<2.4": 1, ">=2.4,<2.10": 2, ">=2.10,<3": 3}'
 
 
@@ -197,6 +198,15 @@ def test_a_multiple_of_the_rate_shares_its_spread(make, check):
     bus = Metric(2 * run.value("throughput"), "GB/s", "higher", interval="between_runs")
     run = dataclasses.replace(run, metrics=run.metrics | {"bus": bus})
     assert check(run, "metric: bus, min: 1999").verdict == "inconclusive"
+
+
+def test_the_default_runs_are_all_of_the_latest_command_s(make):
+    earlier, tonight = "20251230-000000-000000000", "20251231-000000-000000000"
+    make(1, invocation=earlier, id="20251230-000001-000000000")
+    first = make(1, invocation=tonight, id="20251231-000001-000000000", status="failed")
+    make(1, invocation=earlier, id="20251231-000002-000000000")
+    last = make(1, invocation=tonight)
+    assert chosen_runs(Store(), [], pytest.fail) == [first, last]
 
 
 def test_check_s_outputs_and_exit_statuses(make, gate_file, store, tmp_path):

@@ -72,7 +72,7 @@ def _place(result: Result) -> tuple[str, str | None]:
     local = "local" if spec.get("image") else result.machine.get("hostname")
     host = ",".join(spec.get("host") or []) or local or result.labels.get("log") or "unknown"
     index = spec.get("device_index")
-    names = [index is not None and f"device {index}", gpu.get("uuid")]
+    names = [None if index is None else f"device {index}", gpu.get("uuid")]
     return host, " ".join(filter(None, names)) or None
 
 

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from trainmark.analysis.comparable import Key, comparison_key
+from trainmark.analysis.comparable import Key, comparison_key, place_key
 from trainmark.core.result import Result
 from trainmark.timing.intervals import Series
 
@@ -21,14 +21,24 @@ def belongs_in_history(result: Result) -> bool:
     return result.status == "ok" and SIDE_LABEL not in result.labels
 
 
-def histories(
-    results: Iterable[Result], may_differ: Collection[str] = ()
-) -> dict[Key, list[Result]]:
+def histories(results: Iterable[Result]) -> dict[Key, list[Result]]:
     """The runs that ended well, grouped with their like, oldest first."""
     groups = defaultdict(list)
     for result in sorted(filter(belongs_in_history, results), key=lambda result: result.id):
-        groups[comparison_key(result, may_differ)].append(result)
+        groups[comparison_key(result)].append(result)
     return dict(groups)
+
+
+def pooled(results: Iterable[Result]) -> list[list[Result]]:
+    """Each run, with the further repeats that it earned in its suite. Oldest first."""
+    pools: dict[Hashable, list[Result]] = defaultdict(list)
+    for run in sorted(results, key=lambda result: result.id):
+        if run.suite:
+            entry = run.invocation, run.suite.get("key")
+            pools[entry, comparison_key(run), place_key(run)].append(run)
+        else:
+            pools[run.id].append(run)
+    return list(pools.values())
 
 
 def change_points(values: Sequence[float]) -> list[int]:

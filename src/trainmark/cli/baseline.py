@@ -8,7 +8,6 @@ from cyclopts import App, Parameter
 
 from trainmark.cli.check import Runs
 from trainmark.cli.common import Json, Results, print_json, warn
-from trainmark.results.selection import of_latest_command, select_runs
 from trainmark.results.store import Store
 
 command = App(name="baseline")
@@ -28,11 +27,10 @@ def save(
     from trainmark.analysis.comparable import comparison_key
     from trainmark.analysis.evidence import FEWEST_PROCESSES
     from trainmark.report.text import printable
+    from trainmark.workflows.archive import chosen_runs
     from trainmark.workflows.baselines import save_baseline
 
-    store = Store(results)
-    chosen = [run.result for run in select_runs(store, runs, warn)]
-    chosen = chosen if runs else of_latest_command(store, chosen)
+    chosen = chosen_runs(Store(results), runs, warn)
     document = save_baseline(Path(file).expanduser(), chosen, note, replace)
     processes = Counter(comparison_key(run) for run in chosen for _ in run.repeats or [{}])
     if few := sum(count < FEWEST_PROCESSES for count in processes.values()):

@@ -17,7 +17,7 @@ from trainmark.cli.common import (
     warn,
 )
 from trainmark.core.errors import RunError
-from trainmark.results.selection import RUNS_HELP, of_latest_command, select_runs
+from trainmark.results.selection import RUNS_HELP
 from trainmark.results.store import Store
 
 VERDICT_STATUS = {"pass": 0, "fail": DIFFERS, "error": NOT_OK, "inconclusive": INCONCLUSIVE}
@@ -39,18 +39,14 @@ def command(
     from trainmark.analysis.gates import Judgement, Outcome
     from trainmark.report.gates import print_outcome, write_outcome
     from trainmark.report.text import console
+    from trainmark.workflows.archive import chosen_runs
     from trainmark.workflows.gate_files import load_gates
     from trainmark.workflows.gating import judge
 
     gc.disable()  # a large store is millions of objects without cycles
     loaded, store = load_gates(Path(gates).expanduser()), Store(results)
-    stored = None if runs else list(store.results(warn))
     try:
-        if stored is None:
-            chosen = [run.result for run in select_runs(store, runs, warn)]
-        else:
-            chosen = of_latest_command(store, stored)
-        outcome = judge(chosen, loaded, store, warn, stored=stored)
+        outcome = judge(chosen_runs(store, runs, warn), loaded, store, warn)
     except RunError as error:  # still an outcome, or CI would show an earlier one's files
         warn(str(error))
         nothing = Judgement(gate="there are runs", metric=None, verdict="error", reason=str(error))

@@ -11,7 +11,6 @@ from trainmark.cli.check import VERDICT_STATUS
 from trainmark.cli.common import INTERRUPTED, Json, Results, print_json, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.results.selection import of_latest_command, select_runs
 from trainmark.results.store import Store
 
 if TYPE_CHECKING:
@@ -53,6 +52,7 @@ def command(
     from trainmark.analysis.comparable import check_names
     from trainmark.analysis.comparison import Question, compare_stored
     from trainmark.analysis.evidence import TOLERANCE, parse_share
+    from trainmark.workflows.archive import chosen_runs
 
     share = TOLERANCE if tolerance is None else parse_share(tolerance, "--tolerance")
     question, store = Question(metric, share, check_names(may_differ or [])), Store(results)
@@ -64,18 +64,14 @@ def command(
     if stray := "--budget" if budget else next((w for w in words if w.startswith("--")), None):
         raise UsageError(f"{stray} is no option for comparing stored runs. See --help.")
     if fleet:
-        return _judge_fleet(_chosen(store, words), question, json)
+        return _judge_fleet(chosen_runs(store, words, warn), question, json)
     if len(words) != 2:
         raise UsageError("Give two runs, or --a and --b, or --fleet. See --help.")
-    found = compare_stored(_chosen(store, words[:1]), _chosen(store, words[1:]), question)
+    old, new = (chosen_runs(store, [name], warn) for name in words)
+    found = compare_stored(old, new, question)
     _show(found, json)
     # Without a tolerance, the ratio was the question, and that has been answered.
     return 0 if found.verdict == "inconclusive" and not tolerance else VERDICT_STATUS[found.verdict]
-
-
-def _chosen(store: Store, names: Sequence[str]) -> list[Result]:
-    found = [run.result for run in select_runs(store, names, warn)]
-    return found if names else of_latest_command(store, found)
 
 
 def _seconds(text: str) -> float:

@@ -142,7 +142,7 @@ class Bench:
         self, spec: Spec, key: str, finish: Callable[[Result], Result], repeats: int
     ) -> list[Result]:
         store = self._session.store
-        store.suite = {"name": "pytest", "key": key, "attempt": 1}
+        store.suite = {"name": "pytest", "key": key}
         found = run_spec(dataclasses.replace(spec, repeats=repeats), store, _ignore)
         if any(result.status == "interrupted" for result in found):
             raise KeyboardInterrupt

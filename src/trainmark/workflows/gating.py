@@ -1,21 +1,17 @@
 """Judge runs against gates, with the store's history and any further repeats that they earn."""
 
-import bisect
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainmark.analysis.cases import Case, Pool, blank_judgement, make_case
-from trainmark.analysis.comparable import Key, comparison_key, environment_key, place_key
 from trainmark.analysis.evidence import holm
 from trainmark.analysis.gates import Gate, Judgement, Outcome, Relative
-from trainmark.analysis.history import histories
-from trainmark.analysis.prediction import FEWEST_RUNS, MOST_RUNS
+from trainmark.analysis.history import pooled
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.results.selection import facts_named
-from trainmark.results.store import Store, read_verdicts, write_verdicts
+from trainmark.results.store import Store, write_verdicts
+from trainmark.workflows.archive import Archive
 
 Again = Callable[[Result, int], Result]
 Warn = Callable[[str], None]
@@ -36,13 +32,13 @@ def judge(
     """Each run's verdicts are written into its folder.
 
     `again(result, repeats)` runs the same Spec with that many repeats, for inconclusive gates.
-    `stored` is the whole store, where the caller has read it already.
+    `stored` stands in for the store's runs, where the caller holds them already.
     """
     pools = pooled(results)
     matched = [[gate for gate in gates if not gate.unmet(pool[0])] for pool in pools]
-    if sum(map(uses_history, (g for own in matched for g in own))) > MOST_HISTORY_JUDGEMENTS:
+    if sum(map(_uses_history, (g for own in matched for g in own))) > MOST_HISTORY_JUDGEMENTS:
         raise UsageError(f"At most {MOST_HISTORY_JUDGEMENTS:,} runs can face a history at once.")
-    history = _History(store, stored, results, warn)
+    history = Archive(store, stored, results, warn)
 
     def cases_of(index: int) -> list[Case]:
         return [make_case(gate, pools[index], history.before) for gate in matched[index]]
@@ -75,20 +71,8 @@ def judge(
     )
 
 
-def uses_history(gate: Gate) -> bool:
+def _uses_history(gate: Gate) -> bool:
     return isinstance(gate.rule, Relative) and gate.rule.runs is None
-
-
-def pooled(results: Iterable[Result]) -> list[list[Result]]:
-    """Each run, with the further repeats that it earned in its suite. Oldest first."""
-    pools: dict[Hashable, list[Result]] = defaultdict(list)
-    for run in sorted(results, key=lambda result: result.id):
-        if run.suite:
-            entry = run.invocation, run.suite.get("key"), run.suite.get("attempt")
-            pools[entry, comparison_key(run), place_key(run)].append(run)
-        else:
-            pools[run.id].append(run)
-    return list(pools.values())
 
 
 def _decide(
@@ -128,39 +112,3 @@ def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> No
             write_verdicts(folder, [vars(each) for each in judged])
         except OSError as error:
             warn(f"Cannot record the verdicts in {folder}: {error.strerror}.")
-
-
-class _History:
-    """The store's runs, read and grouped only if a gate asks for them."""
-
-    def __init__(
-        self, store: Store, stored: Sequence[Result] | None, judged: Sequence[Result], warn: Warn
-    ) -> None:
-        self._store, self._stored, self._warn = store, stored, warn
-        self._judged = {result.id for result in judged}
-        self._groups = functools.cache(self._group)
-        self._failures = functools.cache(self._failed_metrics)
-
-    def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
-        """The earlier like runs that the gate matches and that no gate failed, oldest first."""
-        run, found = pool[0], list[Result]()
-        like = self._groups(rule.may_differ).get(comparison_key(run, rule.may_differ), [])
-        for old in reversed(like[: bisect.bisect_left(like, run.id, key=lambda each: each.id)]):
-            if old.id < rule.since or len(found) == MOST_RUNS:
-                break
-            is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
-            if not (is_beside or gate.unmet(old) or gate.metric in self._failures(old.id)):
-                found.append(old)
-        # Images that run side by side each keep a history; a new one takes over the old ones'.
-        pools, environment = pooled(found), environment_key(run)
-        own: list[Pool] = [each for each in pools if environment_key(each[0]) == environment]
-        return own if len(own) >= FEWEST_RUNS else list(pools)
-
-    def _group(self, may_differ: tuple[str, ...]) -> dict[Key, list[Result]]:
-        if self._stored is None:
-            self._stored = list(self._store.results(self._warn))
-        return histories(self._stored, may_differ)
-
-    def _failed_metrics(self, run: str) -> set[str]:
-        verdicts = read_verdicts(self._store.path / run)
-        return {each["metric"] for each in verdicts if each["verdict"] == "fail"}

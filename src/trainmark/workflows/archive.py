@@ -1,0 +1,92 @@
+"""The store's runs, read from the newest back and only as far as is needed."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from trainmark.analysis.cases import Pool
+from trainmark.analysis.comparable import Key, comparison_key, environment_key
+from trainmark.analysis.gates import Gate, Relative
+from trainmark.analysis.history import belongs_in_history, pooled
+from trainmark.analysis.prediction import FEWEST_RUNS, MOST_RUNS
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Result
+from trainmark.results.selection import of_latest_command, select_runs
+from trainmark.results.store import Store, read_result, read_verdicts
+
+
+def chosen_runs(store: Store, names: Sequence[str], warn: Callable[[str], None]) -> list[Result]:
+    """Those that are named or, if none is, the latest command's."""
+    if names:
+        return [run.result for run in select_runs(store, names, warn)]
+    recent, latest = [], None
+    for name in reversed(store.ids()):
+        if not (run := _readable(store, name, warn)):
+            continue
+        # No run is older than its command, whose id is its time too.
+        command = (latest.invocation or latest.id) if latest else ""
+        if run.id == name and name[:15] < command[:15] and run.invocation != command:
+            break
+        recent.append(run)
+        latest = latest if latest and latest.id > run.id else run
+    return of_latest_command(store, recent[::-1])
+
+
+def _readable(store: Store, name: str, warn: Callable[[str], None]) -> Result | None:
+    try:
+        return read_result(f"{store.path}/{name}")
+    except UsageError as error:
+        warn(str(error))
+        return None
+
+
+class Archive:
+    def __init__(
+        self,
+        store: Store,
+        stored: Sequence[Result] | None,
+        judged: Sequence[Result],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._store, self._warn = store, warn
+        self._runs: dict[str, Result | None] = {run.id: run for run in stored or ()}
+        self._names = functools.cache(store.ids if stored is None else lambda: sorted(self._runs))
+        self._judged = {result.id for result in judged}
+        self._keys: dict[tuple[str, tuple[str, ...]], Key] = {}
+        self._failures = functools.cache(self._failed_metrics)
+
+    def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
+        """The earlier like runs that the gate matches and that no gate failed, oldest first."""
+        run, found = pool[0], list[Result]()
+        for name, old in self._like(run, rule):
+            is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
+            if not (is_beside or gate.unmet(old) or gate.metric in self._failures(name)):
+                found.append(old)
+            if len(found) == MOST_RUNS:
+                break
+        # Images that run side by side each keep a history; a new one takes over the old ones'.
+        pools, environment = pooled(found), environment_key(run)
+        own: list[Pool] = [each for each in pools if environment_key(each[0]) == environment]
+        return own if len(own) >= FEWEST_RUNS else list(pools)
+
+    def _like(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
+        names, wanted = self._names(), comparison_key(run, rule.may_differ)
+        span = slice(*(bisect.bisect_left(names, edge) for edge in (rule.since, run.id)))
+        model = None if "model" in rule.may_differ else run.spec.get("model")
+        for name in reversed(names[span]):
+            old = self._read(name)
+            if not old or (model and old.spec.get("model") != model):  # quicker than a key
+                continue
+            if (entry := (name, rule.may_differ)) not in self._keys:
+                self._keys[entry] = comparison_key(old, rule.may_differ)
+            if self._keys[entry] == wanted and belongs_in_history(old):
+                yield name, old
+
+    def _read(self, name: str) -> Result | None:
+        if name not in self._runs:
+            self._runs[name] = _readable(self._store, name, self._warn)
+        return self._runs[name]
+
+    def _failed_metrics(self, name: str) -> set[str]:
+        verdicts = read_verdicts(self._store.path / name)
+        return {each["metric"] for each in verdicts if each["verdict"] == "fail"}
