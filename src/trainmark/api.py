@@ -58,12 +58,12 @@ def to_pandas(results: Result | Iterable[Result]) -> Any:
     """A DataFrame with a row for each Result. A run that is not ok has no figures in it."""
     import pandas
 
-    from trainmark.results.exchange.tables import _HEADLINE, _OWN, _row
+    from trainmark.results.exchange.tables import HEADLINE, OWN, flat_row
 
     rows = [
-        _row(each if each.status == "ok" else dataclasses.replace(each, metrics={}))
+        flat_row(each if each.status == "ok" else dataclasses.replace(each, metrics={}))
         for each in ([results] if isinstance(results, Result) else results)
     ]
-    columns = dict.fromkeys([*_OWN, *_HEADLINE, *(name for row in rows for name in row)])
+    columns = dict.fromkeys([*OWN, *HEADLINE, *(name for row in rows for name in row)])
     frame = pandas.DataFrame(rows, columns=list(columns))
     return frame.assign(started=pandas.to_datetime(frame["started"], utc=True, format="ISO8601"))

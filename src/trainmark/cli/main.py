@@ -27,6 +27,7 @@ COMMANDS = {
     "models": "List the built-in models.",
     "data": "Make or download a data set.",
     "info": "Show the machine and the software, and what is missing.",
+    "completion": "Print a script that completes commands and flags in bash, zsh or fish.",
 }
 
 

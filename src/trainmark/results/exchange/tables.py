@@ -12,8 +12,8 @@ Row = Mapping[str, Any]
 
 MOST_COLUMNS = 16_384  # Excel's limit. It also keeps a label for each run from costing n² cells.
 
-_OWN = ("id", "started", "benchmark", "status", "error")
-_HEADLINE = ("throughput", *(f"throughput.{key}" for key in ("unit", "low", "high", "interval")))
+OWN = ("id", "started", "benchmark", "status", "error")
+HEADLINE = ("throughput", *(f"throughput.{key}" for key in ("unit", "low", "high", "interval")))
 _SECTIONS = ("labels", "suite", "spec", "data", "settings", "machine", "software")
 
 
@@ -43,11 +43,11 @@ def _cell(value: Any) -> Any:
 
 
 def write_runs(out: IO[str], results: Sequence[Result]) -> None:
-    write_table(out, lambda: map(_row, results), (*_OWN, *_HEADLINE))
+    write_table(out, lambda: map(flat_row, results), (*OWN, *HEADLINE))
 
 
-def _row(result: Result) -> Row:
-    row = {key: getattr(result, key) for key in (*_OWN, "invocation")}
+def flat_row(result: Result) -> Row:
+    row = {key: getattr(result, key) for key in (*OWN, "invocation")}
     row["notes"] = " ".join(result.notes)
     for name, metric in result.metrics.items():
         column = name if name == "throughput" else f"metrics.{name}"
