@@ -1,5 +1,6 @@
 """--upload, against moto."""
 
+import json
 import os
 import sys
 
@@ -53,6 +54,17 @@ def test_a_failed_upload_loses_nothing(account, bucket, run_interrupted, store):
     (result,) = Store().results(pytest.fail)
     assert str(store / result.id) in str(raised.value)
     assert raised.value.results == [result]
+
+
+@pytest.mark.parametrize("words", [["run"], ["watch", "--", "true"]])
+def test_the_result_is_still_printed(
+    account, bucket, run_interrupted, trainmark_cli, capsys, monkeypatch, words
+):
+    monkeypatch.setattr(sys, "argv", words)
+    account.faults["PutObject"] = [(403, "AccessDenied")]
+    with pytest.raises(RunError, match="Nothing is lost"):
+        trainmark_cli(words[0], "--json", f"--upload=s3://{bucket}", *words[1:])
+    assert [json.loads(capsys.readouterr().out)["id"]] == Store().ids()
 
 
 @pytest.mark.parametrize("url", ["bucket/x", "s3://", "s3://Upper", "s3://key:secret@bucket"])

@@ -8,6 +8,8 @@ import sshd
 import yaml
 from support import TINY_FLAGS
 
+from trainmark import Result
+from trainmark.core.command_line import reproducing
 from trainmark.core.errors import RunError
 from trainmark.launch.ec2 import keys, renting
 from trainmark.launch.ec2.inventory import find_rentals
@@ -49,6 +51,8 @@ def test_a_run_is_measured_uploaded_and_leaves_nothing(instance, ec2, ami, accou
         json.load(s3.get_object(Bucket=bucket, Key=f"p/{result['id']}/result.json")["Body"])
         == result
     )
+    make_again = reproducing(Result.from_dict(result))
+    assert ("--ec2 c5.large" in make_again, "--host" in make_again) == (True, False)
     assert "PRIVATE KEY" not in done.out + done.err
     assert (find_rentals(ec2), keys.known_regions()) == ([], set())
 

@@ -3,6 +3,7 @@
 import os
 import select
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -11,6 +12,7 @@ from trainmark.cli.common import Json, Results, add_flags, exit_status, print_js
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.options import options_of
+from trainmark.core.result import Result
 from trainmark.core.specs.watch import WatchSpec
 
 _STDOUT, _STDERR = 1, 2
@@ -23,9 +25,8 @@ def command(
     **options: Any,
 ) -> int:
     """Run any program under the monitors, and read its throughput from its output."""
-    from trainmark.report.summary import print_summary
-    from trainmark.report.text import console, printable
     from trainmark.results.store import Store
+    from trainmark.workflows.cloud import UploadError
     from trainmark.workflows.running import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
@@ -36,17 +37,28 @@ def command(
         if event["event"] == "output":
             _pass_on(event["data"], _STDERR if json or event["stream"] == "stderr" else _STDOUT)
 
-    found = run_spec(spec, store, show)
+    try:
+        found = run_spec(spec, store, show)
+    except UploadError as error:
+        _show(error.results, store.path, spec.is_sweep, json)
+        raise
+    _show(found, store.path, spec.is_sweep, json)
+    return exit_status(found)
+
+
+def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
+    from trainmark.report.summary import print_summary
+    from trainmark.report.text import console, printable
+
     out = console(errors=True)  # standard output is the program's
     for result in found:
         if not json:
             out.print()
-            print_summary(out, result, store.path / result.id)
+            print_summary(out, result, store / result.id)
         elif result.error:
             out.print(printable(f"trainmark: {result.status}: {result.error}"))
     if json:
-        print_json([result.to_dict() for result in found] if spec.is_sweep else found[0].to_dict())
-    return exit_status(found)
+        print_json([result.to_dict() for result in found] if is_sweep else found[0].to_dict())
 
 
 def _pass_on(data: bytes, descriptor: int) -> None:

@@ -18,6 +18,7 @@ from trainmark.host.luggage import unpacking
 from trainmark.host.watchdog import Watchdog, kill_descendants
 from trainmark.host.watched import see_out_program
 from trainmark.machine.facts import machine_facts, trainmark_facts
+from trainmark.machine.gpu_clocks import restore_left_behind
 
 
 def main() -> None:
@@ -36,6 +37,7 @@ class Agent:
         self._order, self._report = order, report
         self._spec = make_spec(order["benchmark"], order["options"])
         self._watchdog = Watchdog(self._spec)
+        restore_left_behind(report.note)
         self._machine = machine_facts()
         software = order.get("trainmark") or trainmark_facts()
         report.emit("facts", machine=self._machine, software=software)
@@ -60,6 +62,10 @@ class Agent:
             name = stack.enter_context(removing(spec))
             container = Container(spec, name, self._machine, report)
         linux.adopt_orphans()
+        if spec.gpu_clocks and not order.get("inside"):
+            from trainmark.host.clocks import setting_clocks
+
+            stack.enter_context(setting_clocks(spec.gpu_clocks, spec, self._machine, report))
         if container and not isinstance(spec, WatchSpec):
             from trainmark.host.contained import see_out_container
 

@@ -10,7 +10,7 @@ from trainmark.core.events import REFUSED, Event
 from trainmark.core.result import Metric, Result
 from trainmark.results.monitors import summarise
 from trainmark.results.process import Process
-from trainmark.results.usage import efficiency, findings
+from trainmark.results.usage import efficiency
 
 _SECTIONS = ("spec", "machine", "software", "settings", "data")
 _SUMMED = (
@@ -51,14 +51,12 @@ def build_result(blank: Result, events: list[Event]) -> Result:
         slowest = max(ranks, key=lambda rank: rank["compute_time"] or rank["step_time"])
         metrics["slowest_rank"] = Metric(slowest["rank"] if known else None, "rank")
     notes = [note for process in processes if (note := process.stop_note())]
-    notes += [note for process in processes for note in process.notes(len(each) == 1)]
     notes += [event["text"] for event in events if event["event"] == "note"]
     spans = [process.spans() for process in processes]
     phases: dict[str, float] = defaultdict(float)
     for span in itertools.chain(*spans):
         phases[span.phase] += span.end - span.start
     monitors = summarise(zip((process.series for process in processes), spans, strict=True))
-    notes += findings(monitors)
     # Only this host was monitored, while the rate is the whole job's.
     is_whole_job = sections["spec"].get("hosts_count", 1) == 1
     if is_whole_job and (found := efficiency(monitors, metrics["throughput"])):

@@ -167,21 +167,6 @@ class Process:
             if evaluation := self._last("evaluation"):
                 yield f"top_{top}_accuracy", Metric(evaluation[f"top_{top}"], "fraction", "higher")
 
-    def notes(self, alone: bool = True) -> Iterator[str]:
-        """On how far its rate can be trusted. Unless it is `alone`, repeats give the interval."""
-        reading = self.reading
-        if not reading:
-            return
-        from trainmark.timing.intervals import MIN_BLOCKS
-
-        if reading.margin is None and alone:
-            yield f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks."
-        if reading.drift:
-            change = "rose" if reading.drift > 0 else "fell"
-            yield f"Not steady: the speed {change} by {abs(reading.drift):.0%} while measured."
-        if any(block["steps"] for block in self._blocks) and not _total(self._warmup, "steps"):
-            yield "There was no warm-up, so the rate includes the first step and any compilation."
-
     def stop_note(self) -> str | None:
         if not self.stop:
             return None

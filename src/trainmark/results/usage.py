@@ -43,8 +43,3 @@ def efficiency(summaries: Summaries, throughput: Metric) -> tuple[Metric, str] |
     unit = throughput.unit.removesuffix("/s") + "/J"
     note = f"Work per joule counts all the energy of {sources}, and no other."
     return Metric(throughput.value / total, unit, "higher"), note
-
-
-def findings(summaries: Summaries) -> list[str]:
-    """The diagnosis gives these."""
-    return []

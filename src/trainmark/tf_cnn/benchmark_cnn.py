@@ -217,8 +217,9 @@ def run_spec(spec: Spec, listen: Listener) -> Result:
         raise KeyboardInterrupt
     if result.status != "ok":
         raise RunError(f"{result.status}: {result.error}")
+    advice = result.diagnosis.get("advice")  # which names trainmark's flags, and not these
     for note in result.notes:
-        if not note.startswith(("Stopped", "Too few steps")):
+        if note != advice and not note.startswith(("Stopped", "Too few steps")):
             print(f"NOTE: {note}", file=sys.stderr)
     return result
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
@@ -106,7 +107,7 @@ def _store(log: _Log, index: int, store: Store) -> Imported:
         return Imported(read_result(stored), stored, new=False)
     events = log.runs[index]
     blank = _blank(events[0], suffix, log.name)
-    result = build_result(blank, events)
+    result = diagnosed(build_result(blank, events), events)
     folder = RunFolder(log.copy.parent / blank.id, result)
     for event in events:
         folder.record(event)

@@ -28,5 +28,5 @@ def run_spec(
             found[index] = explained(placed, result, show)
             if found[index] != measured:
                 store.rewrite(found[index])
-    upload(spec, found, store)
+        upload(spec, found, store)  # before the instances' removal, which is slow and may fail
     return found

@@ -15,6 +15,7 @@ from trainmark.core.options import (
     options_of,
     parse_pairs,
 )
+from trainmark.core.specs.clocks import ClockOptions
 from trainmark.core.specs.cloud import CloudOptions
 from trainmark.core.specs.targets import TargetOptions
 
@@ -87,7 +88,7 @@ class MonitorOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec(CloudOptions, TargetOptions, MonitorOptions, TimingOptions):
+class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOptions):
     """What to run. None stands for an automatic choice, which the worker resolves."""
 
     group: ClassVar[str] = "Machine and environment"

@@ -34,7 +34,7 @@ class WatchSpec(ForeignSpec):
     group: ClassVar[str] = "Reading its output"
     benchmark: ClassVar[str] = "watch"
     applying: ClassVar[tuple[str, ...]] = (
-        *("command", "pattern", "repeats", "timeout", "env"),
+        *("command", "pattern", "repeats", "timeout", "env", "gpu_clocks"),
         *_MONITORING,
         *PLACES,
     )

@@ -32,7 +32,7 @@ class GpuSearch:
         indices = range(pynvml.nvmlDeviceGetCount())
         handles = filter(None, (ask(pynvml.nvmlDeviceGetHandleByIndex, each) for each in indices))
         self._cards = {ask(pynvml.nvmlDeviceGetUUID, handle): handle for handle in handles}
-        self._visible = _visible(list(self._cards), target.environment)
+        self._visible = visible_cards(list(self._cards), target.environment)
         self.guessed = False  # the GPUs are those it may use, not those it was seen on
         self.why_none = "The run used no GPU."
 
@@ -65,7 +65,7 @@ class GpuSearch:
         return float(len(users) > min(len(ours), len(self._target.gpus)))
 
 
-def _visible(cards: list[str], environment: Mapping[str, str]) -> list[str] | None:
+def visible_cards(cards: list[str], environment: Mapping[str, str]) -> list[str] | None:
     """In CUDA's order. None if it numbers the cards in a way that NVML cannot know."""
     if "CUDA_VISIBLE_DEVICES" not in environment:
         return cards
