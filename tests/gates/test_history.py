@@ -69,6 +69,12 @@ def test_images_side_by_side_keep_their_own_history(make, check):
     assert verdicts == ["pass", "fail"]
 
 
+def test_slowdowns_add_up_across_images(make, check):
+    for index, rate in enumerate(noisy(2, (1000, 10), (980, 10), (960, 10), noise=0.002)):
+        make(rate, image=f"v{index // 10}")
+    assert check(make(960, image="v2"), GATE).verdict == "fail"
+
+
 def test_one_process_is_less_sure_than_the_history_s_many(make, check):
     for shift in noisy(5, (1, 10), noise=0.001):
         make(*(shift * rate for rate in (900, 950, 1000, 1050, 1100)))

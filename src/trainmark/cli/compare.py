@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 DEFAULT_BUDGET = "10m"
 
-_WORDS = "Two runs; a fleet's runs; or the benchmark and options that --a and --b share."
+_WORDS = (
+    "Two stored runs. With --fleet, any runs (default: the latest command's). With --a and --b, "
+    "what both share: [BENCHMARK] [OPTIONS] [-- COMMAND]."
+)
 Words = Annotated[str, Parameter(name="RUN", allow_leading_hyphen=True, help=_WORDS)]
 Options = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
@@ -41,14 +44,7 @@ def command(
     json: Json = False,
     results: Results = None,
 ) -> int:
-    """Compare two runs, two setups, or the hosts of a fleet.
-
-    trainmark compare RUN RUN
-
-    trainmark compare --a "OPTIONS" --b "OPTIONS" [BENCHMARK] [OPTIONS] [-- COMMAND]
-
-    trainmark compare --fleet [RUN...]
-    """
+    """Compare two runs, two setups, or the hosts of a fleet."""
     from trainmark.analysis.comparable import check_names
     from trainmark.analysis.comparison import Question, compare_stored
     from trainmark.analysis.evidence import TOLERANCE, parse_share

@@ -2,7 +2,8 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from trainmark.analysis.cases import Pool
 from trainmark.analysis.comparable import Key, comparison_key, environment_key
@@ -40,6 +41,23 @@ def _readable(store: Store, name: str, warn: Callable[[str], None]) -> Result | 
         return None
 
 
+def _lineage(environments: Sequence[Hashable], own: Hashable) -> set[Hashable]:
+    """An image and those that it replaced, but none that ran side by side with another."""
+    places = defaultdict(list)
+    for index, environment in enumerate(environments):
+        places[environment].append(index)
+    lasting = [at for at in places.values() if len(at) >= FEWEST_RUNS]
+    kept, start = {own}, places.get(own, [len(environments)])[0]
+    for environment, at in sorted(places.items(), key=lambda item: -item[1][-1]):
+        overlaps = any(
+            at is not other and at[0] < other[-1] and other[0] < at[-1] for other in lasting
+        )
+        if at[-1] < start and not overlaps:
+            kept.add(environment)
+            start = at[0]
+    return kept
+
+
 class Archive:
     def __init__(
         self,
@@ -64,9 +82,9 @@ class Archive:
                 found.append(old)
             if len(found) == MOST_RUNS:
                 break
-        # Images that run side by side each keep a history; a new one takes over the old ones'.
-        pools, environment = pooled(found), environment_key(run)
-        own: list[Pool] = [each for each in pools if environment_key(each[0]) == environment]
+        pools = pooled(found)
+        kept = _lineage([environment_key(each[0]) for each in pools], environment_key(run))
+        own: list[Pool] = [each for each in pools if environment_key(each[0]) in kept]
         return own if len(own) >= FEWEST_RUNS else list(pools)
 
     def _like(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
