@@ -49,8 +49,12 @@ def with_iterations(spec: S, default: int) -> S:
 
 
 def plan_iterations(spec: Spec) -> Plan:
-    if not (count := getattr(spec, "iterations", None) or spec.steps):
-        return plan_for(spec)
+    count = getattr(spec, "iterations", None)
+    return fixed_plan(spec, count) if count else plan_for(spec)
+
+
+def fixed_plan(spec: Spec, count: int) -> Plan:
+    """Each step is a block of its own, and so is timed and checked by itself."""
     warmup = 1 if spec.warmup is None else spec.warmup
     return Plan(steps=count, warmup=warmup, max_time=spec.max_time, block_seconds=0)
 

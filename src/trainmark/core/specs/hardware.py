@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
 from trainmark.core.grids import process_grid
@@ -15,6 +15,7 @@ from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 
 _ITERATIONS = Bounds(at_least=1, at_most=100_000)
+_STENCIL_SIDES = Bounds(at_least=2, at_most=500_000)
 _LARGEST_FLOAT = {"fp32": 3.4e38, "fp64": 1.79e308}
 
 STENCIL_GROWTH = 1.05  # the sum of its weights
@@ -40,7 +41,9 @@ class HardwareSpec(DistributedSpec):
 class SweptSpec(HardwareSpec):
     """Gives one Result for each size."""
 
-    size: tuple[int, ...] = option((), "work", "Declared by each benchmark.")
+    if TYPE_CHECKING:  # each benchmark declares its own
+        size: tuple[int, ...] = ()
+
     largest_size: int | None = option(
         None, "placement", "Of the sweep, which must fit before its first point runs.", hidden=True
     )
@@ -145,8 +148,8 @@ class Stencil2DSpec(StencilOptions, SweptSpec):
         return (self.precision,) if self.precision else ("fp64", "fp32")
 
     def check_together(self) -> None:
-        if min(self.sides) < 2:
-            raise UsageError("--size must be at least 2.")
+        for side in self.sides:
+            _STENCIL_SIDES.check("--size", side)
         # No cell starts above the count of all cells, and four are added before they are weighted.
         start, narrowest = 4 * max(self.sides) ** 2 * self.worker_count, self.precisions[-1]
         most = int(math.log(_LARGEST_FLOAT[narrowest] / start, STENCIL_GROWTH))
@@ -189,7 +192,7 @@ class HpcgSpec(HpcgOptions, HardwareSpec):
     benchmark: ClassVar[str] = "hpcg"
     meaningless: ClassVar[tuple[str, ...]] = (
         *HardwareSpec.meaningless,
-        *("steps", "warmup", "min_time", "max_time"),
+        *("steps", "min_time", "max_time"),
     )
 
     def check_together(self) -> None:

@@ -12,6 +12,7 @@ Indices = NDArray[Any]
 
 _BLOCKS_PER_THREAD = (2, 3, 4, 6, 8, 12, 16)
 _FEWEST_ROWS = 64  # in a block
+_FEW_BLOCKS = 16
 _BUSY_ENOUGH = 0.85
 
 
@@ -35,7 +36,7 @@ def by_blocks(columns: Indices, threads: int) -> Ordering:
     tried = []
     for blocks in sorted({min(threads * each, most) for each in _BLOCKS_PER_THREAD}):
         starts = np.arange(blocks + 1) * count // blocks
-        colour_of = colour_blocks(columns, starts)
+        colour_of = _coloured(columns, starts)
         turns = np.ceil(np.bincount(colour_of[starts[:-1]]) / threads).sum()
         tried.append((blocks / (threads * turns), starts, colour_of))
         if tried[-1][0] >= _BUSY_ENOUGH:
@@ -49,9 +50,7 @@ def by_blocks(columns: Indices, threads: int) -> Ordering:
 
 def by_points(columns: Indices, lanes: int) -> Ordering:
     """For a GPU: no two rows of a colour touch, so a block's rows can all go at once."""
-    colour_of = colour_blocks(columns, np.arange(len(columns) + 1))
-    # The coarse points have the first colour. Updated last, they would be left no residual.
-    colour_of = colour_of.max() - colour_of
+    colour_of = _coloured(columns, np.arange(len(columns) + 1))
     spans = pairwise(starts_of(np.bincount(colour_of)))
     blocks = [np.arange(first, end, lanes) for first, end in spans]
     return Ordering(
@@ -59,6 +58,13 @@ def by_points(columns: Indices, lanes: int) -> Ordering:
         np.concatenate([*blocks, [len(columns)]]),
         starts_of([len(each) for each in blocks]),
     )
+
+
+def _coloured(columns: Indices, blocks: Indices) -> Indices:
+    colour_of: Indices = colour_blocks(columns, blocks)
+    # Thin blocks put every coarse point in the first colour. The backward sweep would end on
+    # them, and leave the next level no residual to correct.
+    return colour_of.max() - colour_of if len(blocks) > _FEW_BLOCKS else colour_of
 
 
 def starts_of(sizes: Any) -> Indices:

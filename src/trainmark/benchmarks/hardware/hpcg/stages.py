@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from trainmark.benchmarks.hardware.bench import Bench
-from trainmark.benchmarks.hardware.figures import Figures, Task
+from trainmark.benchmarks.hardware.figures import Figures, Task, fixed_plan
 from trainmark.benchmarks.hardware.hpcg import orderings, validation
 from trainmark.benchmarks.hardware.hpcg.problem import Problem, generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import REFERENCE_ITERATIONS, flops_per_set, rating
@@ -14,7 +14,6 @@ from trainmark.benchmarks.hardware.hpcg.solver import SLACK, Solver
 from trainmark.core.specs.hardware import HpcgSpec
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.interface import Kernels
-from trainmark.timing.pacer import Plan
 from trainmark.timing.team import SOLO
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
         fault=lambda: validation.fault_of_sets(solver, ends),
         work_per_step=earned,
     )
-    figures = Figures("GFLOP", Plan(steps=sets, warmup=1), report, team)
+    figures = Figures("GFLOP", fixed_plan(spec, sets), report, team)
     figure = figures.measure("HPCG", task)
 
     def rated(rate: float) -> float:
