@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from trainmark.benchmarks.hardware import matmul, transfers
+from trainmark.benchmarks.hardware import products, transfers
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.events import Reporter
@@ -66,7 +66,7 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
 
 @pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16", "fp16"])
 def test_a_product_is_checked(precision):
-    task = matmul.product(64, precision, "cpu", 1)
+    task = products.product(64, precision, "cpu", 1)
     task.step()
     assert task.fault() is None
     assert task.fault()
@@ -76,7 +76,7 @@ def test_tf32_cannot_pass_for_fp32(monkeypatch):
     real = torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out: real(a.half().float(), b, out=out))
     for precision, passes in (("fp32", False), ("tf32", True)):
-        task = matmul.product(64, precision, "cpu", 1)
+        task = products.product(64, precision, "cpu", 1)
         task.step()
         assert (task.fault() is None) == passes
 

@@ -33,8 +33,7 @@ class Peaks:
         if gpu:
             others = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[1:devices]
             cards = [gpu, *(gpu._replace(uuid=uuid) for uuid in others)]
-            clocks = getattr(spec, "gpu_clocks", None) or None
-            self._hardware = [peaks.gpu_hardware(card, clocks) for card in cards]
+            self._hardware = [peaks.gpu_hardware(card, spec.gpu_clocks) for card in cards]
         else:
             threads = sum(everyone[rank][2] for rank in self.ranks_here)
             self._hardware = [peaks.cpu_hardware(self.cpus, threads)]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-_parallel: Any = njit(parallel=True, cache=True)
-_serial: Any = njit(cache=True)
+_parallel = njit(parallel=True, cache=True)
+_serial = njit(cache=True)
 
 NEIGHBOURS = 26
 LOWER, BOTH, UPPER = -1, 0, 1
@@ -48,7 +48,7 @@ def colour_blocks(columns: Any, blocks: Any) -> Any:
             for slot in range(NEIGHBOURS):
                 column = columns[row, slot]
                 if 0 <= column < first:
-                    taken |= 1 << np.int64(colours[column])
+                    taken |= 1 << int(np.int64(colours[column]))
         while taken >> colour & 1:
             colour += 1
         colours[first:end] = colour

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-_parallel: Any = njit(parallel=True, cache=True, fastmath={"contract", "reassoc"})
-_inner: Any = njit(cache=True, fastmath={"contract"})
+_parallel = njit(parallel=True, cache=True, fastmath={"contract", "reassoc"})
+_inner = njit(cache=True, fastmath={"contract"})
 
 
 @_parallel

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-_OPTIONS = {"cache": True, "fastmath": {"contract"}, "error_model": "numpy"}
-_parallel: Any = njit(parallel=True, **_OPTIONS)
-_inner: Any = njit(**_OPTIONS)
-_inlined: Any = njit(forceinline=True, _nrt=False, **_OPTIONS)
+_OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"contract"}, "error_model": "numpy"}
+_parallel = njit(parallel=True, **_OPTIONS)
+_inner = njit(**_OPTIONS)
+_inlined = njit(forceinline=True, **_OPTIONS)
 _index = np.uint64  # unsigned indices spare the test for a negative one
 
 

@@ -17,7 +17,7 @@ from trainmark.machine.memory import physical_memory
 Hardware = dict[str, Any]
 
 
-def gpu_hardware(gpu: Gpu, clocks: object) -> Hardware:
+def gpu_hardware(gpu: Gpu, clocks: str | None) -> Hardware:
     """A slice of a GPU may give the whole one's UUID, but never its memory."""
     return {"gpu": gpu.uuid, "name": gpu.name, "memory": gpu.memory, "clocks": clocks}
 

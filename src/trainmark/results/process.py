@@ -69,8 +69,15 @@ class Process:
         found = dict(self._speed()) | dict(self._start_up()) | dict(self._learning())
         found |= dict(self._teamwork())
         for event in self._events["metric"]:
-            bounds = [*event["interval"], "within_run"] if event.get("interval") else []
-            found[event["name"]] = Metric(event["value"], event["unit"], event["better"], *bounds)
+            low, high = event.get("interval") or (None, None)
+            found[event["name"]] = Metric(
+                event["value"],
+                event["unit"],
+                event["better"],
+                low,
+                high,
+                "within_run" if low else None,
+            )
         if (start := self._last("start")) and (end := self._last("ended")):
             found["wall_time"] = Metric(end["time"] - start["time"], "s", "lower")
         return found | dict(usage_metrics(summarise([(self.series, [])]), self._last("exit")))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-
 from trainmark.benchmarks import peaks
-from trainmark.benchmarks.hardware.bench import Bench, bench_for
+from trainmark.benchmarks.hardware.bench import bench_for
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.plans import MIN_TIME, plan_for, with_time_limits
 from trainmark.benchmarks.ranks import agree_and_report
@@ -17,14 +17,6 @@ from trainmark.core.specs.hardware import MatmulSpec
 from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.timing.team import SOLO, Team
 
-# Each one's type, and the relative error that it may make. fp32's would not let TF32 pass.
-FORMATS = {
-    "fp64": (torch.float64, 1e-12),
-    "fp32": (torch.float32, 3e-5),
-    "tf32": (torch.float32, 3e-3),
-    "bf16": (torch.bfloat16, 2e-2),
-    "fp16": (torch.float16, 4e-3),
-}
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
 TRIAL_SECONDS = 0.1  # of each side; and no larger one is tried once a product takes this long
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
@@ -32,6 +24,8 @@ BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
 def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
     runtime, spec = start_runtime(spec, report, team)
+    from trainmark.benchmarks.hardware.products import product  # once PyTorch is known to be here
+
     bench = bench_for(spec, runtime.gpu, report, team)
     precisions, sides = _precisions(spec, runtime, report), spec.size or SIDES[spec.device]
     needed = BYTES_PER_CELL * (spec.largest_size or max(sides)) ** 2
@@ -43,10 +37,10 @@ def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
     figures = Figures("GFLOP", plan_for(spec), report, team)
     device = "cuda" if bench.gpu else "cpu"
     for precision in precisions:
-        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-        side = spec.size[0] if spec.size else _fastest_side(sides, precision, device, bench)
-        name = f"throughput_{precision}"
-        figure = figures.add(name, product(side, precision, device, team.size))
+        task_for = partial(product, precision=precision, device=device, ranks=team.size)
+        report.progress(f"Preparing {precision}")
+        side = spec.size[0] if spec.size else _fastest_side(sides, task_for, team)
+        figure = figures.add(f"throughput_{precision}", task_for(side))
         report.metric(f"size_{precision}", side, "rows")
         if side >= SIDES[spec.device][-1] or not spec.size:
             bench.peaks.remember(peaks.matmul(precision), figure.rank_rates)
@@ -68,29 +62,10 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
     return usable
 
 
-def product(side: int, precision: str, device: str, ranks: int) -> Task:
-    """Of random matrices, since zeros would spare the device power and flatter it."""
-    dtype, tolerance = FORMATS[precision]
-    a, b, out = (torch.randn(side, side, dtype=dtype, device=device) for _ in range(3))
-    # Freivalds' check: one vector through the factors, and through their product.
-    probe = torch.randn(side, dtype=torch.float64, device=device)
-    wanted = a.double() @ (probe @ b.double())
-    transposed = b.t()  # as a dense layer's weights are
-
-    def fault() -> str | None:
-        error = float((out.double() @ probe - wanted).norm() / wanted.norm())
-        out.zero_()
-        return None if error <= tolerance else f"The product is off by {error:.2g} of its size."
-
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return Task(lambda: torch.mm(a, transposed, out=out), wait, fault, 2 * side**3 * ranks / 1e9)
-
-
-def _fastest_side(sides: tuple[int, ...], precision: str, device: str, bench: Bench) -> int:
+def _fastest_side(sides: tuple[int, ...], task_for: Callable[[int], Task], team: Team) -> int:
     rates = {}
     for side in sides:
-        bench.report.progress(f"Seeking the fastest size in {precision}")
-        seconds = max(bench.team.exchange(_seconds_of(product(side, precision, device, 1))))
+        seconds = max(team.exchange(_seconds_of(task_for(side))))
         rates[side] = side**3 / seconds
         if seconds > TRIAL_SECONDS:
             break
