@@ -16,7 +16,7 @@ LOWER, BOTH, UPPER = -1, 0, 1
 
 
 @_serial
-def _generate_line(z: int, y: int, places: Any, columns: Any, values: Any, b: Any) -> None:
+def _generate_line(z: Any, y: Any, places: Any, columns: Any, values: Any, b: Any) -> None:
     for x in range(places.shape[2] - 2):
         row, slot, total = places[z + 1, y + 1, x + 1], 0, float(NEIGHBOURS)
         for k in range(3):
@@ -56,7 +56,7 @@ def colour_blocks(columns: Any, blocks: Any) -> Any:
 
 
 @_serial
-def _belongs(side: int, row: int, column: int, own_rows: int) -> bool:
+def _belongs(side: int, row: Any, column: int, own_rows: int) -> bool:
     return side == BOTH or (side == UPPER) == (row < column < own_rows)
 
 

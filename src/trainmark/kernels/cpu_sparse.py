@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-_OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"contract"}, "error_model": "numpy"}
-_parallel = njit(parallel=True, **_OPTIONS)
-_inner = njit(**_OPTIONS)
-_inlined = njit(forceinline=True, **_OPTIONS)
+_parallel = njit(parallel=True, cache=True, fastmath={"contract"})
+_inner = njit(cache=True, fastmath={"contract"}, error_model="numpy")
+_inlined = njit(cache=True, fastmath={"contract"}, forceinline=True)
 _index = np.uint64  # unsigned indices spare the test for a negative one
 
 
 @_inlined
-def _less(total: float, columns: Any, values: Any, x: Any, at: int, count: int, step: int) -> float:
+def _less(total: float, columns: Any, values: Any, x: Any, at: Any, count: Any, step: int) -> float:
     """`total` less a row's products. The last, which waits for the row before, is added last."""
     other = 0.0
     while count > 4:
@@ -32,7 +31,7 @@ def _less(total: float, columns: Any, values: Any, x: Any, at: int, count: int, 
 
 @_inner
 def _forward(
-    block: int, blocks: Any, diagonal: Any, lower: Any, upper: Any, vectors: Any, from_zero: bool
+    block: Any, blocks: Any, diagonal: Any, lower: Any, upper: Any, vectors: Any, from_zero: bool
 ) -> None:
     (r, x, kept), below, above = vectors, lower[0][block], upper[0][block]
     _, lower_lengths, lower_columns, lower_values = lower
@@ -50,7 +49,7 @@ def _forward(
 
 
 @_inner
-def _backward(block: int, blocks: Any, diagonal: Any, upper: Any, x: Any, kept: Any) -> None:
+def _backward(block: Any, blocks: Any, diagonal: Any, upper: Any, x: Any, kept: Any) -> None:
     offsets, lengths, columns, values = upper
     at = offsets[block + 1] - 1
     for row in range(blocks[block + 1] - 1, blocks[block] - 1, -1):
@@ -74,7 +73,7 @@ def smooth(
 
 @_inner
 def _multiply(
-    block: int, blocks: Any, diagonal: Any, lower: Any, upper: Any, x: Any, out: Any
+    block: Any, blocks: Any, diagonal: Any, lower: Any, upper: Any, x: Any, out: Any
 ) -> None:
     below, above = lower[0][block], upper[0][block]
     _, lower_lengths, lower_columns, lower_values = lower
