@@ -61,6 +61,6 @@ class CpuKernels:
         cpu_dense.prolong(correction, at, x)
 
 
-def _plain(a: Matrix) -> tuple[Any, ...]:
+def _plain(a: Matrix) -> tuple[Any, Any, Any, Any, Any]:
     """Numba finds the types of plain tuples much sooner than those of named ones."""
     return a.colours, a.blocks, a.diagonal, tuple(a.lower), tuple(a.upper)
