@@ -67,10 +67,10 @@ class Archive:
         warn: Callable[[str], None],
     ) -> None:
         self._store, self._warn = store, warn
-        self._runs: dict[str, Result | None] = {run.id: run for run in stored or ()}
+        self._runs = {run.id: run for run in stored or ()}
         self._names = functools.cache(store.ids if stored is None else lambda: sorted(self._runs))
         self._judged = {result.id for result in judged}
-        self._keys: dict[tuple[str, tuple[str, ...]], Key] = {}
+        self._keys: dict[tuple[str, ...], dict[str, Key | None]] = defaultdict(dict)
         self._failures = functools.cache(self._failed_metrics)
 
     def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
@@ -90,20 +90,20 @@ class Archive:
     def _like(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
         names, wanted = self._names(), comparison_key(run, rule.may_differ)
         span = slice(*(bisect.bisect_left(names, edge) for edge in (rule.since, run.id)))
-        model = None if "model" in rule.may_differ else run.spec.get("model")
+        keys = self._keys[rule.may_differ]
         for name in reversed(names[span]):
-            old = self._read(name)
-            if not old or (model and old.spec.get("model") != model):  # quicker than a key
+            if keys.get(name, wanted) != wanted:
                 continue
-            if (entry := (name, rule.may_differ)) not in self._keys:
-                self._keys[entry] = comparison_key(old, rule.may_differ)
-            if self._keys[entry] == wanted and belongs_in_history(old):
+            old = self._runs.get(name) or _readable(self._store, name, self._warn)
+            if name not in keys:
+                keys[name] = (
+                    comparison_key(old, rule.may_differ)
+                    if old and belongs_in_history(old)
+                    else None
+                )
+            if old and keys[name] == wanted:
+                self._runs[name] = old  # holding the unlike ones too would cost more than reading
                 yield name, old
-
-    def _read(self, name: str) -> Result | None:
-        if name not in self._runs:
-            self._runs[name] = _readable(self._store, name, self._warn)
-        return self._runs[name]
 
     def _failed_metrics(self, name: str) -> set[str]:
         verdicts = read_verdicts(self._store.path / name)
