@@ -70,10 +70,20 @@ def account(dummy_account, request, monkeypatch):
     def sent(operation):
         return [params for name, params in requests if name == operation]
 
+    def order():
+        return [name for name, _ in requests]
+
     monkeypatch.setattr(aws, "session", lambda: session)
     session.events.register("provide-client-params", intercept)
-    yield SimpleNamespace(client=aws.client, sent=sent, faults=faults)
+    yield SimpleNamespace(client=aws.client, sent=sent, order=order, faults=faults)
     session.events.unregister("provide-client-params", intercept)
+
+
+@pytest.fixture
+def bucket(account):
+    name, place = f"runs-{os.urandom(4).hex()}", {"LocationConstraint": "eu-west-1"}
+    account.client("s3").create_bucket(Bucket=name, CreateBucketConfiguration=place)
+    return name
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """--upload, against moto."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -13,13 +12,6 @@ from trainmark.core.specs import make_spec
 from trainmark.results.store import Store
 from trainmark.workflows import measure
 from trainmark.workflows.running import run_spec
-
-
-@pytest.fixture
-def bucket(account):
-    name, place = f"runs-{os.urandom(4).hex()}", {"LocationConstraint": "eu-west-1"}
-    account.client("s3").create_bucket(Bucket=name, CreateBucketConfiguration=place)
-    return name
 
 
 @pytest.fixture

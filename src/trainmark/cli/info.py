@@ -7,6 +7,7 @@ from trainmark.core.errors import RunError, UsageError
 from trainmark.core.options import options_of
 from trainmark.core.specs.base import Spec
 from trainmark.report.facts import print_facts
+from trainmark.report.progress import showing_progress
 from trainmark.report.text import console, printable
 from trainmark.workflows.survey import SURVEYED, survey
 
@@ -15,7 +16,9 @@ def command(*, json: Json = False, **options: Any) -> None:
     """Show the machine and the software, and what is missing."""
     if len(options.get("host") or ()) > 1:
         raise UsageError("`trainmark info` shows one host at a time.")
-    found = survey(options)
+    may_take_long = any(options.get(key) for key in ("host", "image", "with_"))
+    with showing_progress(quiet=not may_take_long) as show:
+        found = survey(options, show)
     if error := found.pop("error"):
         raise RunError(error)
     if json:

@@ -10,7 +10,7 @@ from trainmark.core.errors import RunError, UsageError
 from trainmark.core.options import options_of, parse_pairs
 from trainmark.core.specs.base import Spec
 
-_FOR_EVERY_RUN = ("repeats", "timeout", "device", "python", "with", "env", "label")
+_FOR_EVERY_RUN = ("repeats", "timeout", "device", "python", "with", "env", "label", "gpu_clocks")
 
 
 def command(
@@ -42,6 +42,7 @@ def command(
     from trainmark.report.suite import SuiteProgress, expansion, expansion_text, print_rows
     from trainmark.report.text import console
     from trainmark.results.store import Store
+    from trainmark.workflows.cloud import check_access
     from trainmark.workflows.suites.reading import Request, read_suite
     from trainmark.workflows.suites.running import SuiteRun
 
@@ -59,18 +60,19 @@ def command(
         else:
             print(expansion_text(suite))
         return 0
+    check_access([entry.spec for entry in suite.entries if not entry.lacks_data])
     job = SuiteRun(suite, Store(results), SuiteProgress(suite))
     out = console(errors=json)
     try:
         job.run(resume)
-    finally:  # after Ctrl-C too
+    finally:  # after Ctrl-C too, or instances that cannot be removed
         print_rows(out, job.rows)
         if json:
             print_json([result.to_dict() for result in job.results])
-    if job.outcome:
-        out.print()
-        print_outcome(out, job.outcome)
-        write_outcome(job.outcome, junit, markdown)
+        if job.outcome:
+            out.print()
+            print_outcome(out, job.outcome)
+            write_outcome(job.outcome, junit, markdown)
     if not job.results:
         raise RunError("Every run of the suite was skipped.")
     if any(row.error for row in job.rows) or any(run.status != "ok" for run in job.results):

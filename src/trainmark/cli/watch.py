@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json
+from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.options import options_of
@@ -33,9 +33,16 @@ def command(
         raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")
     spec, store = WatchSpec.from_options(options | {"command": program}), Store(results)
 
+    stages: dict[str, str] = {}
+
     def show(event: Event) -> None:
         if event["event"] == "output":
             _pass_on(event["data"], _STDERR if json or event["stream"] == "stderr" else _STDOUT)
+        elif event["event"] == "progress":  # as plain lines, since the program has the terminal
+            host = f"{event['host']}: " if "host" in event else ""
+            if stages.get(host) != event["text"]:
+                stages[host] = event["text"]
+                warn(host + event["text"])
 
     try:
         found = run_spec(spec, store, show)

@@ -29,6 +29,11 @@ _POLL_SECONDS = 0.1
 _COMPLAINT_CHARACTERS = 2000
 
 
+def announce(listen: Listener, text: str) -> None:
+    """Progress that is the launcher's own."""
+    listen({"event": "progress", "repeat": 0, "text": text, "done": None, "total": None})
+
+
 def run_agent(
     spec: Spec, repeat: int, listen: Listener, stop: threading.Event | None = None
 ) -> None:

@@ -3,7 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from functools import partial
 from typing import TypeVar
+
+from trainmark.core.events import Event
+from trainmark.launch.link import Listener
 
 T = TypeVar("T")
 
@@ -17,3 +21,14 @@ def all_at_once(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list
         finally:
             stop.set()
     return [each.result() for each in running]
+
+
+def naming_hosts(show: Listener) -> Callable[[str], Listener]:
+    """A listener for each host's thread. They take turns, and add the `host` to its events."""
+    showing = threading.Lock()
+
+    def show_on(host: str, event: Event) -> None:
+        with showing:
+            show(event | {"host": host})
+
+    return lambda host: partial(show_on, host)

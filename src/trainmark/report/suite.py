@@ -12,15 +12,15 @@ from trainmark.launch.link import Listener
 from trainmark.report.progress import showing_progress
 from trainmark.report.rates import margin_text, rate_text
 from trainmark.report.text import console, duration, printable, table
-from trainmark.workflows.suites.reading import Suite, brief
+from trainmark.workflows.suites.entries import Suite, brief
 from trainmark.workflows.suites.running import POINT_OPTIONS, Row
 
 
 class SuiteProgress:
     """On standard error."""
 
-    def __init__(self, suite: Suite, quiet: bool = False) -> None:
-        self._out, self._total, self._quiet = console(errors=True), len(suite.entries), quiet
+    def __init__(self, suite: Suite) -> None:
+        self._out, self._total = console(errors=True), len(suite.entries)
         self._started = time.monotonic()
         self._announced: Row | None = None
 
@@ -29,7 +29,7 @@ class SuiteProgress:
         self._announce(row)
         if row.results:
             self._say(f"  A gate cannot yet decide, so {repeats} more processes run.")
-        with showing_progress(repeats, self._quiet) as show:
+        with showing_progress(repeats) as show:
             yield show
 
     def ended(self, row: Row, results: list[Result]) -> None:
@@ -53,8 +53,7 @@ class SuiteProgress:
         self._announced = row
 
     def _say(self, text: str, style: str = "") -> None:
-        if not self._quiet:
-            self._out.print(printable(text), style=style, soft_wrap=True)
+        self._out.print(printable(text), style=style, soft_wrap=True)
 
 
 def _figure(result: Result) -> str:

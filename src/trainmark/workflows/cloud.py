@@ -6,15 +6,17 @@ Every run passes through here, so what only these need is imported late.
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
-from trainmark.launch.link import Listener
+from trainmark.launch import aws
+from trainmark.launch.link import Listener, announce
 from trainmark.launch.s3 import Destination
 from trainmark.results.store import Store
 from trainmark.workflows.measure import check_before_launch
@@ -24,19 +26,20 @@ if TYPE_CHECKING:
 
 
 class UploadError(RunError):
-    """The runs themselves are stored, and can still be shown."""
+    """What follows the runs failed. They themselves are stored, and can still be shown."""
 
     def __init__(self, message: str, results: list[Result]) -> None:
         super().__init__(message)
         self.results = results
 
 
-class _Rentals:
-    def __init__(self) -> None:
+class Rentals:
+    def __init__(self, show: Listener) -> None:
+        self._show = show
         self._held: dict[str, Rental] = {}
         self._failed: dict[str, Exception] = {}  # or each Spec would pay for the same failure
 
-    def get(self, spec: Spec, tell: Callable[[str], None]) -> "Rental":
+    def get(self, spec: Spec, show: Listener) -> "Rental":
         from trainmark.launch.ec2 import renting
 
         shape = renting.shape(spec)
@@ -46,13 +49,24 @@ class _Rentals:
             renting.require_running(self._held[shape], spec)
             return self._held[shape]
         try:
-            self._held[shape] = renting.rent(spec, tell)
+            self._held[shape] = renting.rent(spec, partial(announce, show))
         except (UsageError, RunError) as error:
             self._failed[shape] = error
             raise
         return self._held[shape]
 
-    def end(self, tell: Callable[[str], None]) -> None:
+    def give_back(self, spec: Spec) -> None:
+        """No later Spec needs its instances. If they cannot be removed, `end` tries again."""
+        from trainmark.launch.ec2.inventory import remove
+        from trainmark.launch.ec2.renting import shape
+
+        if not spec.keep and (rental := self._held.get(shape(spec))):
+            announce(self._show, f"Removing {rental.id}")
+            with contextlib.suppress(RunError):
+                remove([rental])
+                self._held.pop(shape(spec)).keys.release()
+
+    def end(self) -> None:
         if not self._held:
             return
         from trainmark.launch.ec2.inventory import remove
@@ -65,31 +79,34 @@ class _Rentals:
                     end = f"{rental.tags['expires']} or `trainmark cloud down`"
                     print(f"trainmark: {rental.id} keeps running until {end}.", file=sys.stderr)
                 else:
-                    tell(f"Removing {rental.id}")
+                    announce(self._show, f"Removing {rental.id}")
         finally:  # also when there is no terminal left to tell
             remove(ending)
 
 
-_shared: ContextVar[_Rentals | None] = ContextVar("rentals", default=None)
-
-
-def _telling(show: Listener | None) -> Callable[[str], None]:
-    event = {"event": "progress", "repeat": 0, "done": None, "total": None}
-    return lambda text: show(event | {"text": text}) if show else None
+_shared: ContextVar[Rentals | None] = ContextVar("rentals", default=None)
 
 
 @contextlib.contextmanager
-def sharing_instances(show: Listener | None = None) -> Iterator[_Rentals]:
+def sharing_instances(show: Listener = lambda event: None) -> Iterator[Rentals]:
     """Inside, Specs with equal cloud options start their instances once. Its end removes them."""
     if outer := _shared.get():
         yield outer
         return
-    token = _shared.set(rentals := _Rentals())
+    token = _shared.set(rentals := Rentals(show))
     try:
         yield rentals
     finally:
         _shared.reset(token)
-        rentals.end(_telling(show))
+        rentals.end()
+
+
+def check_access(specs: Sequence[Spec]) -> None:
+    """Name a missing bucket, region or credentials before the first of many runs."""
+    for url in {spec.upload for spec in specs if spec.upload}:
+        Destination(url).check()
+    for region in {spec.region for spec in specs if spec.ec2}:
+        aws.client("ec2", region)
 
 
 @contextlib.contextmanager
@@ -105,11 +122,9 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
     if not (spec.ami or spec.with_ or spec.python or spec.image or isinstance(spec, WatchSpec)):
         # The default AMI has no framework, and any built environment gets the Spec's.
         spec = dataclasses.replace(spec, with_=("numpy",))
-    imagined = tuple(f"instance-{number}" for number in range(spec.count))
-    # Before anything costs money.
-    check_before_launch(dataclasses.replace(spec, host=imagined, rental="imagined"))
+    check_before_launch(spec)
     with sharing_instances(show) as rentals:
-        rental = rentals.get(spec, _telling(show))
+        rental = rentals.get(spec, show)
         options = renting.ssh_options(rental, spec)
         placed = dataclasses.replace(
             spec, host=renting.hosts(rental), ssh_option=options, rental=rental.id
@@ -117,15 +132,14 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
         yield placed, renting.facts(rental, spec)
 
 
-def upload(spec: Spec, results: list[Result], store: Store) -> None:
-    """Copy each run's folder to --upload, however it ended. UploadError if that fails."""
-    folders = [store.path / result.id for result in results]
-    if not spec.upload or not (folders := [folder for folder in folders if folder.is_dir()]):
-        return  # only host 0 keeps a job's
+def upload(spec: Spec, ids: Sequence[str], store: Store) -> None:
+    """Copy these runs' folders to --upload, however they ended. RunError if that fails."""
+    folders = [store.path / name for name in ids if (store.path / name).is_dir()]
+    if not (spec.upload and folders):  # a refused run leaves none, and only host 0 keeps a job's
+        return
     try:
         destination = Destination(spec.upload)
         for folder in folders:
             destination.put(folder)
     except (UsageError, RunError, OSError) as error:
-        kept = ", ".join(map(str, folders))
-        raise UploadError(f"{error}\nNothing is lost: see {kept}.", results) from None
+        raise RunError(f"{error}\nNothing is lost: see {', '.join(map(str, folders))}.") from None

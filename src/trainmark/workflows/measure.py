@@ -1,11 +1,8 @@
-"""Run a Spec in fresh processes, and store its Result."""
+"""Run one point of a Spec in fresh processes, and store its Result."""
 
-import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 from trainmark.analysis.diagnosis import diagnosed
@@ -17,7 +14,6 @@ from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.core.specs.train import TrainSpec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.images import with_hint
-from trainmark.launch.launchers import launcher_options
 from trainmark.launch.link import Listener, run_agent
 from trainmark.results import mlperf
 from trainmark.results.build import build_result
@@ -28,88 +24,22 @@ from trainmark.results.store import RunFolder, Store
 from trainmark.workflows.watch import run_watched
 
 
-def measure_points(spec: Spec, store: Store, show: Listener) -> list[Result]:
-    """One Result for each point of a sweep. A point that fails does not stop the others."""
-    if spec.each and spec.host:
-        return _on_each_host(spec, store, show)
-    if isinstance(spec, DistributedSpec) and spec.hosts_count == 1 and not spec.host:
-        spec = dataclasses.replace(spec, **launcher_options(os.environ, spec.rendezvous))
-    return _in_turn(spec, partial(measure, store=store, show=show))
-
-
-def _in_turn(spec: Spec, measure_one: Callable[[Spec], Result]) -> list[Result]:
-    results: list[Result] = []
-    for point in _points(spec, results):
-        results.append(measure_one(point))
-        if results[-1].status == "interrupted":
-            break
-    return results
-
-
-def _on_each_host(spec: Spec, store: Store, show: Listener) -> list[Result]:
-    """What only some hosts refuse is a failure of theirs; what all refuse is bad input."""
-    from trainmark.launch.parallel import all_at_once
-
-    check_before_launch(spec)
-    stop, showing = threading.Event(), threading.Lock()
-    by_host: dict[str, list[Result]] = {host: [] for host in spec.host}
-    refused: list[RunFolder] = []
-
-    def measure_on(host: str, point: Spec) -> Result:
-        def show_with_host(event: Event) -> None:
-            with showing:
-                show(event | {"host": host})
-
-        folder = _recorded(point, store, show_with_host, stop)
-        if _refusal(folder) and not _has(folder, "block"):
-            refused.append(folder)
-        by_host[host].append(_concluded(point, folder))
-        return by_host[host][-1]
-
-    alone = {host: dataclasses.replace(spec, host=(host,), each=False) for host in spec.host}
-    with contextlib.suppress(KeyboardInterrupt):  # the Results say so
-        all_at_once([partial(_in_turn, s, partial(measure_on, h)) for h, s in alone.items()], stop)
-    results = [result for own in by_host.values() for result in own]
-    if not results:
-        raise KeyboardInterrupt
-    if len(refused) == len(results):
-        for folder in refused:
-            folder.discard()
-        raise UsageError(_refusal(refused[0]))
-    return sorted(_told_apart(results, store), key=lambda result: result.status == "interrupted")
-
-
-def _told_apart(results: list[Result], store: Store) -> Iterator[Result]:
-    """Clones of one machine image may all have one name."""
-    pairs = {(result.machine.get("hostname"), result.spec["host"][0]) for result in results}
-    names = [name for name, _ in pairs]
-    for result in results:
-        if (name := result.machine.get("hostname")) and names.count(name) > 1:
-            machine = result.machine | {"hostname": f"{name} ({result.spec['host'][0]})"}
-            store.rewrite(result := dataclasses.replace(result, machine=machine))
-        yield result
-
-
-def _points(spec: Spec, so_far: list[Result]) -> Iterator[Spec]:
-    if not (isinstance(spec, DistributedSpec) and spec.each_device and spec.device_index is None):
-        yield from spec.points()
-        return
-    # Only the measured host knows how many devices it has, and its first Result says.
-    while not so_far or len(so_far) < so_far[0].machine.get("devices_chosen", 0):
-        yield dataclasses.replace(spec, device_index=len(so_far))
-
-
 def measure(spec: Spec, store: Store, show: Listener) -> Result:
     """Ctrl-C gives a Result too, with the status `interrupted`. Bad input raises UsageError."""
     check_before_launch(spec)
-    folder = _recorded(spec, store, show)
-    if (refusal := _refusal(folder)) and not _has(folder, "block"):
+    folder = recorded(spec, store, show)
+    if refusal := refused_outright(folder):
         folder.discard()
         raise UsageError(refusal)
-    result = _concluded(spec, folder)
-    if refusal:
+    result = concluded(spec, folder)
+    if refusal := _refusal(folder):
         raise UsageError(refusal)
     return result
+
+
+def refused_outright(folder: RunFolder) -> str | None:
+    """Why, if that came before any step was measured."""
+    return None if _has(folder, "block") else _refusal(folder)
 
 
 def _refusal(folder: RunFolder) -> str | None:
@@ -120,7 +50,7 @@ def _has(folder: RunFolder, kind: str) -> bool:
     return any(event["event"] == kind for event in folder.events)
 
 
-def _concluded(spec: Spec, folder: RunFolder) -> Result:
+def concluded(spec: Spec, folder: RunFolder) -> Result:
     result = priced(build_result(folder.blank, folder.events), spec.price_per_hour)
     result = diagnosed(with_hint(result, spec.image), folder.events)
     if getattr(spec, "host_rank", 0) and result.status == "ok":
@@ -134,6 +64,12 @@ def _concluded(spec: Spec, folder: RunFolder) -> Result:
 
 def check_before_launch(spec: Spec) -> None:
     """Find now what would otherwise cost a framework's start-up, or a whole run."""
+    if spec.ec2 and not spec.rental:  # or money
+        from trainmark.launch.luggage import Luggage
+
+        hosts = tuple(f"instance-{number}" for number in range(spec.count))
+        spec = dataclasses.replace(spec, host=hosts, rental="imagined")
+        Luggage(spec)  # refuses files that cannot travel
     if isinstance(spec, WatchSpec):
         LogReader(spec.pattern)  # refuses a bad one
     if isinstance(spec, DistributedSpec) and spec.is_ssh_job and spec.host_rank:
@@ -152,7 +88,7 @@ def check_before_launch(spec: Spec) -> None:
             raise UsageError(f"Cannot write {file}: it must be a file in a folder that exists.")
 
 
-def _recorded(
+def recorded(
     spec: Spec, store: Store, show: Listener, stop: threading.Event | None = None
 ) -> RunFolder:
     folder = store.begin(spec)

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from trainmark.core.errors import RunError
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.launch.link import Listener
 from trainmark.results.store import Store
-from trainmark.workflows.cloud import provisioned, upload
+from trainmark.workflows.cloud import UploadError, provisioned, upload
 from trainmark.workflows.explain import explained
-from trainmark.workflows.measure import measure_points
+from trainmark.workflows.points import measure_points
 
 
 def run_spec(
@@ -20,13 +21,29 @@ def run_spec(
 
     `narrowed` replaces options once the hosts are known, to run only some of the points.
     """
-    with provisioned(spec, show) as (placed, cloud):
-        placed = dataclasses.replace(placed, **narrowed) if narrowed else placed
-        found = measure_points(placed, store, show)
-        for index, measured in enumerate(found):
-            result = dataclasses.replace(measured, machine=measured.machine | cloud)
-            found[index] = explained(placed, result, show)
-            if found[index] != measured:
-                store.rewrite(found[index])
-        upload(spec, found, store)  # before the instances' removal, which is slow and may fail
+    earlier, found = len(store.begun), None
+    try:
+        with provisioned(spec, show) as (placed, cloud):
+            try:
+                placed = dataclasses.replace(placed, **narrowed) if narrowed else placed
+                found = _measured(placed, cloud, store, show)
+            finally:  # before the instances' removal, which is slow and may fail
+                upload(spec, store.begun[earlier:], store)
+    except RunError as error:
+        raise UploadError(str(error), found) if found else error from None
     return found
+
+
+def _measured(spec: Spec, cloud: dict[str, object], store: Store, show: Listener) -> list[Result]:
+    def stored(result: Result, before: Result) -> Result:
+        if result != before:
+            store.rewrite(result)
+        return result
+
+    found = [
+        stored(dataclasses.replace(each, machine=each.machine | cloud), each)
+        for each in measure_points(spec, store, show)
+    ]
+    if found[-1].status == "interrupted":
+        return found
+    return [stored(explained(spec, each, show), each) for each in found]

@@ -1,6 +1,8 @@
 """What a run would record of the machine and the software, without running one."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from trainmark.core.errors import UsageError
@@ -9,13 +11,17 @@ from trainmark.core.options import as_items
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.info import InfoSpec
 from trainmark.core.specs.watch import WatchSpec
-from trainmark.launch.link import run_agent
+from trainmark.launch.link import Listener, run_agent
 
 _PLACE = ("host", "ssh_option", "image", "engine", "engine_option")
 SURVEYED = ("framework", "device", "python", "with", "env", *_PLACE)
 
 
-def survey(options: Mapping[str, Any]) -> dict[str, Any]:
+def survey(
+    options: Mapping[str, Any],
+    show: Listener = lambda event: None,
+    stop: threading.Event | None = None,
+) -> dict[str, Any]:
     """Of the first host. It takes any run's options, and uses those in SURVEYED.
 
     `device` is the kind that a run would use. `error` says why the host or the image could not be
@@ -26,7 +32,8 @@ def survey(options: Mapping[str, Any]) -> dict[str, Any]:
         used["device"] = "auto"
     spec = InfoSpec.from_options(used | {"host": as_items(used.get("host") or ())[:1]})
     found: dict[str, Any] = {"machine": {}, "software": {}, "missing": [], "error": None}
-    heard = _heard(spec)
+    hear = partial(_heard, show=show, stop=stop)
+    heard = hear(spec)
     for event in heard:
         found["machine"] |= event.get("machine", {})
         found["software"] |= event.get("software", {})
@@ -39,7 +46,7 @@ def survey(options: Mapping[str, Any]) -> dict[str, Any]:
     if failure and not started and (failure["status"] != REFUSED or no_engine or not machine):
         return found | {"error": failure["message"], "missing": [], "device": None}
     if spec.image and "framework" not in software and not (spec.python or spec.with_):
-        software |= _as_watch_sees_it(spec, used.get("framework"))
+        software |= _as_watch_sees_it(spec, used.get("framework"), hear)
     if reason := machine.get("gpus_missing_because"):
         found["missing"].insert(0, f"An NVIDIA driver ({reason}).")
     has_gpu = machine["gpu"] if "gpu" in machine else _offers_gpu(machine, spec)
@@ -50,20 +57,27 @@ def _offers_gpu(machine: Mapping[str, Any], spec: Spec) -> bool:
     return spec.device != "cpu" and bool(machine["gpus"])
 
 
-def _heard(spec: Spec) -> list[Event]:
+def _heard(spec: Spec, show: Listener, stop: threading.Event | None) -> list[Event]:
     events: list[Event] = []
+
+    def listen(event: Event) -> None:
+        events.append(event)
+        show(event)
+
     try:
-        run_agent(spec, 0, events.append)
+        run_agent(spec, 0, listen, stop)
     except UsageError as error:
         events.append({"event": "failure", "status": REFUSED, "message": str(error)})
     return events
 
 
-def _as_watch_sees_it(spec: Spec, wanted: str | None) -> dict[str, Any]:
+def _as_watch_sees_it(
+    spec: Spec, wanted: str | None, hear: Callable[[Spec], list[Event]]
+) -> dict[str, Any]:
     """For an image whose Python is too old for a worker, or that has another framework."""
     options = {key: spec.to_options()[key] for key in _PLACE}
     watch = WatchSpec.from_options(options | {"command": ["true"], "no_monitors": True})
-    for event in _heard(watch):
+    for event in hear(watch):
         software: dict[str, Any] = event.get("software", {})
         if software.get("framework") and wanted in (None, software["framework"]):
             return software

@@ -119,11 +119,6 @@ class DistributedSpec(Spec):
             raise UsageError(f"--host names {len(self.host)} hosts, so drop --hosts-count.")
         if self.each and self.hosts_count > 1:
             raise UsageError("--each runs every host by itself, so drop --hosts-count.")
-        if self.is_ssh_job and (self.framework != "torch" or self.each_device):
-            raise UsageError(
-                "Several hosts run one job, which needs --framework torch and no --each-device. "
-                "--each runs every host by itself."
-            )
         if self.host_rank >= self.hosts_count:
             raise UsageError(f"--host-rank must be below --hosts-count, {self.hosts_count}.")
         if self.hosts_count > 1 and not (self.rendezvous or self.is_ssh_job):
@@ -131,6 +126,7 @@ class DistributedSpec(Spec):
         if self.hosts_count > 1 and (self.framework != "torch" or self.each_device):
             raise UsageError(
                 "A job on several hosts needs --framework torch, and no --each-device."
+                + " --each runs every host by itself." * self.is_ssh_job
             )
         if self.gpus and (self.device == "cpu" or self.devices not in (None, len(self.gpus))):
             raise UsageError("--gpus names the devices, so it contradicts --device or --devices.")

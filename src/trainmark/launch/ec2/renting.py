@@ -48,8 +48,10 @@ def rent(spec: Spec, tell: Callable[[str], None]) -> Rental:
         _await_ssh(rental, spec)
     except BaseException:
         rental.keys.release()
-        tell(f"Removing {name}")
-        remove([rental])
+        try:
+            tell(f"Removing {name}")
+        finally:  # also when there is no terminal left to tell
+            remove([rental])
         raise
     return rental
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.cloud import CloudOptions
+from trainmark.core.specs.base import Spec
 from trainmark.launch import aws
 from trainmark.launch.ec2.inventory import TAG_PREFIX, Rental
 
@@ -24,19 +24,23 @@ shutdown -P "+$(( minutes > 0 ? minutes : 0 ))"
 """
 
 
-def choose_image(ec2: Any, wanted: CloudOptions) -> dict[str, Any]:
-    ami = wanted.ami or _default_ami(ec2, str(wanted.ec2))
+def choose_image(ec2: Any, wanted: Spec) -> dict[str, Any]:
+    ami = wanted.ami or _default_ami(ec2, wanted)
     images = ec2.describe_images(ImageIds=[ami])["Images"]
     if not images:
         raise UsageError(f"There is no {ami} in {ec2.meta.region_name}.")
     return dict(images[0])
 
 
-def _default_ami(ec2: Any, instance_type: str) -> str:
-    (kind,) = ec2.describe_instance_types(InstanceTypes=[instance_type])["InstanceTypes"]
+def _default_ami(ec2: Any, wanted: Spec) -> str:
+    (kind,) = ec2.describe_instance_types(InstanceTypes=[wanted.ec2])["InstanceTypes"]
     arm = "arm64" in kind["ProcessorInfo"]["SupportedArchitectures"]
     if any(gpu["Manufacturer"] == "NVIDIA" for gpu in kind.get("GpuInfo", {}).get("Gpus", [])):
         name = _WITH_DRIVER.format("arm64" if arm else "x86_64")
+    elif wanted.image:
+        raise UsageError(
+            f"--image needs an --ami with Docker: the default for {wanted.ec2} has none."
+        )
     else:
         name = _UBUNTU.format("arm64" if arm else "amd64")
     with aws.explaining(f"look up the default AMI, {name}, so name one with --ami"):
@@ -49,7 +53,7 @@ def login_user(image: dict[str, Any]) -> str:
     return next((user for word, user in _USERS.items() if word in text), "ec2-user")
 
 
-def start_instances(rental: Rental, wanted: CloudOptions, image: dict[str, Any]) -> None:
+def start_instances(rental: Rental, wanted: Spec, image: dict[str, Any]) -> None:
     """`rental` learns of each thing as it is made, so that a failure can remove it."""
     expiry = round(datetime.fromisoformat(rental.tags["expires"]).timestamp())
     limit = {
@@ -97,7 +101,7 @@ def _disks(image: dict[str, Any], room: int) -> list[dict[str, Any]]:
     return disks
 
 
-def _make_group(rental: Rental, wanted: CloudOptions) -> str:
+def _make_group(rental: Rental, wanted: Spec) -> str:
     ec2 = rental.ec2
     if wanted.subnet:
         networks = ec2.describe_subnets(SubnetIds=[wanted.subnet])["Subnets"]

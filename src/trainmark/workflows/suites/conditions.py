@@ -1,7 +1,9 @@
 """A run's `only:`, and whether its target meets it."""
 
 import json
+import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -12,10 +14,13 @@ from trainmark.core.errors import unknown_name
 from trainmark.core.specs.base import Spec
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.host.devices import _visible_gpus as visible_gpus
-from trainmark.launch.link import Listener
+from trainmark.launch.link import Listener, announce
+from trainmark.launch.parallel import all_at_once, naming_hosts
 from trainmark.workflows.cloud import provisioned
 from trainmark.workflows.gate_files import _range as read_range
 from trainmark.workflows.survey import SURVEYED, survey
+
+Found = dict[str, Any]  # by a survey
 
 CONDITIONS_SCHEMA: dict[str, dict[str, Any]] = {
     "device": {"enum": ["cpu", "gpu"], "description": "The kind of target."},
@@ -53,7 +58,7 @@ def read_conditions(value: Value | None) -> Conditions:
 
 
 class Admission(NamedTuple):
-    hosts: tuple[str, ...] | None  # those to run on, which are none for this machine; None: skip
+    hosts: tuple[str, ...] | None  # None skips the run; any that are named replace its own
     reasons: list[str]
 
 
@@ -61,44 +66,49 @@ class Scout:
     """Looks at each target once. What it cannot find out skips nothing: the run will say why."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, dict[str, Any]] = {}
+        self._seen: dict[str, Found] = {}
 
     def admit(self, spec: Spec, only: Conditions, show: Listener) -> Admission:
-        with provisioned(spec, show) as (placed, _):
-            if not str(only):
-                return Admission(placed.host, [])
-            groups: list[tuple[str, ...]] = [(host,) for host in placed.host] or [()]
-            unmet = {hosts: self._unmet(placed, hosts, only, show) for hosts in groups}
-        reasons = [
-            " ".join([*(f"{h}:" for h in hosts), why]) for hosts, why in unmet.items() if why
-        ]
-        fit = [hosts for hosts, why in unmet.items() if not why]
-        runs = fit if spec.each else not reasons
-        return Admission(sum(fit, ()) if runs else None, reasons)
-
-    def _unmet(
-        self, spec: Spec, hosts: tuple[str, ...], only: Conditions, show: Listener
-    ) -> str | None:
-        is_command = spec.benchmark == "watch"
-        framework = only.framework if is_command else spec.framework
+        if not str(only):
+            return Admission((), [])
+        framework = only.framework if spec.benchmark == "watch" else spec.framework
         if only.framework not in (None, framework):
-            return f"It is for {only.framework}, not {framework}."
-        options = spec.to_options() | {"host": hosts, "framework": framework, "device": "auto"}
+            return Admission(None, [f"It is for {only.framework}, not {framework}."])
+        with provisioned(spec, show) as (placed, _):
+            options = placed.to_options() | {"framework": framework, "device": "auto"}
+            stop, show_for = threading.Event(), naming_hosts(show)
+            looks = [
+                partial(self._look, options | {"host": [host]}, show_for(host), stop)
+                for host in placed.host
+            ]
+            seen = all_at_once(looks or [partial(self._look, options, show, stop)], stop)
+        unmet = [_unmet(spec, framework, only, found) for found in seen]
+        if not placed.host:
+            return Admission(None, [unmet[0]]) if unmet[0] else Admission((), [])
+        by_host = dict(zip(placed.host, unmet, strict=True))
+        reasons = [f"{host}: {why}" for host, why in by_host.items() if why]
+        fit = tuple(host for host, why in by_host.items() if not why)
+        return Admission(fit if fit and (spec.each or not reasons) else None, reasons)
+
+    def _look(self, options: dict[str, Any], show: Listener, stop: threading.Event) -> Found:
         options = {key: options[key] for key in SURVEYED if options[key]}
-        if (key := json.dumps(options)) not in self._seen:
-            text = "Looking at the target"
-            show({"event": "progress", "repeat": 0, "text": text, "done": None, "total": None})
-            self._seen[key] = survey(options)
-        found = self._seen[key]
-        if found["error"]:
-            return None
-        may_lack = only.installed or (is_command and bool(framework))
-        return _unmet_by_machine(spec, only, found) or _unmet_by_software(
-            framework, may_lack, only.framework_version, found["software"]
-        )
+        # A target that was down may be back, and must not then get the runs of other kinds.
+        if (key := json.dumps(options)) not in self._seen or self._seen[key]["error"]:
+            announce(show, "Looking at the target")
+            self._seen[key] = survey(options, show, stop)
+        return self._seen[key]
 
 
-def _unmet_by_machine(spec: Spec, only: Conditions, found: dict[str, Any]) -> str | None:
+def _unmet(spec: Spec, framework: str | None, only: Conditions, found: Found) -> str | None:
+    if found["error"]:
+        return None
+    may_lack = only.installed or (spec.benchmark == "watch" and bool(framework))
+    return _unmet_by_machine(spec, only, found) or _unmet_by_software(
+        framework, may_lack, only.framework_version, found["software"]
+    )
+
+
+def _unmet_by_machine(spec: Spec, only: Conditions, found: Found) -> str | None:
     # By the cards, not by what the framework can use: one that cannot must fail, not be skipped.
     machine, variables = found["machine"], found["software"].get("environment", {})
     gpus = len(visible_gpus(machine, variables)) if machine["gpus"] else 0

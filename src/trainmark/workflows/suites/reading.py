@@ -1,26 +1,30 @@
 """A suite file as a list of Specs. Every mistake that can be found before running is found here."""
 
 import dataclasses
-import hashlib
-import json
 import re
-import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainmark.analysis.gates import Gate
 from trainmark.core.documents import Value, load_document
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec
 from trainmark.core.specs.base import Spec
 from trainmark.workflows.gate_files import SUITE_KEYS, read_gates
 from trainmark.workflows.measure import check_before_launch
-from trainmark.workflows.suites.conditions import Conditions, read_conditions
+from trainmark.workflows.suites.conditions import read_conditions
+from trainmark.workflows.suites.entries import Entry, Suite, title_of, with_keys
 from trainmark.workflows.suites.matrix import SHAPING, Matrix, Row
-from trainmark.workflows.suites.values import BENCHMARKS, WATCH, options_for, read_option
+from trainmark.workflows.suites.values import (
+    BENCHMARKS,
+    REAL_DATA,
+    SYNTHETIC,
+    WATCH,
+    keys_for,
+    options_for,
+    read_key,
+)
 
 MAX_RUNS = 10_000
 MAX_EXCLUSIONS = 200
@@ -28,28 +32,8 @@ BUILT_IN = Path(__file__).with_name("builtin")
 
 FILE_KEYS = (*SUITE_KEYS, "gates")
 RUN_KEYS = ("name", "benchmark", "targets", "only", *SHAPING)
-REAL_DATA, SYNTHETIC = "real_data", "synthetic"
 
 _MERGED = ("env", "label")
-_SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d)?|<")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One Spec of a suite."""
-
-    title: str
-    spec: Spec
-    only: Conditions
-    lacks_data: str | None  # the name of real data that nobody gave
-    key: str = ""  # the same as long as the run is, for --resume
-
-
-@dataclass(frozen=True)
-class Suite:
-    name: str
-    entries: list[Entry]
-    gates: list[Gate]
 
 
 @dataclass(frozen=True)
@@ -72,12 +56,6 @@ def read_suite(name: str, request: Request) -> Suite:
             raise unknown_name("file or built-in suite", name, built_in_suites())
         path = built_in_suites().get(name.lower(), path)
     return _Reader(load_document(path), path.stem, request).suite()
-
-
-def keys_for(benchmark: str) -> list[str]:
-    """What a run, or an axis of its matrix, may set."""
-    own = ["command"] if benchmark == WATCH else [REAL_DATA] * ("data" in options_for(benchmark))
-    return [*options_for(benchmark), *own]
 
 
 class _Reader:
@@ -107,7 +85,7 @@ class _Reader:
             raise self._part("runs").error("The suite has no runs. List them under `runs:`.")
         self._refuse_unused()
         gates = read_gates(self._top["gates"]) if "gates" in self._top else []
-        return Suite(self._name, list(_with_keys(entries)), gates)
+        return Suite(self._name, list(with_keys(entries)), gates)
 
     def _refuse_unused(self) -> None:
         for key, value in (p for r in (self._defaults, *self._targets.values()) for p in r.items()):
@@ -130,14 +108,14 @@ class _Reader:
         if "exclude" in run and len(run["exclude"].items()) > MAX_EXCLUSIONS:
             raise run["exclude"].error(f"A run may have at most {MAX_EXCLUSIONS} exclusions.")
         only = read_conditions(run.get("only"))
-        rows = list(matrix.rows(lambda key, each: _read(benchmark, key, each)))
+        rows = list(matrix.rows(lambda key, each: read_key(benchmark, key, each)))
         for target, placed in targets.items():
             self._refuse_clashes(run | matrix.keys, matrix.keys, placed)
             for row in rows:
                 layers = [self._defaults, placed, run, row]
                 given = [(k, v) for layer in layers for k, v in layer.items() if k in known]
                 spec, lacking = self._spec(benchmark, given, run, target, value)
-                yield Entry(_title(run, row, spec, target), spec, only, lacking)
+                yield Entry(title_of(run, row, spec, target), spec, only, lacking)
 
     def _benchmark(self, value: Value) -> str:
         run = {key.strip().lower(): item for key, item in value.mapping().items()}
@@ -195,7 +173,7 @@ class _Reader:
             for key, value in self._request.options.items()
             if key in options_for(benchmark)
         }
-        for key, found in [*((k, _read(benchmark, k, v)) for k, v in given), *asked.items()]:
+        for key, found in [*((k, read_key(benchmark, k, v)) for k, v in given), *asked.items()]:
             options[key] = options.get(key, {}) | found if found and key in _MERGED else found
         options = {key: found for key, found in options.items() if found is not None}
         lines, lacking = dict(given), None
@@ -218,67 +196,7 @@ class _Reader:
         return spec, lacking
 
 
-def _read(benchmark: str, key: str, value: Value) -> Any:
-    """None stands for the option's own default."""
-    if value.data is None:
-        return None
-    if key == REAL_DATA:
-        return value.text().lower()
-    if key == "command":
-        return _command(value)
-    return read_option(options_for(benchmark)[key], value)
-
-
-def _command(value: Value) -> list[str]:
-    if isinstance(value.data, list):
-        return [each.text() for each in value.data]
-    try:
-        words = shlex.split(value.text())
-    except ValueError as error:
-        raise value.error(f"Cannot split the command: {error}.") from None
-    several_lines = "\n" in re.sub(r"\"[^\"]*\"|'[^']*'", "", value.text().strip())
-    if several_lines or any(map(_SHELL_OPERATOR.fullmatch, words)):
-        raise value.error("No shell reads a command. For one, write [sh, -c, YOUR SCRIPT].")
-    return words
-
-
 def _require_data(spec: Spec) -> None:
     data = getattr(spec, "data", None)
     if data and not (spec.host or spec.ec2) and not Path(data).expanduser().exists():
         raise UsageError(f"--data {data} does not exist.")
-
-
-def _title(run: Row, row: Row, spec: Spec, target: str | None) -> str:
-    record = spec.to_record()  # which hides secrets
-    what = record.get("model") or (record["command"][0] if "command" in record else spec.benchmark)
-    if "name" in run or "model" in row:
-        what = run["name"].text() if "name" in run else spec.benchmark
-    shown = record | {REAL_DATA: spec.label.get(REAL_DATA, SYNTHETIC)}
-    varied = [f"{key}={brief(shown.get(key))}" for key in row]
-    return " ".join([what, *varied, *[f"on {target}"] * bool(target)])
-
-
-def brief(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [f"{key}:{item}" for key, item in value.items()]
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _with_keys(entries: list[Entry]) -> Iterator[Entry]:
-    seen: Counter[str] = Counter()
-    for entry in entries:
-        spec = entry.spec
-        # Without defaults, so that a new option in a later trainmark changes no key.
-        options = {
-            key: value
-            for key, value in spec.to_options().items()
-            if key == "command"
-            or (
-                (option := options_for(spec.benchmark).get(key))
-                and getattr(spec, option.name) != option.default
-            )
-        }
-        text = json.dumps([spec.benchmark, options], sort_keys=True)
-        seen[text] += 1
-        key = hashlib.sha256(f"{text}{seen[text]}".encode()).hexdigest()[:12]
-        yield dataclasses.replace(entry, key=key)

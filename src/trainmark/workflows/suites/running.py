@@ -2,24 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from trainmark.analysis.gates import Outcome
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
+from trainmark.launch.ec2.renting import shape
 from trainmark.launch.link import Listener
 from trainmark.results.store import Store, read_result
-from trainmark.workflows.cloud import sharing_instances
+from trainmark.workflows.cloud import UploadError, sharing_instances, upload
 from trainmark.workflows.gating import judge
 from trainmark.workflows.running import run_spec
 from trainmark.workflows.suites.conditions import Scout
-from trainmark.workflows.suites.reading import Entry, Suite
-
-# In the folder of an entry's last run. Without it, a sweep may have been cut short.
-FINISHED_FILE = "finished-in-suite"
+from trainmark.workflows.suites.entries import Entry, Suite
+from trainmark.workflows.suites.resuming import continue_latest, mark_finished
 
 POINT_OPTIONS = ("host", "size", "device_index")
 
@@ -33,7 +32,7 @@ class Row:
     results: list[Result] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # why
     resumed: bool = False
-    error: str | None = None  # of what surrounds its runs, such as their upload
+    error: str | None = None  # of its upload
 
 
 class Display(Protocol):
@@ -54,35 +53,45 @@ class SuiteRun:
 
     def run(self, resume: bool) -> None:
         """Ctrl-C raises KeyboardInterrupt, and leaves the rows so far."""
-        suite, warn, scout = self._suite, self._display.warn, Scout()
-        done = _resume(suite, self._store, warn) if resume else {}
-        with sharing_instances(lambda event: warn(event["text"])):
+        suite, store, warn, scout = self._suite, self._store, self._display.warn, Scout()
+        done, dropped = continue_latest(suite, store, warn) if resume else ({}, {})
+        last_to_rent = {shape(e.spec): e for e in suite.entries if e.spec.ec2}
+        with sharing_instances(lambda event: warn(event["text"])) as rentals:
             for number, entry in enumerate(suite.entries, 1):
                 row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
                 self.rows.append(row)
+                self._upload(row, [*row.results, *dropped.get(entry.key, [])])
                 if name := entry.lacks_data:
                     row.skipped.append(f"It needs real data: --data {name}=DIR.")
                 if row.skipped or row.resumed:
                     self._display.ended(row, row.results)
                 else:
                     self._run_entry(row, scout)
+                # A gate may yet ask for more processes on them.
+                if entry.spec.ec2 and not suite.gates and last_to_rent[shape(entry.spec)] is entry:
+                    rentals.give_back(entry.spec)
             if suite.gates:
-                self.outcome = judge(self.results, suite.gates, self._store, warn, self._again)
+                self.outcome = judge(self.results, suite.gates, store, warn, self._again)
 
     def _run_entry(self, row: Row, scout: Scout) -> None:
         spec = row.entry.spec
         with self._attempt(row, spec.repeats) as show:
             hosts, row.skipped = scout.admit(spec, row.entry.only, show)
             if hosts is not None:
-                run_spec(spec, self._store, show, {"host": hosts})
-        if row.results and not row.error:
-            (self._store.path / row.results[-1].id / FINISHED_FILE).touch()
+                run_spec(spec, self._store, show, {"host": hosts} if hosts else None)
+        if row.results:
+            mark_finished(row.results, self._store)
 
     def _again(self, result: Result, repeats: int) -> Result:
         """More processes of one Result's point, for a gate that cannot yet decide."""
         row = next(row for row in self.rows if result in row.results)
         point = {key: result.requested[key] for key in POINT_OPTIONS if key in result.requested}
         with self._attempt(row, repeats) as show:
+            if row.resumed and row.entry.spec.ec2:
+                raise RunError(
+                    "It ran on the instances of an earlier command, so no process can be added. "
+                    "Another --resume runs it anew."
+                )
             run_spec(row.entry.spec, self._store, show, point | {"each": False, "repeats": repeats})
         return row.results[-1]
 
@@ -91,51 +100,27 @@ class SuiteRun:
         """The row gains whatever is stored inside, however that ends."""
         store, earlier = self._store, len(self._store.begun)
         store.suite = {"name": self._suite.name, "key": row.entry.key}
-
-        def stored() -> list[Result]:
-            folders = [store.path / name for name in store.begun[earlier:]]
-            return [read_result(folder) for folder in folders if folder.is_dir()]
-
         try:
             with self._display.running(row, repeats) as show:
                 yield show
-        except (UsageError, RunError) as error:
-            if isinstance(error, RunError) and stored():
-                row.error = str(error)
-            else:  # stored, so that no gate passes over it
-                folder = store.begin(row.entry.spec)
-                folder.close()
-                folder.write(dataclasses.replace(folder.blank, status="failed", error=str(error)))
+        except UploadError as error:
+            row.error = str(error)
+        except (UsageError, RunError) as error:  # stored, so that no gate passes over it
+            folder = store.begin(row.entry.spec)
+            folder.close()
+            folder.write(dataclasses.replace(folder.blank, status="failed", error=str(error)))
+            self._upload(row, [folder.blank])
         finally:
+            folders = filter(Path.is_dir, (store.path / name for name in store.begun[earlier:]))
             # Hosts that run at once begin in any order.
-            row.results += (found := sorted(stored(), key=lambda r: r.requested["host"]))
+            found = sorted(map(read_result, folders), key=lambda r: r.requested["host"])
+            row.results += found
         self._display.ended(row, found)
         if any(result.status == "interrupted" for result in found):
             raise KeyboardInterrupt
 
-
-def _resume(suite: Suite, store: Store, warn: Callable[[str], None]) -> dict[str, list[Result]]:
-    """Continue this suite's latest command, and give the Results of its finished entries."""
-    own = [
-        result
-        for result in store.results(warn, brief=True)
-        if result.invocation and result.suite and result.suite["name"] == suite.name
-    ]
-    if not own:
-        warn(f"No run of the suite {suite.name} is in {store.path}, so it starts afresh.")
-        return {}
-    store.invocation = str(own[-1].invocation)
-    by_key = defaultdict(list)
-    for each in own:
-        if each.suite and each.invocation == store.invocation:
-            by_key[each.suite["key"]].append(read_result(store.path / each.id))
-    done = {
-        entry.key: by_key.pop(entry.key)
-        for entry in suite.entries
-        if any((store.path / result.id / FINISHED_FILE).exists() for result in by_key[entry.key])
-        and all(result.status == "ok" for result in by_key[entry.key])
-    }
-    # What is run again, or has left the file, stays stored but is no longer this command's.
-    for result in (result for results in by_key.values() for result in results):
-        store.rewrite(dataclasses.replace(result, invocation=None))
-    return done
+    def _upload(self, row: Row, results: list[Result]) -> None:
+        try:
+            upload(row.entry.spec, [result.id for result in results], self._store)
+        except RunError as error:
+            row.error = str(error)

@@ -7,8 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from trainmark.core.options import Option, without_none
 from trainmark.workflows.gate_files import GATES_SCHEMA
 from trainmark.workflows.suites.conditions import CONDITIONS_SCHEMA
-from trainmark.workflows.suites.reading import REAL_DATA, keys_for
-from trainmark.workflows.suites.values import BENCHMARKS, WATCH, options_for
+from trainmark.workflows.suites.values import BENCHMARKS, REAL_DATA, WATCH, keys_for, options_for
 
 Schema = dict[str, Any]
 

@@ -1,6 +1,8 @@
 """A Spec's options, from the values of a suite file."""
 
 import functools
+import re
+import shlex
 from typing import Any, get_args, get_origin
 
 from trainmark.core.documents import Value
@@ -10,6 +12,9 @@ from trainmark.core.specs import LISTED_BENCHMARKS, spec_type
 
 WATCH = "watch"
 BENCHMARKS = [*LISTED_BENCHMARKS, WATCH]
+REAL_DATA, SYNTHETIC = "real_data", "synthetic"
+
+_SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d)?|<")
 
 
 @functools.cache
@@ -25,7 +30,37 @@ def options_for(benchmark: str) -> dict[str, Option]:
     }
 
 
-def read_option(option: Option, value: Value) -> Any:
+def keys_for(benchmark: str) -> list[str]:
+    """What a run, or an axis of its matrix, may set."""
+    own = ["command"] if benchmark == WATCH else [REAL_DATA] * ("data" in options_for(benchmark))
+    return [*options_for(benchmark), *own]
+
+
+def read_key(benchmark: str, key: str, value: Value) -> Any:
+    """None stands for the option's own default."""
+    if value.data is None:
+        return None
+    if key == REAL_DATA:
+        return value.text().lower()
+    if key == "command":
+        return _command(value)
+    return _option(options_for(benchmark)[key], value)
+
+
+def _command(value: Value) -> list[str]:
+    if isinstance(value.data, list):
+        return [each.text() for each in value.data]
+    try:
+        words = shlex.split(value.text())
+    except ValueError as error:
+        raise value.error(f"Cannot split the command: {error}.") from None
+    several_lines = "\n" in re.sub(r"\"[^\"]*\"|'[^']*'", "", value.text().strip())
+    if several_lines or any(map(_SHELL_OPERATOR.fullmatch, words)):
+        raise value.error("No shell reads a command. For one, write [sh, -c, YOUR SCRIPT].")
+    return words
+
+
+def _option(option: Option, value: Value) -> Any:
     """In the option's type, and within its bounds."""
     found = _plain(value) if option.parse else _typed(value, without_none(option.type))
     try:
