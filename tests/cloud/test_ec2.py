@@ -108,6 +108,19 @@ def test_after_ctrl_c_the_group_goes_once_its_instances_have(rented, ec2, accoun
     assert alive(ec2) == []
 
 
+def test_instances_go_even_when_the_terminal_has(ami, ec2, account):
+    def tell(text):
+        if account.sent("RunInstances"):
+            raise BrokenPipeError
+
+    account.faults["DescribeInstances"] = [KeyboardInterrupt()]
+    with pytest.raises(BrokenPipeError):
+        renting.rent(
+            make_spec("train", {"ec2": "c5.large", "ami": ami, "ssh_from": "203.0.113.7"}), tell
+        )
+    assert alive(ec2) == []
+
+
 def test_instances_that_cannot_be_reached_are_named_and_removed(rented, ec2, ssh, monkeypatch):
     ssh.write_text("Connection timed out")
     monkeypatch.setattr(renting, "READY_SECONDS", 0)
@@ -189,6 +202,8 @@ def test_the_default_image_suits_the_type_and_gets_a_framework(rented, ec2, acco
         ({"ec2": "large"}, "such as g6.xlarge"),
         ({"count": 2, "framework": "jax"}, "needs --framework torch"),
         ({"model": "resnet5"}, "resnet50"),
+        ({"model": "absent.py:build"}, "absent.py does not exist"),
+        ({"ami": None, "image": "pytorch/pytorch"}, "needs an --ami with Docker"),
         ({"ami": "ami-00000000"}, "ami-00000000"),
         ({"subnet": "subnet-00000000"}, "subnet-00000000"),
         ({"upload": "s3://absent"}, "NoSuchBucket"),

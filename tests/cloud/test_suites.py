@@ -84,8 +84,10 @@ def test_further_repeats_stay_on_their_instance(suite, on_ec2, account, tmp_path
     """
     run = {"command": ["sh", "-c", script, str(tmp_path / "count")], "pattern": "rate (.+)"}
     flags = [*on_ec2, "--ec2=c5.large", "--count=2", "--each", "--repeats=2"]
-    done = suite([run], *flags, gates=[{"metric": "throughput", "min": 100}])
+    junit = tmp_path / "junit.xml"
+    done = suite([run], *flags, f"--junit={junit}", gates=[{"metric": "throughput", "min": 100}])
     assert done.status == 0, done.err
+    assert 'failures="0"' in junit.read_text()
     pools = {p[0].spec["host"][0]: [len(r.repeats) for r in p] for p in pooled(stored())}
     assert pools == {"127.0.0.1": [2, 3, 5], "127.0.0.2": [2]}
 

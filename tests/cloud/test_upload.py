@@ -79,3 +79,15 @@ def test_what_is_missing_is_named_before_the_run(monkeypatch, store):
     monkeypatch.setitem(sys.modules, "boto3", None)
     refused(r"trainmark\[aws\]")
     assert not store.exists()
+
+
+def test_the_points_before_a_refused_one_are_uploaded(account, bucket, monkeypatch):
+    def refuse_the_second(spec, *_):
+        if spec.size == (64,):
+            raise UsageError("Too large.")
+
+    monkeypatch.setattr(measure, "run_agent", refuse_the_second)
+    with pytest.raises(UsageError, match="Too large"):
+        trainmark.run("matmul", size="32,64", upload=f"s3://{bucket}", quiet=True)
+    (first,) = Store().ids()
+    assert account.sent("PutObject")[-1]["Key"] == f"{first}/result.json"

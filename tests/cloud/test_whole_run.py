@@ -1,12 +1,11 @@
 """A run on moto's instance, which a real sshd on loopback plays."""
 
 import json
-import os
+import sys
 
 import pytest
 import sshd
 import yaml
-from support import TINY_FLAGS
 
 from trainmark import Result
 from trainmark.core.command_line import reproducing
@@ -33,17 +32,18 @@ def instance(tmp_path, account, monkeypatch):
         monkeypatch.setattr(renting, "_await_ssh", boot)
         monkeypatch.setattr(renting, "READY_SECONDS", 0)
         options = ("HostName=127.0.0.1", f"Port={server.port}", f"User={sshd.USER}")
-        server.flags = ["--ec2=c5.large", "--ssh-from=127.0.0.1", *TINY_FLAGS, "--steps=2"]
-        server.flags += ["--warmup=1", *(f"--ssh-option={each}" for each in options)]
+        server.flags = ["--ec2=c5.large", "--ssh-from=127.0.0.1"]
+        server.flags += [f"--ssh-option={each}" for each in options]
         yield server
 
 
-def test_a_run_is_measured_uploaded_and_leaves_nothing(instance, ec2, ami, account, trainmark_cli):
-    s3, bucket = account.client("s3"), f"runs-{os.urandom(4).hex()}"
-    s3.create_bucket(Bucket=bucket, CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
-    done = trainmark_cli(
-        "run", *instance.flags, "--ami", ami, "--upload", f"s3://{bucket}/p", "--json"
-    )
+def test_a_run_is_measured_uploaded_and_leaves_nothing(
+    instance, ec2, ami, account, bucket, trainmark_cli, monkeypatch
+):
+    monkeypatch.setattr(sys, "argv", ["--"])
+    s3, flags = account.client("s3"), [f"--ami={ami}", f"--upload=s3://{bucket}/p", "--json"]
+    done = trainmark_cli("watch", *instance.flags, *flags, "--", "true")
+    assert "Starting 1 × c5.large" in done.err
     result = json.loads(done.out)
     assert (done.status, result["error"]) == (0, None)
     assert (result["machine"]["cloud"], result["machine"]["instance_type"]) == ("AWS", "c5.large")

@@ -6,7 +6,12 @@ import pytest
 import sshd
 from support import cli, start, wait_until
 
+from trainmark.cli.suite import command
+from trainmark.core.errors import RunError
+from trainmark.core.specs import make_spec
 from trainmark.results.store import Store
+from trainmark.workflows.suites import conditions
+from trainmark.workflows.suites.conditions import Conditions
 
 
 def stored(store):
@@ -55,6 +60,7 @@ def test_a_mistake_in_the_last_run_is_found_before_the_first(suite_file, store):
     assert not store.exists()
 
 
+@pytest.mark.slow
 def test_runs_that_a_target_does_not_suit_are_skipped_with_the_reason(suite_file, store):
     file = suite_file("""
         runs:
@@ -71,26 +77,29 @@ def test_runs_that_a_target_does_not_suit_are_skipped_with_the_reason(suite_file
 
 
 def test_a_suite_that_runs_nothing_does_not_succeed(suite_file):
-    done = cli("suite", suite_file("runs: [{benchmark: train, real_data: imagenet}]"))
-    assert done.returncode == 3
-    assert "Every run of the suite was skipped" in done.stderr
+    with pytest.raises(RunError, match="Every run of the suite was skipped"):
+        command(str(suite_file("runs: [{benchmark: train, real_data: imagenet}]")))
 
 
-def test_an_undecided_gate_earns_more_processes(suite_file, store, tmp_path):
-    """The rates are 99, 112, 110, 111, 112 and so on, so two cannot clear 100, and more can."""
-    script = tmp_path / "job.sh"
-    script.write_text(
-        f"echo >> {tmp_path}/count; n=$(wc -l < {tmp_path}/count)\n"
-        "echo rate $((n == 1 ? 99 : 110 + n % 3))"
-    )
-    file = suite_file(f"""
-        runs: [{{command: [sh, {script}], pattern: 'rate (.+)', repeats: 2, no_monitors: true}}]
-        gates: [{{metric: throughput, min: 100}}]
-    """)
-    done = cli("suite", file, "--junit", tmp_path / "junit.xml")
-    assert done.returncode == 0, done.stdout
-    assert [len(result.repeats) for result in stored(store)] == [2, 3, 5]
-    assert 'failures="0"' in (tmp_path / "junit.xml").read_text()
+def test_only_suitable_hosts_are_admitted_and_one_that_was_down_is_looked_at_again(monkeypatch):
+    cards, looks = {"big": [{"uuid": "GPU-a"}], "small": []}, []
+
+    def survey(options, *_):
+        looks.extend(options["host"])
+        machine = {"gpus": cards.get(options["host"][0]), "usable_cores": 2}
+        return {"error": machine["gpus"] is None, "machine": machine, "software": {}}
+
+    def admit(**options):
+        spec = make_spec("train", {"host": ["big", "small", "late"], **options})
+        return scout.admit(spec, Conditions(device="gpu"), lambda event: None)
+
+    monkeypatch.setattr(conditions, "survey", survey)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    scout, why = conditions.Scout(), "small: It is for GPUs, and this target uses none."
+    assert admit(each=True) == (("big", "late"), [why])  # whose run will say what is wrong
+    cards["late"] = []
+    assert (admit(each=True).hosts, admit().hosts) == (("big",), None)
+    assert sorted(looks) == ["big", "late", "late", "small"]
 
 
 def test_ctrl_c_ends_the_whole_suite(suite_file, store):

@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,9 @@ class Engine:
         own = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
         (self.folder / "registry" / identity).write_text(json.dumps(own | variables))
         return identity
+
+    def pull(self, image):
+        subprocess.run([self.folder / "bin" / "docker", "pull", "--quiet", image], check=True)
 
     def calls(self, verb):
         calls = map(json.loads, (self.folder / "calls").read_text().splitlines())

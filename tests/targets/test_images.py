@@ -75,6 +75,7 @@ def old_image(engine, bare_python, tmp_path, monkeypatch):
     return name
 
 
+@pytest.mark.slow
 def test_a_benchmark_runs_in_an_image_on_a_host(engine, hosts, cifar10, store):
     home = hosts.servers[0].home
     (home / ".profile").write_text(f"export PATH={engine.folder}/bin:$PATH\n")
@@ -108,6 +109,7 @@ def test_watch_monitors_the_container_and_asks_it_for_its_framework(engine, old_
     result = json.loads(done.stdout)
     assert (done.returncode, result["exit_status"]) == (3, 7), done.stderr
     assert json.dumps([value, value, "typed"]) in done.stderr
+    assert f"trainmark: Pulling {old_image}\n" in done.stderr
     software = result["software"]
     assert (software["framework"], software["framework_version"]) == ("tensorflow", "1.15.4")
     assert 200e6 < result["metrics"]["peak_memory"]["value"] < 300e6
@@ -142,21 +144,22 @@ def test_the_engines_failures_are_named(engine, old_image, tmp_path, monkeypatch
         run_ok(image=old_image, **TINY)
 
 
-@pytest.mark.parametrize(
-    ("victim", "number"), [("launcher", signal.SIGINT), ("agent", signal.SIGKILL)]
-)
-def test_the_container_is_removed_on_every_way_out(engine, old_image, victim, number):
+def test_the_container_is_removed_on_every_way_out(engine, old_image):
     program = (
         "import signal, time; signal.signal(2, signal.SIG_IGN); print(flush=True); time.sleep(600)"
     )
-    with start("watch", "--image", old_image, "--", "python", "-c", program) as launcher:
-        assert launcher.stdout.readline() == "\n"
-        inside = psutil.Process(int(engine.containers[0].read_text()))
-        (agent,) = psutil.Process(launcher.pid).children()
-        (agent if victim == "agent" else launcher).send_signal(number)
-        launcher.communicate()
-    assert launcher.returncode == (3 if victim == "agent" else 130)
-    wait_until(lambda: not is_alive(inside) and not engine.containers, 20)
+    command = "watch", "--image", old_image, "--", "python", "-c", program
+    engine.pull(old_image)
+    with start(*command) as interrupted, start(*command) as bereft:
+        assert interrupted.stdout.readline() == bereft.stdout.readline() == "\n"
+        inside = [psutil.Process(int(record.read_text())) for record in engine.containers]
+        (agent,) = psutil.Process(bereft.pid).children()
+        interrupted.send_signal(signal.SIGINT)
+        agent.kill()
+        interrupted.communicate()
+        bereft.communicate()
+    assert (interrupted.returncode, bereft.returncode, len(inside)) == (130, 3, 2)
+    wait_until(lambda: not any(map(is_alive, inside)) and not engine.containers, 20)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Runs on real SSH servers."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -82,6 +83,7 @@ def test_a_bare_chatty_host_gets_every_value_as_text(hosts, bare_python, tmp_pat
     assert len(list((tmp_path / "fresh" / "shipped").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_a_model_file_goes_and_its_trace_comes_back(hosts, model_file, tmp_path):
     model = model_file(
         "import helper\n" + module_with("assert os.environ['VALUE'] == helper.VALUE")
@@ -165,24 +167,38 @@ def test_a_host_without_python_or_numpy_says_so(hosts, bare_python):
     assert watch(sys.executable, "-V", host="host0", python=sys.prefix).status == "ok"
 
 
-@pytest.mark.parametrize(
-    ("victim", "number", "status"),
-    [
-        ("launcher", signal.SIGINT, "interrupted"),
-        ("launcher", signal.SIGKILL, "incomplete"),
-        ("ssh", signal.SIGKILL, "failed"),
-    ],
-)
-def test_a_lost_connection_leaves_nothing_running(hosts, store, victim, number, status):
+def test_a_lost_connection_leaves_nothing_running(hosts, tmp_path):
+    """Three ways at once, since each waits for a program that ignores its signal."""
     script = "trap '' INT; setsid sleep 600 & echo ready; sleep 600"
-    with start("watch", "--host", "host0", "--", "sh", "-c", script) as launcher:
-        assert launcher.stdout.readline() == "ready\n"
-        remote, (client,) = hosts.servers[0].sessions(), psutil.Process(launcher.pid).children()
-        (client if victim == "ssh" else launcher).send_signal(number)
-        launcher.communicate()
-    wait_until(lambda: not any(map(is_alive, [client, *remote])), 20)
-    assert json.loads(next(store.glob("*/result.json")).read_text())["status"] == status
-    assert "start" in [event["event"] for event in events_of(store)]
+    with contextlib.ExitStack() as stack:
+        launchers = {
+            status: stack.enter_context(
+                start(
+                    "watch",
+                    "--host=host0",
+                    "--results",
+                    tmp_path / status,
+                    "--",
+                    "sh",
+                    "-c",
+                    script,
+                )
+            )
+            for status in ("interrupted", "incomplete", "failed")
+        }
+        assert [each.stdout.readline() for each in launchers.values()] == ["ready\n"] * 3
+        clients = [psutil.Process(each.pid).children()[0] for each in launchers.values()]
+        remote = hosts.servers[0].sessions()
+        launchers["interrupted"].send_signal(signal.SIGINT)
+        launchers["incomplete"].kill()
+        clients[2].kill()
+        for each in launchers.values():
+            each.communicate()
+    wait_until(lambda: not any(map(is_alive, [*clients, *remote])), 20)
+    for status in launchers:
+        (result,) = trainmark.load(results=tmp_path / status)
+        assert result.status == status
+        assert "start" in [event["event"] for event in events_of(tmp_path / status)]
 
 
 def test_a_job_ends_at_once_when_a_host_cannot_take_part(hosts, bare_python):

@@ -36,7 +36,9 @@ class SuiteProgress:
         self._announce(row)
         lines = [f"skipped. {reason}" for reason in row.skipped]
         lines += [
-            f"{result.status}: {result.error or _figure(result)}" + " (from before)" * row.resumed
+            " ".join([*_point(result, row.results), f"{result.status}:"])
+            + f" {result.error or _figure(result)}"
+            + " (from before)" * row.resumed
             for result in results
         ]
         for line in filter(None, [*lines, row.error]):
