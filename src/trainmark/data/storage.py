@@ -1,12 +1,11 @@
-"""Files as the operating system sees them: the page cache, free space, locks, safe writes."""
+"""Files as the operating system sees them: the page cache, free space, staged writes."""
 
-import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from trainmark.core.errors import UsageError
 from trainmark.data.progress import Tally
 
 _MAYBE_UNWRITTEN_SECONDS = 300
-_LOCK_POLL_SECONDS = 0.1
 
 
 def bytes_from_storage() -> int | None:
@@ -26,8 +24,8 @@ def bytes_from_storage() -> int | None:
 
 
 @contextmanager
-def descriptor(path: str | Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    number = os.open(path, flags, 0o666)
+def descriptor(path: str | Path) -> Iterator[int]:
+    number = os.open(path, os.O_RDONLY)
     try:
         yield number
     finally:
@@ -93,34 +91,6 @@ def require_space(folder: Path, size: int, what: str) -> None:
         raise UsageError(
             f"{what} needs {size_in_words(size)}, but {folder} has {size_in_words(free)} free."
         )
-
-
-@contextmanager
-def locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock between processes, which the kernel releases if the holder dies."""
-    with descriptor(path, os.O_RDWR | os.O_CREAT) as number:
-        while True:
-            try:
-                fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                waiting()
-                time.sleep(_LOCK_POLL_SECONDS)
-        yield
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which becomes `path` only once complete. The caller holds a lock."""
-    partial = path.with_suffix(".partial")
-    try:
-        partial.write_bytes(b"")
-        yield partial
-        with descriptor(partial) as number:
-            os.fsync(number)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Light packages that the measured environment lacks, kept in a private folder beside it."""
 
-import fcntl
 import importlib
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainmark.core.errors import UsageError
+from trainmark.core.files import lock
 from trainmark.core.paths import cache_dir
 from trainmark.core.secrets import without_credentials
 
@@ -47,8 +47,7 @@ def supplying_packages(call: Callable[[], T]) -> T:
 def build_once(folder: Path, build: Callable[[], None]) -> None:
     """Fill a cache folder, unless that is done. One that a kill cut short is built again."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with Path(f"{folder}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with lock(Path(f"{folder}.lock")):
         if not (folder / ".complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
             build()

@@ -12,14 +12,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import UNFINISHED, Event, encode
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
-REFUSAL_FILE = "last-refusal"
+_REFUSAL = ".refused-"  # and its time, as an id: an empty file can be made on a full disk
 
 if TYPE_CHECKING:
     from trainmark.results.decoding import Decoding
@@ -64,21 +64,24 @@ class Store:
         try:
             return RunFolder(self.path / blank.id, blank)
         except OSError as error:
-            raise UsageError(f"Cannot store results in {self.path}: {error.strerror}.") from None
+            raise UsageError(cannot_store(self.path, error)) from None
 
     def rewrite(self, result: Result) -> None:
         if (self.path / result.id).is_dir():  # only host 0 keeps a job's
-            _write_json(self.path / result.id / RESULT_FILE, result.to_dict())
+            _write_result(self.path / result.id, result)
 
     def note_refusal(self) -> None:
         """That a command meant to measure ended in an error, so that no gate passes for it."""
         with contextlib.suppress(OSError):  # without a store, there is nothing to pass on
-            (self.path / REFUSAL_FILE).write_text(new_id())
+            earlier = list(self.path.glob(f"{_REFUSAL}*"))
+            (self.path / f"{_REFUSAL}{new_id()}").touch()
+            for file in earlier:
+                file.unlink()
 
     def last_refusal(self) -> str | None:
         """When, as an id."""
-        file = self.path / REFUSAL_FILE
-        return file.read_text() if file.is_file() else None
+        names = (file.name.removeprefix(_REFUSAL) for file in self.path.glob(f"{_REFUSAL}*"))
+        return max(filter(is_id, names), default=None)
 
     def ids(self) -> list[str]:
         """Oldest first."""
@@ -130,23 +133,43 @@ class RunFolder:
     def __init__(self, path: Path, blank: Result) -> None:
         self.path, self.blank = path, blank
         self.events: list[Event] = []
-        path.mkdir(parents=True)
-        self.write(blank)
+        self._is_cut = False
+        # Under another name at first, so that a run's folder never lacks its Result.
+        unborn = path.with_name(f".{path.name}")
+        unborn.mkdir(parents=True)
+        try:
+            _write_json(unborn / RESULT_FILE, blank.to_dict())
+            unborn.rename(path)
+        finally:
+            shutil.rmtree(unborn, ignore_errors=True)
         self._file = (path / EVENTS_FILE).open("w", buffering=1)
 
     def record(self, event: Event) -> None:
-        if event["event"] in ("log", "output"):
-            with (self.path / f"worker-{event['repeat']}.log").open("ab") as log:
-                log.write(event["data"] if "data" in event else event["text"].encode())
-        elif event["event"] not in ("progress", "estimate", "alive"):
+        """A disk that fills fails the run, but does not stop it: its figures are still built."""
+        if event["event"] in ("progress", "estimate", "alive"):
+            return
+        is_text = event["event"] in ("log", "output")
+        if not is_text:
             self.events.append(event)
-            self._file.write(encode(event))
+        if self._is_cut:
+            return
+        try:
+            if is_text:
+                with (self.path / f"worker-{event['repeat']}.log").open("ab") as log:
+                    log.write(event["data"] if "data" in event else event["text"].encode())
+            else:
+                self._file.write(encode(event))
+        except OSError as error:
+            self._is_cut = True
+            failure = {"status": "failed", "message": cannot_store(self.path.parent, error)}
+            self.events.append({"event": "failure", "repeat": event["repeat"], **failure})
 
     def write(self, result: Result) -> None:
-        _write_json(self.path / RESULT_FILE, result.to_dict())
+        _write_result(self.path, result)
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # it holds only a line that `record` could not write
+            self._file.close()
 
     def discard(self) -> None:
         shutil.rmtree(self.path)
@@ -193,6 +216,17 @@ def read_verdicts(folder: Path) -> list[dict[str, Any]]:
         return list(json.loads(file.read_bytes())) if file.exists() else []
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
+
+
+def cannot_store(store: Path, error: OSError) -> str:
+    return f"Cannot store results in {store}: {error.strerror}."
+
+
+def _write_result(folder: Path, result: Result) -> None:
+    try:
+        _write_json(folder / RESULT_FILE, result.to_dict())
+    except OSError as error:
+        raise RunError(cannot_store(folder.parent, error)) from None
 
 
 def _write_json(file: Path, document: object) -> None:

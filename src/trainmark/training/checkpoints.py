@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import re
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from trainmark.core.errors import UsageError
-from trainmark.core.files import PARTIAL, replacing
+from trainmark.core.files import lock, remove_partials, replacing
 from trainmark.timing.team import Team
 from trainmark.training.trainer import State
 from trainmark.training.update import LATE
@@ -46,14 +45,12 @@ class CheckpointFolder:
         """Become the folder's only writer until this process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock(self.path / ".lock", patience=0)
         except BlockingIOError:
             raise UsageError(f"Another run is writing checkpoints to {self.path}.") from None
         except OSError as error:
             raise UsageError(f"Cannot write checkpoints to {self.path}: {error}") from None
-        for leftover in self.path.glob(f".step-*{PARTIAL}"):
-            leftover.unlink()
+        remove_partials(self.path, "step-*")
         for file in self.files():  # any of them may be deleted to make room
             self._read(file, tensors=False)
 

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, encode
 from trainmark.core.result import Result
 from trainmark.results.build import build_result
 from trainmark.results.exchange.reading import MOST_BYTES, Entry, kind_of, read_entries
 from trainmark.results.logs import LogReader
 from trainmark.results.logs.formats import FORMATS
-from trainmark.results.store import RunFolder, Store, read_result
+from trainmark.results.store import EVENTS_FILE, RunFolder, Store, cannot_store, read_result
 
 LOG_FILE = "imported.log"
 _CHUNK_BYTES = 1 << 20
@@ -49,16 +49,21 @@ def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None)
     try:
         store.path.mkdir(parents=True, exist_ok=True)
         # Inside the store, so that a whole run appears there with one rename.
-        staging = tempfile.TemporaryDirectory(prefix=".import-", dir=store.path)
+        with tempfile.TemporaryDirectory(prefix=".import-", dir=store.path) as staging:
+            return _import(files, Path(staging), store, pattern)
     except OSError as error:
-        raise UsageError(f"Cannot store results in {store.path}: {error.strerror}.") from None
-    with staging as folder:
-        read = [_read(file, Path(folder, f"{n}.log"), pattern) for n, file in enumerate(files)]
-        logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
-        entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
-        return [_store(log, index, store) for log in logs for index in range(len(log.runs))] + [
-            _store_entry(entry, Path(folder), store) for entry in entries
-        ]
+        raise UsageError(cannot_store(store.path, error)) from None
+
+
+def _import(
+    files: Sequence[Path], staging: Path, store: Store, pattern: str | None
+) -> list[Imported]:
+    read = [_read(file, staging / f"{n}.log", pattern) for n, file in enumerate(files)]
+    logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
+    entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
+    return [_store(log, index, store) for log in logs for index in range(len(log.runs))] + [
+        _store_entry(entry, staging, store) for entry in entries
+    ]
 
 
 def _chunks(file: Path) -> Iterator[bytes]:
@@ -109,9 +114,8 @@ def _store(log: _Log, index: int, store: Store) -> Imported:
     blank = _blank(events[0], suffix, log.name)
     result = diagnosed(build_result(blank, events), events)
     folder = RunFolder(log.copy.parent / blank.id, result)
-    for event in events:
-        folder.record(event)
     folder.close()
+    (folder.path / EVENTS_FILE).write_text("".join(map(encode, events)))
     try:
         os.link(log.copy, folder.path / LOG_FILE)  # so that a log of many runs takes room once
     except OSError:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,10 @@ def _unpack(content: bytes) -> tuple[Pixels, Integers]:
 
 
 def _unpickle(content: bytes) -> tuple[Pixels, Integers]:
+    # The unpickler allocates whatever a damaged length or memo number asks for; this does not.
+    for opcode, argument, _ in pickletools.genops(content):
+        if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
+            raise ValueError("it numbers more objects than it can hold")
     loaded = _InertUnpickler(io.BytesIO(content), encoding="latin1").load()
     batch = {key.decode() if isinstance(key, bytes) else key: loaded[key] for key in loaded}
     labels = batch["labels"]

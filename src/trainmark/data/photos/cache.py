@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trainmark.core.files import lock, remove_partials, replacing
 from trainmark.data.dataset import BadExampleError, PhotoDataset, Pixels
 from trainmark.data.options import PipelineOptions
 from trainmark.data.photos.crops import Box, centre_crop, resolution_before_crop, whole
@@ -26,8 +27,6 @@ from trainmark.data.storage import (
     evict,
     explained,
     fingerprint,
-    locked,
-    replacing,
     require_space,
     size_in_words,
 )
@@ -60,10 +59,11 @@ class Cache:
         path = folder / f"{stem}-{state}.cache"
         with explained(f"use the cache in {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
-            with locked(folder / f"{stem}.lock", self._report_waiting):
+            with lock(folder / f"{stem}.lock", waiting=self._report_waiting):
                 if not path.is_file() or path.stat().st_size != self.bytes:
                     for stale in folder.glob(f"{stem}-*"):
                         stale.unlink()
+                    remove_partials(folder, f"{stem}-*")
                     self._build(path)
                 if options.cold:
                     evict([path], Tally(progress, "Evicting the cache", 1))

@@ -2,13 +2,13 @@
 
 import os
 from contextlib import suppress
-from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 
+from trainmark.core.files import lock, remove_partials, replacing
 from trainmark.core.paths import cache_dir
 from trainmark.data.dataset import Integers
 from trainmark.data.progress import Progress, Tally
@@ -19,7 +19,7 @@ from trainmark.data.records.codec import (
     peek_label,
     read_example,
 )
-from trainmark.data.storage import descriptor, digest, explained, fingerprint, locked, replacing
+from trainmark.data.storage import descriptor, digest, explained, fingerprint
 from trainmark.data.workers import in_parallel
 
 _VERSION = 1
@@ -38,10 +38,11 @@ def index_shards(shards: list[Path], progress: Progress | None) -> Index:
     tally = Tally(progress, "Indexing TFRecords", len(shards))
     with explained("index TFRecords (TRAINMARK_CACHE chooses where the index is kept)"):
         path = cache_dir() / f"tfrecords-{digest(_VERSION, shards[0].resolve())}.npz"
-        with locked(path.with_suffix(".lock"), lambda: tally.add(0)):
+        with lock(path.with_suffix(".lock"), waiting=lambda: tally.add(0)):
             if index := _recall(path, state):
                 tally.add(len(shards))
                 return index
+            remove_partials(path.parent, path.name)
             parts = []
             for part in in_parallel(lambda shard: _scan(*shard), enumerate(shards), _THREADS):
                 parts.append(part)
@@ -83,21 +84,19 @@ def _scan(number: int, path: Path) -> tuple[Integers, list[tuple[str, Exception]
             faults.append((f"{path} (the record at byte {offset})", error))
             return None
 
-    rows = []
-    for offset, length, label in peeked:
-        if label is not None or (label := verified_label(offset, length)) is not None:
-            rows.append((number, offset, length, label))
+    labels = {
+        (offset, length): verified_label(offset, length) if label is None else label
+        for offset, length, label in peeked
+    }
     # The extreme labels decide the class numbering, so damage must not be what made them extreme.
-    for extreme in (min, max):
-        while rows:
-            row = extreme(rows, key=itemgetter(3))
-            label = verified_label(*row[1:3])
-            if label == row[3]:
+    for from_the_top in (False, True):
+        known = [(label, place) for place, label in labels.items() if label is not None]
+        for label, place in sorted(known, reverse=from_the_top):
+            labels[place] = verified_label(*place)
+            if labels[place] == label:
                 break
-            rows.remove(row)
-            if label is not None:
-                rows.append((*row[:3], label))
-    return np.array(sorted(rows), np.int64).reshape(-1, 4), faults
+    rows = [(number, *place, label) for place, label in labels.items() if label is not None]
+    return np.array(rows, np.int64).reshape(-1, 4), faults
 
 
 def _walk(path: Path, peeked: list[tuple[int, int, int | None]]) -> None:
