@@ -1,10 +1,13 @@
 """What must hold for every registered format."""
 
+import math
 import random
 import re
+import warnings
 from itertools import pairwise
 
 import pytest
+from faults.mutation import mutated
 
 from trainmark.results.logs.batches import BATCH_BYTES
 
@@ -75,3 +78,27 @@ def test_formats_in_one_file_stay_apart(logs, read):
     del logs["dlbs"], logs["mlperf"]  # which wrap others
     apart = [result for text in logs.values() for result in read(text)]
     assert figures(read(*logs.values())) == figures(apart)
+
+
+def test_mutations_give_no_figure_that_is_out_of_range(example, read):
+    rng = random.Random(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        results = [r for _ in range(100) for r in read(mutated(example.text.encode(), rng))]
+    values = [
+        metric.value
+        for result in results
+        for name, metric in result.metrics.items()
+        if result.status == "ok" and metric.better and metric.value is not None and name != "loss"
+    ]
+    assert values
+    assert all(0 < value < math.inf for value in values)
+
+
+def test_a_log_cut_within_its_total_is_never_ok_with_another_rate(example, read):
+    first = example.text.index(example.last_figure) if example.last_figure else len(example.text)
+    for end in range(first, len(example.text) + 1):
+        for result in read(example.text[:end]):
+            assert result.status != "ok" or result.value("throughput") == pytest.approx(
+                example.rate
+            )

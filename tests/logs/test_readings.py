@@ -171,3 +171,14 @@ def test_too_many_runs_are_owned_up_to(read):
     results = read(*(f"# Avg bus bandwidth : {n + 1}\n" for n in range(MOST_RUNS + 1)))
     assert len(results) == MOST_RUNS
     assert any("Only the last" in note for note in results[0].notes)
+
+
+def test_a_last_line_without_its_end_matters_only_within_a_figure(logs, read):
+    assert read(logs["mxnet_speedometer"].rstrip())[0].status == "ok"
+    (cut,) = read("rate 9\nrate 500\nrate 5", pattern=r"rate (\S+)")
+    assert (cut.status, "add a line break" in cut.error) == ("incomplete", True)
+
+
+def test_a_run_that_stops_before_it_starts_is_invalid(logs, read):
+    (result,) = read(logs["mlperf"].replace("102000", "0"))
+    assert (result.status, result.value("time_to_train")) == ("invalid", None)

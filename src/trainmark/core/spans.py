@@ -7,7 +7,9 @@ from trainmark.core.options import as_items
 
 Span = int | str
 
-_SPAN = re.compile(r"(?P<steps>\d+)\s*(steps?)?|(?P<epochs>\d*\.?\d+)\s*(epochs?|ep)", re.I)
+_SPAN = re.compile(
+    r"(?P<steps>\d{1,15})\s*(steps?)?|(?P<epochs>(\d{0,15}\.)?\d{1,25})\s*(epochs?|ep)", re.I
+)
 
 
 def parse_span(value: object) -> Span:

@@ -1,16 +1,33 @@
 """Results from JSON, checked, and quickly enough to read a whole store."""
 
 import json
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
+from trainmark.core.events import finite_or_null
 from trainmark.core.result import Metric, Result, Status, require_known_schema
 
 
-class _BriefSpec(TypedDict, total=False):
+class _Spec(TypedDict, total=False):
+    """As in `_Machine`, the keys that every reader takes apart."""
+
+    command: Annotated[list[str], msgspec.Meta(min_length=1)]
+    host: list[str]
+
+
+class _Machine(TypedDict, total=False):
+    gpu: dict[str, Any] | None
+    gpus: list[dict[str, Any]]
+
+
+class _Verdict(TypedDict, total=False):
+    metric: str | None
+    verdict: str
+
+
+class _BriefSpec(_Spec, total=False):
     model: Any
-    command: Any
     name: Any
     format: Any
     framework: Any
@@ -52,11 +69,22 @@ class Decoding:
                 result = Result(**msgspec.structs.asdict(self._brief.decode(content)), requested={})
             else:
                 result = self._whole.decode(content)
-        except msgspec.DecodeError:  # a newer schema, or a file name's lone surrogate
+        except msgspec.DecodeError:  # a newer schema, a BOM, or a file name's lone surrogate
             return self.check(json.loads(content))
         require_known_schema(result.schema_version)
-        return result
+        return result if brief else _well_shaped(result)
 
     def check(self, data: dict[str, Any]) -> Result:
         require_known_schema(data["schema_version"])
-        return msgspec.convert(data, Result)
+        # Python's reader takes NaN and Infinity, which would pass gates.
+        return _well_shaped(msgspec.convert(finite_or_null(data), Result))
+
+    def check_verdicts(self, data: Any) -> list[dict[str, Any]]:
+        msgspec.convert(data, list[_Verdict])
+        return [{"metric": None, "verdict": "error"} | each for each in data]
+
+
+def _well_shaped(result: Result) -> Result:
+    msgspec.convert(result.spec, _Spec)
+    msgspec.convert(result.machine, _Machine)
+    return result

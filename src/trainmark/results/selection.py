@@ -97,6 +97,9 @@ def of_latest_command(store: Store, everything: Sequence[Result]) -> list[Result
         raise RunError(f"The latest command for {store.path} ended in an error, at {refused[:15]}.")
     if not latest:
         raise RunError(f"There are no runs in {store.path}.")
-    if (newest := max(filter(is_id, store.ids()), default="")) > latest.id:
-        raise RunError(f"The latest run, {newest}, cannot be read.")
+    read = {result.id for result in everything}
+    began = (latest.invocation or latest.id)[: len("20260301-120000-000")]
+    for name in filter(is_id, store.ids()):
+        if name > began and name not in read:
+            raise RunError(f"One of the latest runs, {name}, cannot be read.")
     return [r for r in everything if r is latest or r.invocation == (latest.invocation or False)]

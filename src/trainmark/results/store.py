@@ -24,7 +24,9 @@ _REFUSAL = ".refused-"  # and its time, as an id: an empty file can be made on a
 if TYPE_CHECKING:
     from trainmark.results.decoding import Decoding
 
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+# What a file that parses, but does not hold what trainmark writes, can raise.
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_UNREADABLE = (OSError, RecursionError, *DAMAGE)
 
 
 def new_id(now: datetime | None = None) -> str:
@@ -33,7 +35,8 @@ def new_id(now: datetime | None = None) -> str:
 
 
 def is_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{9}", name))
+    """Those of imported runs are longer than others."""
+    return bool(re.fullmatch(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{9,32}", name))
 
 
 class Store:
@@ -193,9 +196,23 @@ def read_results(file: Path) -> list[Result]:
     """What --json or `results export` printed: one Result, or a list."""
     try:
         found = json.loads(file.read_bytes())
-        return [_decoding().check(each) for each in (found if type(found) is list else [found])]
+        return [checked_result(each) for each in (found if type(found) is list else [found])]
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file} as Results: {error}") from None
+
+
+def checked_result(data: dict[str, Any]) -> Result:
+    """Raises one of DAMAGE."""
+    return _decoding().check(data)
+
+
+@contextlib.contextmanager
+def naming_damage(result: Result) -> Iterator[None]:
+    """Around code that takes apart the free-form sections of a Result from a file."""
+    try:
+        yield
+    except DAMAGE as error:
+        raise UsageError(f"Run {result.id} is damaged: {error!r}") from None
 
 
 @functools.cache
@@ -213,7 +230,7 @@ def write_verdicts(folder: Path, verdicts: list[dict[str, Any]]) -> None:
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:
     file = folder / VERDICTS_FILE
     try:
-        return list(json.loads(file.read_bytes())) if file.exists() else []
+        return _decoding().check_verdicts(json.loads(file.read_bytes())) if file.exists() else []
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
 

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import re
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from trainmark.training.update import LATE
 
 FORMAT_VERSION = 1
 
+_SCRATCH = ".trainmark-saving-"
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -51,6 +54,8 @@ class CheckpointFolder:
         except OSError as error:
             raise UsageError(f"Cannot write checkpoints to {self.path}: {error}") from None
         remove_partials(self.path, "step-*")
+        for leftover in self.path.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(leftover)
         for file in self.files():  # any of them may be deleted to make room
             self._read(file, tensors=False)
 
@@ -78,10 +83,23 @@ class CheckpointFolder:
         if broken:
             raise FloatingPointError(f"{broken} is not finite at step {header.step}: not saved.")
         metadata = {"trainmark": json.dumps(dataclasses.asdict(header))}
-        with replacing(self.path / _file_name(header.step)) as partial:
-            safetensors.numpy.save_file(state, partial, metadata)
+        try:
+            self._write(_file_name(header.step), state, metadata)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise OSError(f"Cannot write a checkpoint to {self.path}: {error}") from None
         for old in self.files()[:-keep]:
             old.unlink()
+
+    def _write(self, name: str, state: State, metadata: dict[str, str]) -> None:
+        # safetensors writes through a private file beside its target, which a kill leaves behind.
+        with (
+            tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self.path) as scratch,
+            replacing(self.path / name) as partial,
+        ):
+            safetensors.numpy.save_file(state, saved := Path(scratch, name), metadata)
+            partial.touch()
+            shutil.copymode(partial, saved)
+            saved.replace(partial)
 
     def _read(self, file: Path, tensors: bool) -> tuple[Header, State]:
         try:
@@ -97,7 +115,7 @@ class CheckpointFolder:
                     )
                 keys = opened.keys() if tensors else []
                 return header, {key: opened.get_tensor(key) for key in keys}
-        except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise UsageError(f"{file} is damaged, or not a trainmark checkpoint: {error}") from None
 
 

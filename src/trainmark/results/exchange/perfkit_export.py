@@ -11,6 +11,7 @@ from trainmark.core.result import Metric, Result
 from trainmark.results.exchange import perfkit_names as names
 from trainmark.results.exchange.perfkit_metadata import Facts, metadata
 from trainmark.results.exchange.tables import write_table
+from trainmark.results.store import naming_damage
 
 _THEIRS = {(name.benchmark, name.ours): name for name in names.NAMES}
 _IMAGE_UNITS = {"tensorflow": "images/sec", "mxnet": "samples/sec"}
@@ -42,6 +43,11 @@ def _labels(facts: Facts) -> dict[str, str]:
 
 def _samples(result: Result) -> tuple[Facts, list[tuple[Facts, Facts]]]:
     """The run's metadata, and each sample with the metadata that is its alone."""
+    with naming_damage(result):
+        return metadata(result), list(_own_samples(result))
+
+
+def _own_samples(result: Result) -> Iterator[tuple[Facts, Facts]]:
     run = {
         "timestamp": datetime.fromisoformat(result.started.replace("Z", "+00:00")).timestamp(),
         "test": _test(result),
@@ -50,12 +56,10 @@ def _samples(result: Result) -> tuple[Facts, list[tuple[Facts, Facts]]]:
         "owner": getpass.getuser(),
         "run_uri": result.id,
     }
-    samples = []
     for metric, value, unit, own in _figures(result):
         sample_uri = uuid.uuid5(uuid.NAMESPACE_OID, ascii((result.id, metric)))
         figure = {"metric": metric, "value": float(value), "unit": unit}
-        samples.append((figure | run | {"sample_uri": str(sample_uri)}, own))
-    return metadata(result), samples
+        yield figure | run | {"sample_uri": str(sample_uri)}, own
 
 
 def _test(result: Result) -> str:

@@ -7,17 +7,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.results.exchange.perfkit_import import read_perfkit
-from trainmark.results.store import read_results
+from trainmark.results.store import DAMAGE, checked_result, is_id, read_results
 
 MOST_BYTES = 2**31
-
-# An id names a folder in the store. Those of imported runs are longer than others.
-_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{9,32}")
 
 
 class Entry(NamedTuple):
@@ -42,12 +37,12 @@ def read_entries(kind: str, file: Path, name: str) -> list[Entry]:
     try:
         entries = list(map(Entry, read_results(file)) if kind == "json" else _perfkit(file))
         for entry in entries:
-            if not _ID.fullmatch(entry.result.id):
+            if not is_id(entry.result.id):  # it names a folder in the store
                 raise ValueError(f"{entry.result.id[:80]!r} is not a run's id")
             datetime.fromisoformat(entry.result.started.replace("Z", "+00:00"))
     except UsageError as error:
         raise UsageError(str(error).replace(str(file), name)) from None
-    except (ValueError, msgspec.ValidationError) as error:
+    except DAMAGE as error:
         raise UsageError(f"Cannot read {name}: {error}.") from None
     return entries
 
@@ -55,6 +50,6 @@ def read_entries(kind: str, file: Path, name: str) -> list[Entry]:
 def _perfkit(file: Path) -> Iterator[Entry]:
     content = file.read_bytes()
     for result, run in read_perfkit(content.decode(json.detect_encoding(content)).split("\n")):
-        msgspec.convert(result.to_dict(), Result)  # or a bad status would be stored, and unreadable
-        original = run[0].run_uri if run[0].is_ours and _ID.fullmatch(run[0].run_uri) else None
+        checked_result(result.to_dict())  # or a bad status would be stored, and unreadable
+        original = run[0].run_uri if run[0].is_ours and is_id(run[0].run_uri) else None
         yield Entry(result, "".join(f"{sample.line}\n" for sample in run), original)

@@ -8,7 +8,7 @@ LONGEST_LINE = 1 << 12  # of an endless line, this much of its end is always rea
 
 _RETURN_ENDS_LINE = bytes.maketrans(b"\r", b"\n")
 _CONTROL_CODES = bytes(set(range(32)) - set(b"\t\n\r\x1b")) + b"\x7f"
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([A-Z0-9])?")
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\([A-Z0-9]|)")
 
 
 class Batches:

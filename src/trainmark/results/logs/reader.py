@@ -1,5 +1,6 @@
 """A log's bytes in, events out."""
 
+import copy
 import functools
 import pkgutil
 import re
@@ -12,6 +13,8 @@ from trainmark.results.logs.formats import FORMATS
 
 if TYPE_CHECKING:
     from trainmark.results.logs.scanner import Finding, Scanner
+
+_CUT = "The log ends within a figure, which may be cut short. If it is whole, add a line break."
 
 
 class LogReader:
@@ -39,15 +42,25 @@ class LogReader:
 
     def finish_runs(self) -> list[list[Event]]:
         """The events of each run in the log, in order."""
-        if rest := self._batches.rest():
+        rest = self._batches.rest()
+        if not re.search(r"\d\.?\Z", rest[-2:]):
+            return list(self._ended_with(rest).values())
+        # The log may have been cut within a number. That matters if one more digit would.
+        longer = copy.deepcopy(self)._ended_with(f"{rest}1")
+        runs = self._ended_with(rest)
+        for figures, events in runs.items():
+            if figures not in longer and events[-1]["event"] == "done":
+                events[-1] |= {"event": "failure", "status": "incomplete", "message": _CUT}
+        return list(runs.values())
+
+    def _ended_with(self, rest: str) -> dict[str, list[Event]]:
+        """Each run's events, by its figures."""
+        if rest:
             self._scan(rest)
         for scanner in self._scanners:
             scanner.end_run()
         findings = sorted(self._own_findings(), key=lambda finding: finding.position)
-        runs = list({_figures(finding.events): finding.events for finding in findings}.values())
-        if runs and rest[-1:].isdigit():
-            _note(runs[-1], "The log ends in mid-line, so its last number may be cut short.")
-        return runs
+        return {_figures(finding.events): finding.events for finding in findings}
 
     def _scan(self, text: str) -> None:
         from trainmark.results.logs.haystack import Haystack

@@ -80,13 +80,15 @@ class Run:
         return iter(())
 
     def metric(self, name: str, value: float | None, unit: str, better: str | None = None) -> None:
+        """A rate or a time that is not positive and finite makes the run invalid."""
+        if value is not None and better and name != "loss" and not 0 < value < math.inf:
+            what = "rate" if name == "throughput" else name
+            self.fail("invalid", f"The log gives a {what} of {value:g}.")
+            value = None
         self.metrics[name] = {"name": name, "value": value, "unit": unit, "better": better}
 
     def throughput(self, rate: float) -> None:
-        usable = 0 < rate < math.inf
-        self.metric("throughput", rate if usable else None, f"{self.unit}/s", "higher")
-        if not usable:
-            self.fail("invalid", f"The log gives a rate of {rate:g}.")
+        self.metric("throughput", rate, f"{self.unit}/s", "higher")
 
     def only_total(self, known: float | None, total: float) -> float:
         """A total that ranks repeat counts once; a different one is another run's."""

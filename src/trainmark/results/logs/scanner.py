@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from trainmark.core.events import Event
 from trainmark.results.logs.haystack import Haystack
 from trainmark.results.logs.run import AnotherRun, Match, Rule, Run
@@ -31,6 +33,10 @@ class Scanner:
         self.runs_seen = 0
 
     def scan(self, haystack: Haystack) -> None:
+        with np.errstate(all="ignore"):  # a figure that is not finite makes its run invalid
+            self._scan(haystack)
+
+    def _scan(self, haystack: Haystack) -> None:
         text = haystack.text
         self._awake = self._awake or any(mark in haystack for mark in self._run.marks)
         if self._awake:
@@ -52,7 +58,9 @@ class Scanner:
 
     def end_run(self) -> None:
         if self._run.recognised:
-            self.findings.append(Finding(self.name, self._position, self._run.events(self.name)))
+            with np.errstate(all="ignore"):
+                events = self._run.events(self.name)
+            self.findings.append(Finding(self.name, self._position, events))
             self.runs_seen += 1
         self._run = self._new_run()
 

@@ -12,6 +12,7 @@ from trainmark.timing.intervals import Series
 from trainmark.timing.meter import MEASURE, WARMUP
 
 MOST_BLOCKS = 1024
+_OVERFLOWED = np.iinfo(np.int64).max
 STEPS_PER_EPOCH = 2.0**32  # more than any epoch has, so that one number orders both
 
 
@@ -20,9 +21,10 @@ def columns(rows: list[tuple[str, ...]]) -> Series:
 
 
 def _numbers(column: tuple[str, ...]) -> NDArray[Any]:
-    # Integers are parsed several times faster; 15 digits cannot overflow.
-    if (digits := "".join(column)).isascii() and digits.isdigit() and max(map(len, column)) <= 15:
-        return np.fromstring(" ".join(column), np.int64, sep=" ")
+    if (digits := "".join(column)).isascii() and digits.isdigit():
+        integers = np.fromstring(" ".join(column), np.int64, sep=" ")  # several times faster
+        if integers.max() < _OVERFLOWED:
+            return integers
     return np.array(column, float)
 
 
@@ -78,8 +80,7 @@ class WindowedRun(TrainingRun):
 
     def add_rates(self, steps: Series, rates: Series, batch: int | None) -> None:
         work = steps * (batch or 1)
-        with np.errstate(all="ignore"):
-            self.add_windows(steps, work, work / rates)
+        self.add_windows(steps, work, work / rates)
 
     def amounts_unknown(self) -> None:
         """Without the work in a step, the windows' weights are right but their sizes are not."""

@@ -3,8 +3,6 @@
 import math
 import re
 
-import numpy as np
-
 from trainmark.results.logs.run import COUNT, FIGURE, GAP, NUMBER, Match, TrainingRun, on
 from trainmark.results.logs.windows import Progress, columns
 
@@ -43,9 +41,8 @@ class Horovod(TrainingRun):
         iterations, rates = columns(rows)
         new, count = self._progress.advance(iterations)
         self._windows += len(new)
-        with np.errstate(all="ignore"):
-            self._rates += float(rates[new].sum())
-            self._paces += float((1 / rates[new]).sum())
+        self._rates += float(rates[new].sum())
+        self._paces += float((1 / rates[new]).sum())
         return count
 
     def conclude(self) -> None:
