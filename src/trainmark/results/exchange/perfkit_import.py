@@ -85,10 +85,12 @@ def _outcome(run: list[Sample], metrics: dict[str, Metric]) -> dict[str, Any]:
     if any(sample.metric == names.RUN_FAILED for sample in run):
         error = facts.get("error_message") or "PerfKit reports that the run failed."
         return {"status": facts.get("trainmark_status", "failed"), "error": error}
-    if not headline or (run[0].is_ours and (headline.value or 0) > 0):
+    if not headline:
         return {"status": "ok"}
-    if (headline.value or 0) <= 0:
+    if headline.value is None or headline.value <= 0:
         return {"status": "invalid", "error": "The figure is missing, or not positive."}
+    if run[0].is_ours:
+        return {"status": "ok"}
     if headline.unit == "GB/s" and headline.value < _SLOWEST_LINK and facts.get("mode") != "range":
         error = "No GPU's link is this slow. PerfKit writes MB/s even where it has read GB/s."
         return {"status": "invalid", "error": error}
