@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Workers in the tests compute on one thread each, so tests run side by side.
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint docs
+.PHONY: run test test-slow lint docs bench gpu-check
 
 run: .venv/.run
 	$(BIN)/trainmark run $(ARGS)
@@ -24,6 +24,12 @@ docs: .venv/.run
 	$(BIN)/python -m trainmark.report.reference > docs/options.md
 	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
 	$(BIN)/python -m trainmark.workflows.suites.schema > docs/suite.schema.json
+
+bench: .venv/.test
+	$(BIN)/python benchmarks/regenerate.py $(ARGS)
+
+gpu-check: .venv/.test
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -53,8 +53,18 @@ def suite(scratch):
     print_row("A suite, for each run beyond its worker", f"{(whole - workers) / SUITE_RUNS:.2f} s")
 
 
+def expansion(scratch):
+    file = scratch / "large.yaml"
+    for count in (1_000, 10_000):
+        run = {"benchmark": "train", "matrix": {"seed": list(range(count))}}
+        file.write_text(json.dumps({"runs": [run]}))
+        (taken,) = seconds("suite", file, "--dry-run")
+        print_row(f"`suite --dry-run`, {count:,} runs", f"{taken:.2f} s")
+
+
 if __name__ == "__main__":
     print_header("Measure", "Found")
     with tempfile.TemporaryDirectory() as folder:
         suite(Path(folder))
+        expansion(Path(folder))
         listings(Path(folder))

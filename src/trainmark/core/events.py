@@ -4,7 +4,7 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
 
     start       the agent is starting the worker
     facts       any of `spec`, `machine`, `software`, `settings` and `data`, to be merged
-    work        the `unit` of work, and any `multiples` of the rate to report, before the first step
+    work        the `unit` of work, and any `multiples` of the rate or `shares` of a peak to report
     ranks       the `ranks` of a job, and where each runs
     alive       all that a rank other than 0 says, short of a failure
     progress    `text`, with `done` and `total` where known
@@ -14,7 +14,7 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     stop        `reason`, and the `warmup_steps` that the loop settled on
     evaluation  `step`, `epoch`, `top_1`, `top_5`, `examples`, `seconds`
     comparison  a `step`'s `loss`, and its relative `errors` against the reference framework
-    metric      `name`, `value`, `unit`, `better`
+    metric      `name`, `value`, `unit`, `better`, and any `interval`
     note        `text`
     log         `text` that the worker printed
     failure     `status` and `message`; the status `refused` means bad options or input

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.torch.gradients import Convolution, faster_weight_gradient
 from trainmark.models.graph import Layer
 
 # From this many weights on, a 1×1 convolution's gradient is faster as a matrix product.
@@ -19,6 +20,8 @@ class Operators:
         self._overwrites = spec.strategy != "sharded"  # FSDP hangs its hooks on layers' outputs
         chosen = (spec.preset, spec.device, spec.precision, spec.layout)
         self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
+        is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._picks_gradients = self._multiplies and is_avx2 and not spec.compile
 
     def _may_overwrite(self, layer: Layer) -> bool:
         return self._overwrites and layer.may_overwrite_input
@@ -36,6 +39,13 @@ class Operators:
             return functional.linear(pixels, weight.flatten(1)).permute(0, 3, 1, 2)
         if (top, left) != (bottom, right):
             x = functional.pad(x, (0, right - left, 0, bottom - top))
+        if (
+            self._picks_gradients
+            and (options["stride"][0], options["groups"]) == (1, 1)
+            and (faster := faster_weight_gradient(x, weight))
+        ):
+            found: Tensor = Convolution.apply(x, weight, bias, (top, left), faster)  # type: ignore[no-untyped-call]
+            return found
         return torch.conv2d(x, weight, bias, options["stride"], (top, left), 1, options["groups"])
 
     def dense(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
