@@ -175,8 +175,14 @@ def test_too_many_runs_are_owned_up_to(read):
 
 def test_a_last_line_without_its_end_matters_only_within_a_figure(logs, read):
     assert read(logs["mxnet_speedometer"].rstrip())[0].status == "ok"
+    assert read(logs["tf_cnn_benchmarks"].rstrip())[0].status == "ok"
     (cut,) = read("rate 9\nrate 500\nrate 5", pattern=r"rate (\S+)")
     assert (cut.status, "add a line break" in cut.error) == ("incomplete", True)
+
+
+def test_a_log_pasted_from_a_page_reads_the_same(logs, read):
+    (result,) = read(logs["mxnet_speedometer"].replace(" ", "\N{NO-BREAK SPACE}"))
+    assert (result.value("throughput"), result.spec["model"]) == (pytest.approx(150), "alexnet")
 
 
 def test_a_run_that_stops_before_it_starts_is_invalid(logs, read):

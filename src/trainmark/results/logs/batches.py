@@ -31,6 +31,6 @@ class Batches:
         return self._take(len(self._pending))
 
     def _take(self, count: int) -> str:
-        text = self._pending[:count].decode("utf-8", "ignore")
+        text = self._pending[:count].decode("utf-8", "ignore").replace("\N{NO-BREAK SPACE}", " ")
         del self._pending[:count]
         return _ESCAPES.sub("", text) if "\x1b" in text else text

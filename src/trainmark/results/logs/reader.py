@@ -14,6 +14,8 @@ from trainmark.results.logs.formats import FORMATS
 if TYPE_CHECKING:
     from trainmark.results.logs.scanner import Finding, Scanner
 
+_ENDS_IN_NUMBER = re.compile(r"\d\.?\Z")
+_WHOLE_TOTAL = re.compile(r"total images/sec: \d+\.\d\d\Z")  # it always has two decimals
 _CUT = "The log ends within a figure, which may be cut short. If it is whole, add a line break."
 
 
@@ -43,7 +45,7 @@ class LogReader:
     def finish_runs(self) -> list[list[Event]]:
         """The events of each run in the log, in order."""
         rest = self._batches.rest()
-        if not re.search(r"\d\.?\Z", rest[-2:]):
+        if not _ENDS_IN_NUMBER.search(rest[-2:]) or _WHOLE_TOTAL.search(rest[-64:]):
             return list(self._ended_with(rest).values())
         # The log may have been cut within a number. That matters if one more digit would.
         longer = copy.deepcopy(self)._ended_with(f"{rest}1")
