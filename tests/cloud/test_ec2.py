@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import time
 from datetime import datetime
+from functools import partial
+from signal import SIGHUP
 
 import pytest
 import yaml
@@ -101,11 +104,12 @@ def test_a_start_that_fails_leaves_nothing_even_with_keep(
     assert (alive(ec2), known_regions()) == ([], set())
 
 
-def test_after_ctrl_c_the_group_goes_once_its_instances_have(rented, ec2, account):
+def test_after_a_hang_up_the_group_goes_once_its_instances_have(rented, ec2, account, request):
+    request.addfinalizer(partial(signal.signal, SIGHUP, signal.signal(SIGHUP, signal.SIG_DFL)))
     account.faults["DeleteSecurityGroup"] = [(400, "DependencyViolation")] * 2
     with pytest.raises(KeyboardInterrupt), rented():
-        raise KeyboardInterrupt
-    assert alive(ec2) == []
+        signal.getsignal(SIGHUP)(SIGHUP, None)  # a real one, if unhandled, would end pytest
+    assert (alive(ec2), signal.getsignal(SIGHUP)) == ([], signal.SIG_DFL)
 
 
 def test_instances_go_even_when_the_terminal_has(ami, ec2, account):

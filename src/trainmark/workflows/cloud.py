@@ -5,7 +5,9 @@ Every run passes through here, so what only these need is imported late.
 
 import contextlib
 import dataclasses
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -33,9 +35,22 @@ class UploadError(RunError):
         self.results = results
 
 
+def _interrupt_once(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a closed terminal may send several
+    raise KeyboardInterrupt
+
+
+def _catch_endings(restoring: contextlib.ExitStack) -> None:
+    """A closed terminal or a cancelled job would end us at once, and leave instances running."""
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        is_fatal = signal.getsignal(number) == signal.SIG_DFL
+        if is_fatal and threading.current_thread() is threading.main_thread():
+            restoring.callback(signal.signal, number, signal.signal(number, _interrupt_once))
+
+
 class Rentals:
-    def __init__(self, show: Listener) -> None:
-        self._show = show
+    def __init__(self, show: Listener, afterwards: contextlib.ExitStack) -> None:
+        self._show, self._afterwards = show, afterwards
         self._held: dict[str, Rental] = {}
         self._failed: dict[str, Exception] = {}  # or each Spec would pay for the same failure
 
@@ -48,6 +63,7 @@ class Rentals:
         if shape in self._held:  # never others in their place: runs on them may be compared
             renting.require_running(self._held[shape], spec)
             return self._held[shape]
+        _catch_endings(self._afterwards)
         try:
             self._held[shape] = renting.rent(spec, partial(announce, show))
         except (UsageError, RunError) as error:
@@ -93,12 +109,13 @@ def sharing_instances(show: Listener = lambda event: None) -> Iterator[Rentals]:
     if outer := _shared.get():
         yield outer
         return
-    token = _shared.set(rentals := Rentals(show))
-    try:
-        yield rentals
-    finally:
-        _shared.reset(token)
-        rentals.end()
+    with contextlib.ExitStack() as afterwards:
+        token = _shared.set(rentals := Rentals(show, afterwards))
+        try:
+            yield rentals
+        finally:
+            _shared.reset(token)
+            rentals.end()
 
 
 def check_access(specs: Sequence[Spec]) -> None:
