@@ -114,4 +114,4 @@ def test_a_kill_within_a_write_leaves_nothing_in_the_way(tmp_path, photo_folder,
     if writer == "store":
         assert len(list(Store(tmp_path).results(pytest.fail))) == 1
     else:
-        assert sum(bool(f.is_file() and f.stat().st_size) for f in tmp_path.rglob("*")) == 1
+        assert sum(not file.name.endswith(".lock") for file in tmp_path.rglob("*")) == 1
