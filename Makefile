@@ -3,15 +3,15 @@ BIN := .venv/bin
 # Workers in the tests compute on one thread each, so tests run side by side.
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint docs bench gpu-check
+.PHONY: run test test-slow lint docs bench gpu-check bytecode
 
 run: .venv/.run
 	$(BIN)/trainmark run $(ARGS)
 
-test: .venv/.test
+test: bytecode
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/.test
+test-slow: bytecode
 	$(PYTEST) -m slow
 
 lint: .venv/.lint
@@ -25,11 +25,15 @@ docs: .venv/.run
 	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
 	$(BIN)/python -m trainmark.workflows.suites.schema > docs/suite.schema.json
 
-bench: .venv/.test
+bench: bytecode
 	$(BIN)/python benchmarks/regenerate.py $(ARGS)
 
-gpu-check: .venv/.test
+gpu-check: bytecode
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+# As an installed package has it. Under PYTHONDONTWRITEBYTECODE, every process would compile anew.
+bytecode: .venv/.test
+	$(BIN)/python -m compileall -q src
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
