@@ -164,3 +164,12 @@ def test_each_built_in_run_s_command_asks_for_that_run(name):
         words = shlex.split(command_for(spec.benchmark, spec.to_record()))
         assert make_spec(spec.benchmark, app.parse_args(words[1:])[1].kwargs) == spec
         assert bool(entry.lacks_data) == bool(getattr(spec, "data", None))
+
+
+def test_a_run_s_key_follows_its_variables_but_not_its_secrets(suite_file):
+    def key(variables):
+        file = suite_file(RUN + f"env: {{{variables}}}")
+        return read_suite(str(file), Request()).entries[0].key
+
+    assert key("BATCH: 1, HF_TOKEN: a") == key("BATCH: 1, HF_TOKEN: b")
+    assert key("BATCH: 1, HF_TOKEN: a") != key("BATCH: 2, HF_TOKEN: a")

@@ -56,6 +56,8 @@ class _Job:
                 self._fail(self._spec.host[rank], event)
             elif rank == 0 or event["event"] == "log":
                 self._listen(event)
+            elif event["event"] == "note":  # the agent's; workers leave the talking to rank 0
+                self._listen(event | {"text": f"On {self._spec.host[rank]}: {event['text']}"})
             if "hostname" in event.get("machine", {}):
                 self._machines[rank] = {key: event["machine"][key] for key in _HOST_FACTS}
                 self._listen(event | {"machine": {"hosts": list(self._machines)}, "software": {}})

@@ -49,4 +49,4 @@ class AllReduceSpec(ReductionOptions, DistributedSpec, TensorOptions):
 
     @property
     def is_sweep(self) -> bool:
-        return len(self.size) > 1
+        return len(self.size) > 1 or super().is_sweep

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainmark.analysis.gates import Gate
 from trainmark.core.options import options_of
+from trainmark.core.secrets import masked_command
 from trainmark.core.specs.base import Spec
 from trainmark.workflows.suites.conditions import Conditions
 from trainmark.workflows.suites.matrix import Row
@@ -63,7 +64,10 @@ def with_keys(entries: list[Entry]) -> Iterator[Entry]:
             for each in options_of(type(spec))
             if getattr(spec, each.name) != each.default and each.key not in _NOT_IN_A_KEY
         }
-        text = json.dumps([spec.benchmark, options], sort_keys=True)
+        # Without secrets, which could be guessed from their hash.
+        record, variables = spec.to_record(), sorted(map("=".join, spec.env.items()))
+        options = {key: record.get(key, value) for key, value in options.items()}
+        text = json.dumps([spec.benchmark, options, masked_command(variables)], sort_keys=True)
         seen[text] += 1
         key = hashlib.sha256(f"{text}{seen[text]}".encode()).hexdigest()[:12]
         yield dataclasses.replace(entry, key=key)

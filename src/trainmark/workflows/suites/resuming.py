@@ -29,9 +29,10 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
         warn(f"No run of the suite {suite.name} is in {store.path}, so it starts afresh.")
         return {}, {}
     store.invocation = str(own[-1].invocation)
-    by_key = defaultdict(list)
+    by_key, targets = defaultdict(list), {entry.spec.label.get("target") for entry in suite.entries}
     for each in own:
-        if each.suite and each.invocation == store.invocation:
+        is_left_out = each.status == "ok" and each.labels.get("target") not in targets  # --target
+        if each.suite and each.invocation == store.invocation and not is_left_out:
             by_key[each.suite["key"]].append(read_result(store.path / each.id))
     done = {
         entry.key: by_key.pop(entry.key)
