@@ -12,7 +12,7 @@ from faults.mutation import mutated, reshaped
 from trainmark.cli import check, export, report, results
 from trainmark.core.errors import UsageError
 from trainmark.results.store import new_id, read_result
-from trainmark.workflows.baselines import save_baseline
+from trainmark.workflows.baselines import load_baseline, save_baseline
 
 
 @pytest.fixture
@@ -33,6 +33,13 @@ def test_a_figure_that_is_not_finite_passes_no_gate(run, gates, value):
     edit(run, lambda r: r["metrics"]["throughput"].update(value=value, low=value, high=value))
     assert read_result(run).value("throughput") is None
     assert check.command(gates=gates) == 3
+
+
+def test_a_baseline_holds_no_figure_that_is_not_finite(run, tmp_path):
+    document = save_baseline(tmp_path / "base.json", [read_result(run)])
+    document["runs"][0]["metrics"]["throughput"]["value"] = math.nan
+    (tmp_path / "base.json").write_text(json.dumps(document))
+    assert load_baseline(tmp_path / "base.json")[0].value("throughput") is None
 
 
 def test_no_gate_passes_while_a_run_of_the_latest_command_is_unreadable(run, gates, capsys):
@@ -75,6 +82,7 @@ def test_any_damage_gives_an_answer_or_a_message(run, gates, tmp_path):
     damaged += [reshaped(document, rng) for _ in range(25)]
     commands = [
         results.list_runs,
+        results.show,
         lambda: export.command(format="csv"),
         lambda: export.command(format="perfkit"),
         lambda: report.command(format="markdown"),

@@ -70,7 +70,7 @@ def test_a_disk_that_fills_during_a_run_fails_it_but_spares_the_program(disk, st
 
 def test_a_result_that_cannot_be_stored_is_not_ok(disk, store):
     done = cli("watch", "--json", "--", "sh", "-c", f"cat /dev/zero > {disk.path}/filler; true")
-    assert done.returncode == 3
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (3, "failed")
     assert f"Cannot store results in {store}: No space left" in done.stderr
     assert "Traceback" not in done.stderr
     assert statuses() == ["ok", "incomplete"]

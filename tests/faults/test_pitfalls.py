@@ -53,8 +53,10 @@ def test_too_little_shared_memory_is_explained(photo_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loader", ["dataloader"])
-def test_the_other_loaders_take_odd_images_and_name_a_bad_one(tmp_path, loader):
+@pytest.mark.parametrize(
+    ("loader", "named"), [("dataloader", "L.JPEG"), ("tfdata", "names a bad file")]
+)
+def test_the_other_loaders_take_odd_images_and_name_a_bad_one(tmp_path, loader, named):
     (folder := tmp_path / "set" / "class").mkdir(parents=True)
     for mode, format in (("CMYK", "JPEG"), ("L", "JPEG"), ("RGBA", "PNG")):
         Image.new("L", (400, 300), 90).convert(mode).save(folder / f"{mode}.JPEG", format)
@@ -64,4 +66,4 @@ def test_the_other_loaders_take_odd_images_and_name_a_bad_one(tmp_path, loader):
     assert done.returncode == 0, done.stdout + done.stderr
     (folder / "L.JPEG").write_bytes((folder / "L.JPEG").read_bytes()[:900])
     done = cli(*flags)
-    assert (done.returncode, "L.JPEG" in done.stderr) == (2, True), done.stdout + done.stderr
+    assert (done.returncode, named in done.stderr) == (2, True), done.stdout + done.stderr

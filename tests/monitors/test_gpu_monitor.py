@@ -77,6 +77,19 @@ def record(gpus=None, **environment):
     return track, summarise([([track.to_event()], [])])
 
 
+def test_a_field_without_permission_is_asked_for_once_and_spares_the_others(monkeypatch):
+    asked = []
+
+    def forbidden(card):
+        asked.append(card)
+        refuse(pynvml.NVML_ERROR_NO_PERMISSION)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", forbidden)
+    channels = record(["GPU-bb"])[1]["gpu"]["channels"]
+    assert (asked, channels["GPU-bb/utilization"]["peak"]) == (["GPU-bb"], 0.9)
+    assert "Permission" in channels["GPU-bb/memory"]["missing_because"]
+
+
 def test_only_the_named_gpu_is_read():
     track, summaries = record(["GPU-bb"])
     channels = summaries["gpu"]["channels"]

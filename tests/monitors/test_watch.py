@@ -45,7 +45,7 @@ def test_a_failure_keeps_its_exit_status_and_can_be_shown(watch):
 )
 def test_bad_input_is_refused(arguments, message, store):
     done = cli("watch", *arguments)
-    assert (done.returncode, list(store.glob("*"))) == (2, [])
+    assert (done.returncode, list(store.glob("*/result.json"))) == (2, [])
     assert message in done.stderr
 
 

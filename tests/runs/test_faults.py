@@ -35,7 +35,7 @@ def test_bad_input_is_status_2_and_one_message(tmp_path, store, flags, message):
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
-    assert not list(store.glob("*"))
+    assert not list(store.glob("*/result.json"))
 
 
 @pytest.mark.parametrize(

@@ -266,3 +266,10 @@ def test_with_builds_an_environment_on_a_host_without_pip(hosts, bare_python, tm
     )
     result = trainmark.run(host="host0", framework="jax", with_="jax==9.0", quiet=True, **TINY)
     assert f"loaded in {tmp_path}/fresh/environments/" in result.error
+
+
+def test_a_timeout_ends_the_program_on_the_host(hosts):
+    script = "trap '' INT TERM; echo $$; exec sleep 600"
+    done = cli("watch", "--host", "host0", "--timeout", 0.5, "--", "sh", "-c", script)
+    assert (done.returncode, "TIMEOUT" in done.stdout + done.stderr) == (3, True)
+    assert not psutil.pid_exists(int(done.stdout.split()[0]))

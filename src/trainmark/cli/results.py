@@ -14,7 +14,7 @@ from trainmark.report.monitors import print_monitors
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
 from trainmark.results.selection import RUNS_HELP, select_runs
-from trainmark.results.store import Store, read_result
+from trainmark.results.store import Store, naming_damage, read_result
 
 command = App(name="results")
 command.command("trainmark.cli.export:command", name="export", help="Write runs as JSON or CSV.")
@@ -59,7 +59,8 @@ def show(
         print_json(result.to_dict())
         return
     out = console()
-    print_summary(out, result, folder)
-    print_monitors(out, result)
+    with naming_damage(result):
+        print_summary(out, result, folder)
+        print_monitors(out, result)
     for name in ("labels", "data", "settings", "machine", "software"):
         print_facts(out, name.title(), getattr(result, name))

@@ -5,7 +5,6 @@ as it lives, so a journal whose lock is free is that of a run that was killed.
 """
 
 import contextlib
-import fcntl
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 import pynvml
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.files import replacing
+from trainmark.core.files import lock, replacing
 from trainmark.core.paths import cache_dir
 from trainmark.machine.nvml import application_clocks, ask
 
@@ -55,15 +54,13 @@ class _Card:
 
     @contextlib.contextmanager
     def claimed(self, patience: float) -> Iterator[bool]:
-        def take() -> bool:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return True
-            return False
-
         _folder().mkdir(exist_ok=True)
-        with self._journal.with_suffix(".lock").open("wb") as lock:
-            yield _soon(take, patience)
+        try:
+            held = lock(self._journal.with_suffix(".lock"), patience)
+        except BlockingIOError:
+            held = None
+        with held or contextlib.nullcontext():
+            yield held is not None
 
     def _note(self, **entry: Any) -> None:
         with replacing(self._journal) as partial:

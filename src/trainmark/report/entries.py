@@ -12,10 +12,7 @@ from trainmark.core.result import Metric, Result
 from trainmark.report.figures import doubts_of, valid_rate
 from trainmark.report.titles import where, work
 from trainmark.results.selection import Run
-from trainmark.results.store import read_verdicts
-
-# What a file that parses, but does not hold what trainmark writes, can raise.
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+from trainmark.results.store import DAMAGE, read_verdicts
 
 _URGENT_FIRST = ("not ok", "error", "fail", "inconclusive", "doubted", "pass", "ok")
 

@@ -10,6 +10,7 @@ from typing import Any
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.files import replacing
 from trainmark.core.result import SCHEMA_VERSION, Result, require_known_schema
+from trainmark.results.store import DAMAGE, checked_result
 
 KIND = "trainmark baseline"
 MAX_BYTES = 64 * 2**20
@@ -49,8 +50,6 @@ def save_baseline(
 
 
 def load_baseline(file: Path) -> tuple[Result, ...]:
-    import msgspec
-
     try:
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
@@ -58,10 +57,10 @@ def load_baseline(file: Path) -> tuple[Result, ...]:
         if not isinstance(document, dict) or document.get("kind") != KIND:
             raise ValueError("`trainmark baseline save` did not write it")
         require_known_schema(document.get("schema_version", 0))
-        runs: tuple[Result, ...] = msgspec.convert(document.get("runs"), tuple[Result, ...])
+        runs = tuple(map(checked_result, document["runs"]))
         if not runs or any(run.status != "ok" for run in runs):
             raise ValueError("it must hold runs, and only such as ended well")
-    except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+    except (OSError, RecursionError, *DAMAGE) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot read {file} as a baseline: {cause}.") from None
     return runs

@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from trainmark.analysis.diagnosis import diagnosed
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import INTERRUPTION, REFUSED, Event
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
@@ -56,7 +56,10 @@ def concluded(spec: Spec, folder: RunFolder) -> Result:
     if getattr(spec, "host_rank", 0) and result.status == "ok":
         folder.discard()
         return dataclasses.replace(result, notes=["The job's Result is on host 0."])
-    folder.write(result)
+    try:
+        folder.write(result)
+    except RunError as error:  # its figures can still be printed
+        return dataclasses.replace(result, status="failed", error=str(error))
     if isinstance(spec, TrainSpec) and spec.mlperf_log and _has(folder, "work"):
         mlperf.write_mlperf_log(Path(spec.mlperf_log).expanduser(), result, folder.events)
     return result

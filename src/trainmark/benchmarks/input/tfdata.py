@@ -25,7 +25,8 @@ def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batc
     try:
         yield from (Batch(*batch) for batch in iterator)
     except (tf.errors.InvalidArgumentError, tf.errors.DataLossError) as error:
-        raise UsageError(f"tf.data cannot read {data.path}: {error.message}") from None
+        advice = "--loader trainmark names a bad file."
+        raise UsageError(f"tf.data cannot read {data.path}: {error.message}\n{advice}") from None
 
 
 def _slices(*columns: Any) -> Any:
@@ -40,6 +41,7 @@ def _photos(data: PhotoDataset, options: PipelineOptions, workers: int) -> Any:
     prepare = _random_crop if options.training else _centre_crop
 
     def decode(encoded: Any, label: Any) -> Any:
+        encoded = tf.cond(tf.io.is_jpeg(encoded), lambda: encoded, lambda: _as_jpeg(encoded))
         return tf.cast(prepare(encoded, options.image_size), tf.uint8), label
 
     def from_file(path: Any, label: Any) -> Any:
@@ -56,6 +58,11 @@ def _photos(data: PhotoDataset, options: PipelineOptions, workers: int) -> Any:
         records = _shuffled(tf.data.TFRecordDataset(files), SHUFFLED_RECORDS, options)
         return records.map(from_record, workers)
     return _shuffled(_slices(files, data.labels), data.size, options).map(from_file, workers)
+
+
+def _as_jpeg(encoded: Any) -> Any:
+    """One of ImageNet's JPEG files is a PNG, which the fused operators refuse."""
+    return tf.io.encode_jpeg(tf.io.decode_image(encoded, 3, expand_animations=False))
 
 
 def _random_crop(encoded: Any, size: int) -> Any:

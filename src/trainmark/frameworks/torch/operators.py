@@ -44,7 +44,7 @@ class Operators:
             and (options["stride"][0], options["groups"]) == (1, 1)
             and (faster := faster_weight_gradient(x, weight))
         ):
-            found: Tensor = Convolution.apply(x, weight, bias, (top, left), faster)  # type: ignore[no-untyped-call]
+            found: Tensor = Convolution.apply(x, weight, bias, (top, left), faster)
             return found
         return torch.conv2d(x, weight, bias, options["stride"], (top, left), 1, options["groups"])
 

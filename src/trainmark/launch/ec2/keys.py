@@ -1,12 +1,12 @@
 """A rental's folder on this machine: its throw-away keys, and a lock while a command uses it."""
 
-import fcntl
 import shutil
 import subprocess
 from pathlib import Path
 from typing import IO
 
 from trainmark.core.errors import UsageError
+from trainmark.core.files import lock
 from trainmark.core.paths import cache_dir
 
 
@@ -74,12 +74,12 @@ class Keys:
 
     def claim(self) -> bool:
         """False if another command holds it. The kernel lets go for one that is killed."""
-        self._lock = (self._folder / "lock").open("wb")
+        self.release()
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock(self._folder / "lock", patience=0)
         except BlockingIOError:
-            self.release()
-        return self._lock is not None
+            return False
+        return True
 
     def release(self) -> None:
         if self._lock:

@@ -8,13 +8,14 @@ import msgspec
 from trainmark.core.command_line import reproducing
 from trainmark.core.events import encode
 from trainmark.core.result import Result
-from trainmark.report.entries import DAMAGE, Entry
+from trainmark.report.entries import Entry
 from trainmark.report.figures import amount, interval_text, metric_rows
 from trainmark.report.html.curves import timelines
 from trainmark.report.html.points import work_of, work_title
 from trainmark.report.rates import margin_text, rate_text
 from trainmark.report.text import duration
 from trainmark.report.titles import is_foreign
+from trainmark.results.store import DAMAGE
 
 
 def row(entry: Entry) -> dict[str, Any]:
