@@ -22,6 +22,7 @@ def make(store):
     def make(*values, metric="throughput", version="2.4.0", machine=(), within=None, **options):
         own = {field.name for field in dataclasses.fields(Result)} & options.keys()
         fields = {key: options.pop(key) for key in own}
+        asked = options.pop("asked", {})  # where that is not what it ran with
         spec = make_spec("train", {"model": "resnet50", "device": "cpu"} | options).to_record()
         figure = Metric(statistics.fmean(values), "s", "lower")
         if metric == "throughput":
@@ -36,7 +37,7 @@ def make(store):
             benchmark="train",
             status="ok",
             spec=spec,
-            requested=spec,
+            requested=spec | asked,
             labels=spec["label"],
             metrics={metric: figure},
             repeats=[{metric: value} for value in values],

@@ -11,7 +11,7 @@ from support import cli
 from trainmark.analysis.comparison import Question, compare_stored
 from trainmark.analysis.evidence import holm
 from trainmark.analysis.fleet import compare_fleet, fleet_verdict
-from trainmark.analysis.history import histories
+from trainmark.analysis.history import belongs_in_history
 from trainmark.cli.sides import side_spec
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
@@ -38,6 +38,18 @@ def test_two_single_runs_claim_no_significance(make):
     assert "cannot show the noise between processes" in done.stdout
 
 
+def test_a_comparison_that_could_have_failed_exits_with_its_verdict(make):
+    assert cli("compare", make(900, 1000, 1100).id, make(800, 900, 1000).id).returncode == 4
+
+
+def test_a_side_that_changes_its_work_is_an_error(make):
+    def measure(side, pair):
+        return make(2000, batch_size=8) if side == "b" and pair else make(1000)
+
+    found = run_pairs(measure, Question(), lambda done: done < 3, random.Random(0))
+    assert (found.verdict, "batch_size" in found.reason) == ("error", True)
+
+
 def test_repeats_give_a_t_interval(make):
     old, new = (1000, 1010, 990, 1005), (900, 910, 895, 890)
     found = compare_stored([make(*old)], [make(*new)], Question())
@@ -58,6 +70,9 @@ def test_unlike_runs_are_compared_only_on_request(make):
     with pytest.raises(UsageError, match="--may-differ batch_size"):
         compare_stored([a], [b], Question())
     assert compare_stored([a], [b], Question(may_differ=("batch_size",))).ratio.value == 2
+    short, long = (make(steps, metric="wall_time", steps=steps) for steps in (10, 100))
+    with pytest.raises(UsageError, match="--may-differ steps"):
+        compare_stored([long], [short], Question("wall_time"))
     with pytest.raises(UsageError, match="several setups"):
         compare_stored([a, b], [a], Question())
     with pytest.raises(RunError, match="timeout"):
@@ -124,7 +139,7 @@ def test_two_programs_are_compared_as_fresh_processes():
     assert (done.returncode, found["verdict"], found["pairs"]) == (1, "fail", LOOKS[0])
     assert found["ratio"] == pytest.approx({"value": 0.9, "low": 0.9, "high": 0.9})
     stored = list(Store().results(pytest.fail))
-    assert (len(stored), histories(stored)) == (2 * LOOKS[0], {})
+    assert list(map(belongs_in_history, stored)) == [False] * 2 * LOOKS[0]
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,27 @@ def test_repeats_are_not_spent_where_they_cannot_help(make, check):
     assert outcome.verdict == "inconclusive"
 
 
+def test_repeats_cannot_make_up_for_a_small_baseline(make, check, baseline):
+    gate, run = baseline(make(850, 1000, 1150)), make(*STEADY * 4)
+    assert check(run, gate, again=lambda *_: pytest.fail("repeated")).verdict == "inconclusive"
+
+
+def test_further_repeats_of_other_work_are_not_pooled(make, check):
+    outcome = check(make(990, 1010), "min: 1000", again=lambda *_: make(*[1200] * 9, batch_size=8))
+    assert outcome.verdict == "error"
+    assert "batch_size" in outcome.judgements[0].reason
+
+
+@pytest.mark.parametrize("change", [{"steps": 10}, {"trace": "t.json"}])
+def test_a_total_is_held_only_against_runs_as_long(make, check, baseline, change):
+    usual = {"metric": "wall_time", "steps": 100}
+    saved = baseline(*(make(time, **usual) for time in STEADY * 2)) + ", metric: wall_time"
+    run = make(100, **usual | change)
+    assert check(run, saved).verdict == "error"
+    assert check(run, "baseline: history, metric: wall_time").verdict == "inconclusive"
+    assert check(run, f"{saved}, may_differ: [steps, trace]").verdict == "pass"
+
+
 def test_a_multiple_of_the_rate_shares_its_spread(make, check):
     run = make(*STEADY)
     bus = Metric(2 * run.value("throughput"), "GB/s", "higher", interval="between_runs")
@@ -229,3 +250,6 @@ def test_check_s_outputs_and_exit_statuses(make, gate_file, store, tmp_path):
     Store().note_refusal()
     assert cli("check", "--gates", gates, *files).returncode == 3
     assert "ended in an error" in ElementTree.parse(files[1]).find(".//error").get("message")
+
+    assert cli("check", "--gates", gate_file("min: much"), *files).returncode == 2
+    assert "Expected a number" in ElementTree.parse(files[1]).find(".//error").get("message")

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from trainmark.analysis.history import change_points, histories
+from trainmark.analysis.history import change_points
+from trainmark.results.store import read_verdicts
 
 GATE = "baseline: history"
 
@@ -25,12 +26,11 @@ def test_changes_are_found_where_they_are():
     assert change_points([]) == change_points([3.0] * 9) == []
 
 
-def test_only_like_runs_share_a_history(make):
-    like = [make(1), make(1, version="2.5", steps=9, machine={"hostname": "two"}, image="new")]
-    unlike = [make(1, threads=2), make(1, precision="bf16"), make(1, machine={"usable_cores": 4})]
-    others = [make(1, status="failed"), make(1, label={"ab_side": "b"})]
-    found = histories([*others, *reversed(like), *unlike])
-    assert list(found.values()) == [like, *([run] for run in unlike)]
+def test_only_like_runs_share_a_history(make, check):
+    make(1), make(1, version="2.5", steps=9, machine={"hostname": "two"}, image="new", trace="t")
+    make(1, threads=2), make(1, precision="bf16"), make(1, machine={"usable_cores": 4})
+    make(1, status="failed"), make(1, label={"ab_side": "b"})
+    assert "has 2 earlier like run(s)" in check(make(1), GATE).judgements[0].reason
 
 
 def test_a_history_must_be_long_enough_and_holds_no_failures(make, check):
@@ -79,3 +79,59 @@ def test_one_process_is_less_sure_than_the_history_s_many(make, check):
     for shift in noisy(5, (1, 10), noise=0.001):
         make(*(shift * rate for rate in (900, 950, 1000, 1050, 1100)))
     assert check(make(900), GATE).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "levels", [[(1000, 4), (900, 8)], [(1000, 4), (975, 4), (950, 4), (925, 4), (900, 8)]]
+)
+def test_a_start_that_did_not_last_is_still_the_measure(make, check, levels):
+    for rate in noisy(6, *levels, noise=0.002):
+        make(rate)
+    (found,) = check(make(900), GATE).judgements
+    assert (found.verdict, round(found.reference, -1)) == ("fail", 1000)
+
+
+def test_a_short_lucky_spell_is_not(make, check):
+    for rate in noisy(6, (1000, 8), (1100, 4), (1000, 8), noise=0.002):
+        make(rate)
+    assert check(make(1000), GATE).verdict == "pass"
+
+
+def test_a_slow_run_that_nobody_judged_does_not_blind_the_gate(make, check):
+    for rate in noisy(7, (1000, 6), (500, 1), (1000, 3), (600, 1)):
+        make(rate)
+    assert [check(make(rate), GATE).verdict for rate in (900, 1000)] == ["fail", "pass"]
+
+
+def test_another_gate_file_does_not_wipe_out_a_failure(make, check, store):
+    run = make(1000)
+    for gate in ("min: 2000", "max: 1", "max: 3000"):
+        check(run, gate)
+    assert [each["verdict"] for each in read_verdicts(store / run.id)] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("name", "automatic", "old", "new"),
+    [("device", "auto", "gpu", "cpu"), ("batch_size", None, 64, 8)],
+)
+def test_a_run_that_chose_otherwise_starts_no_new_history(make, check, name, automatic, old, new):
+    def chose(value, rate):
+        machine = {"gpu": {"name": "A10G"}} if value == "gpu" else {}
+        return make(rate, machine=machine, asked={name: automatic}, **{name: value})
+
+    for rate in noisy(8, (1000, 8)):
+        chose(old, rate)
+    since, *_ = [chose(new, rate) for rate in noisy(8, (100, 8))]
+    (found,) = check(chose(new, 100), GATE).judgements
+    assert (found.verdict, f"{name}: {old} → {new}" in found.reason) == ("error", True)
+    assert check(chose(old, 1000), GATE).verdict == "pass"
+    assert check(chose(new, 100), f"{GATE}, since: {since.id}").verdict == "pass"
+    assert check(make(100, **{name: new}), GATE).verdict == "pass"
+
+
+def test_repeats_are_not_spent_on_the_noise_between_days(make, check):
+    for day in noisy(9, (1, 12), noise=0.03):
+        make(day * 999, day * 1000, day * 1001)
+    outcome = check(make(999, 1000, 1001), GATE, again=lambda *_: pytest.fail("repeated"))
+    assert outcome.verdict == "inconclusive"
+    assert "Further repeats" in outcome.judgements[0].reason

@@ -94,9 +94,24 @@ def test_programs_are_read_and_gated(outcomes, gate_file):
     assert statuses == ["ok", "ok", "incomplete", "incomplete", "failed", "ok", "ok"]
 
 
-def test_images_come_from_the_command_line_too(outcomes):
+def test_images_come_from_the_command_line_too(outcomes, tmp_path):
     flags = ["--trainmark-image", "a", "--trainmark-image", "b"]
-    assert outcomes("def test_it(trainmark): pass", *flags) == {"it[a]": "", "it[b]": ""}
+    tests = """
+def test_it(trainmark): pass
+
+@pytest.mark.parametrize("trainmark_image", [None])
+def test_own(trainmark, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    echo(trainmark, "1")
+"""
+    found = outcomes(tests, *flags, "--trainmark-results", "kept")
+    assert found == {"it[a]": "", "it[b]": "", "own[None]": ""}
+    assert len(Store(tmp_path / "kept").ids()) == 1
+
+
+def test_an_empty_image_name_is_not_this_machine(outcomes):
+    found = outcomes("def test_it(trainmark): pass", "--trainmark-image=")
+    assert list(found.values()) == ["error: collection failure"]
 
 
 @pytest.mark.slow

@@ -21,6 +21,13 @@ _INCIDENTAL = {
     *(each.key for each in options_of(TimingOptions) + options_of(MonitorOptions)),
     *("seed", "peer_timeout", "report_every", "trace", "checkpoint_dir", "checkpoint_keep"),
 }
+# But a total or a final loss depends on a run's length, and a trace adds time and memory.
+_LENGTH = ("steps", "warmup", "min_time", "max_time")
+_DEPENDS_ON = {
+    **dict.fromkeys(("wall_time", "cpu_time", "cpu_energy", "gpu_energy"), (*_LENGTH, "trace")),
+    **dict.fromkeys(("seconds", "loss", "top_1_accuracy", "top_5_accuracy"), _LENGTH),
+    **dict.fromkeys(("peak_memory", "gpu_peak_memory"), ("trace",)),
+}
 _PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
 _NEVER_LISTED = ("label", "rendezvous", "graph", "repeats")
 _FLEETING = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
@@ -40,7 +47,7 @@ class Difference(NamedTuple):
 def comparison_key(result: Result, may_differ: Collection[str] = (), settings: bool = True) -> Key:
     """Equal for runs of the same work and framework on the same models and counts of hardware.
 
-    With `settings`, the settings that were asked for must match too. Automatic choices, versions,
+    With `settings`, the settings that were asked for must match too. Automatic settings, versions,
     images and host names never count: their effect is what a comparison is meant to show.
     """
     facts = _work(result) | _hardware(result) | {"framework": result.spec.get("framework")}
@@ -50,6 +57,24 @@ def comparison_key(result: Result, may_differ: Collection[str] = (), settings: b
         facts["env"] = result.spec.get("env") or None
     kept = (name for name, value in facts.items() if value is not None and name not in may_differ)
     return tuple((name, _frozen(facts[name])) for name in sorted(kept))
+
+
+def length_key(result: Result, metric: str, may_differ: Collection[str] = ()) -> Key:
+    """What must match for this metric alone."""
+    asked = result.requested | {"trace": bool(result.requested.get("trace"))}
+    return tuple(
+        (key, asked.get(key)) for key in _DEPENDS_ON.get(metric, ()) if key not in may_differ
+    )
+
+
+def own_choices(result: Result) -> dict[str, Any]:
+    """The work and the device that were left to the run, and what it chose."""
+    asked = result.requested
+    return {
+        key: value
+        for key, value in (_work(result) | _hardware(result)).items()
+        if key in asked and asked[key] in (None, "auto") and value not in (None, "auto")
+    }
 
 
 def environment_key(result: Result) -> Hashable:
@@ -75,9 +100,12 @@ def differences(a: Result, b: Result) -> list[Difference]:
     return list(found.values())
 
 
-def mismatches(a: Result, b: Result, may_differ: Collection[str] = ()) -> list[Difference]:
+def mismatches(
+    a: Result, b: Result, metric: str, may_differ: Collection[str] = ()
+) -> list[Difference]:
     """The differences in work and hardware, which make a comparison meaningless."""
-    return [
+    lengths = zip(*(length_key(each, metric, may_differ) for each in (a, b)), strict=True)
+    return [Difference("work", key, old, new) for (key, old), (_, new) in lengths if old != new] + [
         each
         for each in differences(a, b)
         if each.section in ("work", "hardware") and each.name not in may_differ

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from trainmark.analysis.comparable import (
     comparison_key,
     differences,
     environment_key,
+    length_key,
     listed,
     mismatches,
 )
@@ -101,7 +102,7 @@ def compare_stored(a: Sequence[Result], b: Sequence[Result], question: Question)
     """Each side is one run, or several of one setup."""
     metric = directed_metric(a[0], question.metric)
     old, new = (sample_in(side, question.metric, metric.unit) for side in (a, b))
-    _require_comparable(a, b, question.may_differ)
+    _require_comparable(a, b, question)
     draft, sign = _draft(a, b, old, new, question), sign_of(metric.better)
     if old.count + new.count > FEWEST_PROCESSES:
         change = log_ratio(new, old)
@@ -127,6 +128,9 @@ def compare_pairs(
     """The runs at one index ran one after the other, so what drifts slowly cancels."""
     metric = directed_metric(a[0], question.metric)
     old, new = (sample_in(side, question.metric, metric.unit) for side in (a, b))
+    for name, side in (("A", a), ("B", b)):
+        if changed := _variety(side, question):
+            raise RunError(f"{name} did not keep to one setup ({listed(changed)}).")
     sign, pairs = sign_of(metric.better), zip(old.values, new.values, strict=True)
     gain = mean_of([sign * math.log(after / before) for before, after in pairs])
     draft = dataclasses.replace(_draft(a, b, old, new, question), pairs=len(a))
@@ -150,14 +154,24 @@ def _own_margin(metric: Metric) -> float:
     return math.log(metric.high / metric.low) / 2 if metric.low and metric.high else 0.0
 
 
-def _require_comparable(a: Sequence[Result], b: Sequence[Result], names: tuple[str, ...]) -> None:
-    for side, (first, *others) in (("A", a), ("B", b)):
-        setup = comparison_key(first, names), environment_key(first)
-        for other in others:
-            if (comparison_key(other, names), environment_key(other)) != setup:
-                found = listed(differences(first, other))
-                raise UsageError(f"{side} names runs of several setups ({found}). Narrow it.")
-    if found_unlike := mismatches(a[0], b[0], names):
+def setup_key(run: Result, question: Question) -> Hashable:
+    names = question.may_differ
+    return comparison_key(run, names), length_key(run, question.metric, names)
+
+
+def _variety(runs: Sequence[Result], question: Question) -> list[Difference]:
+    """What differs between the first run and the first of another setup, if there is one."""
+    keys = [(setup_key(run, question), environment_key(run)) for run in runs]
+    other = next((run for run, key in zip(runs, keys, strict=True) if key != keys[0]), None)
+    return differences(runs[0], other) if other else []
+
+
+def _require_comparable(a: Sequence[Result], b: Sequence[Result], question: Question) -> None:
+    for name, side in (("A", a), ("B", b)):
+        if found := _variety(side, question):
+            raise UsageError(f"{name} names runs of several setups ({listed(found)}). Narrow it.")
+    names = question.may_differ
+    if found_unlike := mismatches(a[0], b[0], question.metric, names):
         flag = ",".join([*names, *(each.name for each in found_unlike)])
         raise UsageError(
             f"The runs differ in their work or hardware ({listed(found_unlike, 8)}). "

@@ -3,12 +3,11 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trainmark.analysis.comparable import Key, comparison_key
-from trainmark.analysis.comparison import Question, directed_metric, sample_in
+from trainmark.analysis.comparison import Question, directed_metric, sample_in, setup_key
 from trainmark.analysis.evidence import ERROR_RATE, Estimate, Sample, Verdict, sign_of, worst
 from trainmark.core.errors import RunError
 from trainmark.core.result import Result
@@ -50,7 +49,7 @@ def fleet_verdict(members: Sequence[Member]) -> Verdict:
 
 
 def compare_fleet(results: Sequence[Result], question: Question) -> list[Member]:
-    groups: dict[Key, dict[tuple[str, str | None], list[Result]]] = defaultdict(dict)
+    groups: dict[Hashable, dict[tuple[str, str | None], list[Result]]] = defaultdict(dict)
     members = []
     for result in results:
         try:
@@ -58,7 +57,7 @@ def compare_fleet(results: Sequence[Result], question: Question) -> list[Member]
         except RunError as error:
             members.append(Member(*_place(result), [result.id], "error", error=str(error)))
         else:
-            group = groups[comparison_key(result, question.may_differ)]
+            group = groups[setup_key(result, question)]
             group.setdefault(_place(result), []).append(result)
     rate = ERROR_RATE / max(2 * sum(map(len, groups.values())), 1)
     for number, group in enumerate(groups.values(), 1):

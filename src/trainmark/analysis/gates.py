@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
 
-from trainmark.analysis.comparable import Key, comparison_key, environment_key
+from trainmark.analysis.comparable import Key, comparison_key, environment_key, length_key
 from trainmark.analysis.evidence import ERROR_RATE, TOLERANCE, Verdict, worst
 from trainmark.analysis.versions import in_range
 from trainmark.core.result import Result
@@ -41,9 +41,11 @@ class Relative:
             groups[comparison_key(run, self.may_differ, settings=False)].append(run)
         return dict(groups)
 
-    def runs_like(self, run: Result) -> list[Result]:
+    def runs_like(self, run: Result, metric: str) -> list[Result]:
         """Of the same work and hardware; and of the same settings and image, if there are such."""
         like = self._runs_by_key.get(comparison_key(run, self.may_differ, settings=False), [])
+        length = length_key(run, metric, self.may_differ)
+        like = [each for each in like if length_key(each, metric, self.may_differ) == length]
         settings = functools.partial(comparison_key, may_differ=self.may_differ)
         keys: tuple[Callable[[Result], object], ...] = settings, environment_key, comparison_key
         for key in keys:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from trainmark.analysis.comparable import Key, comparison_key, place_key
+from trainmark.analysis.comparable import comparison_key, place_key
 from trainmark.core.result import Result
 from trainmark.timing.intervals import Series
 
@@ -19,14 +19,6 @@ SMALLEST_CHANGE = 0.01
 
 def belongs_in_history(result: Result) -> bool:
     return result.status == "ok" and SIDE_LABEL not in result.labels
-
-
-def histories(results: Iterable[Result]) -> dict[Key, list[Result]]:
-    """The runs that ended well, grouped with their like, oldest first."""
-    groups = defaultdict(list)
-    for result in sorted(filter(belongs_in_history, results), key=lambda result: result.id):
-        groups[comparison_key(result)].append(result)
-    return dict(groups)
 
 
 def pooled(results: Iterable[Result]) -> list[list[Result]]:
@@ -72,10 +64,15 @@ def _step_noise(series: Series) -> float:
     return math.sqrt(np.mean(np.minimum(steps, 4 * np.median(steps)) ** 2) / 2)
 
 
-def _without_spikes(series: Series) -> Series:
+def from_neighbours(series: Series) -> tuple[Series, float]:
+    """How far each of 5 or more values lies from those around it, and how far is usual."""
     windows = np.lib.stride_tricks.sliding_window_view(series, 5)
-    around, reach = np.pad(np.median(windows, axis=1), 2, "edge"), 3 * _step_noise(series)
-    return np.asarray(np.clip(series, around - reach, around + reach))
+    return series - np.pad(np.median(windows, axis=1), 2, "edge"), _step_noise(series)
+
+
+def _without_spikes(series: Series) -> Series:
+    gaps, noise = from_neighbours(series)
+    return np.asarray(series - gaps + np.clip(gaps, -3 * noise, 3 * noise))
 
 
 def _long_run_variance(left: Series) -> float:

@@ -16,7 +16,7 @@ from trainmark.cli.common import (
     print_json,
     warn,
 )
-from trainmark.core.errors import RunError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.results.selection import RUNS_HELP
 from trainmark.results.store import Store
 
@@ -44,13 +44,20 @@ def command(
     from trainmark.workflows.gating import judge
 
     gc.disable()  # a large store is millions of objects without cycles
-    loaded, store = load_gates(Path(gates).expanduser()), Store(results)
+
+    def unjudged(gate: str, error: Exception) -> Outcome:
+        """Still an outcome, or CI would show an earlier one's files."""
+        return Outcome([Judgement(gate=gate, metric=None, verdict="error", reason=str(error))], [])
+
     try:
+        loaded, store = load_gates(Path(gates).expanduser()), Store(results)
         outcome = judge(chosen_runs(store, runs, warn), loaded, store, warn)
-    except RunError as error:  # still an outcome, or CI would show an earlier one's files
+    except UsageError as error:
+        write_outcome(unjudged("the input is sound", error), junit, markdown)
+        raise
+    except RunError as error:
         warn(str(error))
-        nothing = Judgement(gate="there are runs", metric=None, verdict="error", reason=str(error))
-        outcome = Outcome([nothing], [])
+        outcome = unjudged("there are runs", error)
     if json:
         print_json(outcome.to_dict())
     else:

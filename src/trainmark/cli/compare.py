@@ -66,8 +66,9 @@ def command(
     old, new = (chosen_runs(store, [name], warn) for name in words)
     found = compare_stored(old, new, question)
     _show(found, json)
-    # Without a tolerance, the ratio was the question, and that has been answered.
-    return 0 if found.verdict == "inconclusive" and not tolerance else VERDICT_STATUS[found.verdict]
+    # Single runs can fail no test, so without a tolerance the ratio was the whole question.
+    is_test = tolerance or found.interval == "between_runs"
+    return VERDICT_STATUS[found.verdict] if is_test else 0
 
 
 def _seconds(text: str) -> float:

@@ -1,12 +1,15 @@
 """The pytest plugin. Every pytest session loads it, so it imports the rest only when used."""
 
+from __future__ import annotations  # pytest 6 has none of the types
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
-    from trainmark.pytest_plugin.bench import Bench, Session
+    from trainmark.pytest_plugin.bench import Bench
+    from trainmark.pytest_plugin.session import Session
 
 _MARKERS = (
     "cpu_only: trainmark runs on the CPU, and skips images whose framework has a GPU",
@@ -34,10 +37,18 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "trainmark_image" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("images")
-        if images := marker.args if marker else metafunc.config.getoption("trainmark_image"):
-            metafunc.parametrize("trainmark_image", images)
+    if "trainmark_image" not in metafunc.fixturenames:
+        return
+    test = metafunc.definition
+    if any("trainmark_image" in str(each.args[:1]) for each in test.iter_markers("parametrize")):
+        return
+    marker = test.get_closest_marker("images")
+    images = marker.args if marker else metafunc.config.getoption("trainmark_image")
+    # Or an unset variable would test this machine in the image's name.
+    if (marker and not images) or not all(isinstance(each, str) and each for each in images):
+        pytest.fail(f"{test.name}: expected names of images, not {images!r}.", pytrace=False)
+    if images:
+        metafunc.parametrize("trainmark_image", images)
 
 
 @pytest.fixture
@@ -47,18 +58,20 @@ def trainmark_image() -> str | None:
 
 
 @pytest.fixture(scope="session")
-def _trainmark_session(pytestconfig: pytest.Config) -> Iterator["Session"]:
-    from trainmark.pytest_plugin.bench import Session
+def _trainmark_session(pytestconfig: pytest.Config) -> Iterator[Session]:
+    from trainmark.pytest_plugin.session import Session
     from trainmark.workflows.cloud import sharing_instances
 
     with sharing_instances():
-        yield Session(pytestconfig.getoption("trainmark_results"))
+        yield Session(
+            pytestconfig.getoption("trainmark_results"), pytestconfig.invocation_params.dir
+        )
 
 
 @pytest.fixture
 def trainmark(
-    request: pytest.FixtureRequest, trainmark_image: str | None, _trainmark_session: "Session"
-) -> "Bench":
+    request: pytest.FixtureRequest, trainmark_image: str | None, _trainmark_session: Session
+) -> Bench:
     """Runs benchmarks and programs, and judges them: `run`, `watch` and `check`."""
     from trainmark.pytest_plugin.bench import Bench
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import shlex
 import warnings
@@ -11,62 +10,33 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from packaging.specifiers import SpecifierSet
 
 from trainmark.analysis.gates import Outcome
-from trainmark.analysis.versions import in_range
 from trainmark.core.documents import Value
 from trainmark.core.errors import UsageError
-from trainmark.core.options import options_of
 from trainmark.core.result import Result
 from trainmark.core.specs import make_spec
 from trainmark.core.specs.base import Spec
-from trainmark.core.specs.info import InfoSpec
+from trainmark.pytest_plugin.markers import Markers
+from trainmark.pytest_plugin.session import Session, ignore
 from trainmark.report.gates import line
-from trainmark.results.store import Store
-from trainmark.workflows.cloud import provisioned
 from trainmark.workflows.gate_files import load_gates, read_gates
 from trainmark.workflows.gating import judge
 from trainmark.workflows.post_processing import PostProcess, post_processed
 from trainmark.workflows.running import run_spec
-from trainmark.workflows.survey import survey
-
-_PLACES = {each.key for each in options_of(InfoSpec) if each.kind == "placement"}
-_ENVIRONMENT = _PLACES - {"device", "label", "monitor", "upload"} | {"framework", "env"}
-
-
-class Session:
-    """All of a pytest session's runs count as one command's."""
-
-    def __init__(self, results: str | None) -> None:
-        self.store, self.numbers = Store(results), itertools.count(1)
-        self._surveys: dict[str, dict[str, Any]] = {}
-
-    def survey(self, spec: Spec) -> dict[str, Any]:
-        """Asks the framework where it would run, since an image's name is no evidence."""
-        options = {key: value for key, value in spec.to_options().items() if key in _ENVIRONMENT}
-        if (key := repr(options)) not in self._surveys:
-            first = options | {"host": options["host"][:1], "each": False}
-            with provisioned(InfoSpec.from_options(first), _ignore) as (placed, _):
-                self._surveys[key] = survey(placed.to_options() | {"host": placed.host[:1]})
-        return self._surveys[key]
-
-
-def _ignore(event: object) -> None:
-    pass
 
 
 class Bench:
     def __init__(self, session: Session, test: pytest.Item, image: str | None) -> None:
-        self._session, self._test, self._image = session, test, image
+        self._session, self._test, self._markers = session, test, Markers(session, test, image)
         self._repeat: dict[str, Callable[[int], list[Result]]] = {}
         self._further: dict[str, list[Result]] = {}
 
     def run(self, benchmark: str = "train", **options: Any) -> Any:
         """As `trainmark.run`. The test fails unless the run ends well."""
         __tracebackhide__ = True
-        spec = make_spec(benchmark, self._marked() | options)
-        self._skip_unless_suited(spec)
+        spec = make_spec(benchmark, self._markers.options() | options)
+        self._markers.skip_unless_suited(spec)
         return self._first(spec, lambda result: result)
 
     def watch(
@@ -78,11 +48,11 @@ class Bench:
         """Run a program. `post_process` takes each process's log, and gives its metrics."""
         __tracebackhide__ = True
         words = shlex.split(command) if isinstance(command, str) else command
-        options = self._marked() | options | {"command": words}
+        options = self._markers.options() | options | {"command": words}
         options.pop("device", None)  # the program's to choose
         spec = make_spec("watch", options)
-        self._skip_unless_suited(spec)
-        software = self._facts(spec)["software"] if "framework" in options else {}
+        self._markers.skip_unless_suited(spec)
+        software = self._markers.facts(spec)["software"] if "framework" in options else {}
         store = self._session.store
 
         def finish(result: Result) -> Result:
@@ -143,50 +113,10 @@ class Bench:
     ) -> list[Result]:
         store = self._session.store
         store.suite = {"name": "pytest", "key": key}
-        found = run_spec(dataclasses.replace(spec, repeats=repeats), store, _ignore)
+        found = run_spec(dataclasses.replace(spec, repeats=repeats), store, ignore)
         if any(result.status == "interrupted" for result in found):
             raise KeyboardInterrupt
         return list(map(finish, found))
-
-    def _marked(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"image": self._image} if self._image else {}
-        for device in ("cpu", "gpu"):
-            if self._test.get_closest_marker(f"{device}_only"):
-                options["device"] = device
-        if marker := self._test.get_closest_marker("framework_version"):
-            options["framework"] = _range_of(*marker.args, **marker.kwargs)[0]
-        return options
-
-    def _facts(self, spec: Spec) -> dict[str, Any]:
-        """Only an image that lacks the framework is a reason to skip: a broken one fails."""
-        __tracebackhide__ = True
-        found = self._session.survey(spec)
-        if "framework_version" not in found["software"]:
-            cause = found["missing"][-1] if found["missing"] else "It did not start."
-            if self._test.get_closest_marker("framework_version") and "is not installed" in cause:
-                pytest.skip(cause)
-            pytest.fail(f"Cannot load {spec.framework}. {cause}")
-        return found
-
-    def _skip_unless_suited(self, spec: Spec) -> None:
-        __tracebackhide__ = True
-        if marker := self._test.get_closest_marker("framework_version"):
-            name, versions = _range_of(*marker.args, **marker.kwargs)
-            version = self._facts(spec)["software"]["framework_version"]
-            if spec.framework != name or not in_range(version, versions):
-                pytest.skip(f"needs {name}{versions}, not {spec.framework} {version}")
-        if self._test.get_closest_marker("gpu_only"):
-            machine = self._facts(spec)["machine"]
-            # A card that the framework cannot use is a fault, except in an image made for CPUs.
-            if not machine.get("gpu") and (spec.image or not machine.get("gpus")):
-                pytest.skip("needs a GPU")
-        is_for_cpu = self._test.get_closest_marker("cpu_only")
-        if is_for_cpu and spec.image and self._facts(spec)["machine"].get("gpu"):
-            pytest.skip("is for images without a GPU")
-
-
-def _range_of(name: str, versions: str = "") -> tuple[str, SpecifierSet]:
-    return name, SpecifierSet(versions)
 
 
 def _value(given: Any, file: Path, place: int) -> Value:

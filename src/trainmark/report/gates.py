@@ -86,7 +86,9 @@ def as_junit(outcome: Outcome) -> str:
         case = ElementTree.SubElement(suite, "testcase", classname="trainmark.gates", name=name)
         if each.verdict in tags:
             ElementTree.SubElement(case, tags[each.verdict], type=each.verdict, message=line(each))
-        ElementTree.SubElement(case, "system-out").text = " ".join([*each.runs, line(each)])
+        ElementTree.SubElement(case, "system-out").text = printable(
+            " ".join([*each.runs, line(each)])
+        )
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode").replace("\ufffe", "").replace("\uffff", "")
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

@@ -51,10 +51,13 @@ def compare_setups(
             tell(event["text"])
 
     def measure(side: str, pair: int) -> Result:
-        (result,) = run_spec(specs[side], store, show)
-        if result.status == "interrupted":
-            raise KeyboardInterrupt
-        metric = directed_metric(result, question.metric)
+        try:
+            (result,) = run_spec(specs[side], store, show)
+            if result.status == "interrupted":
+                raise KeyboardInterrupt
+            metric = directed_metric(result, question.metric)
+        except RunError as error:
+            raise RunError(f"{side.upper()}: {error}") from None
         tell(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
         return result
 
@@ -80,6 +83,20 @@ def run_pairs(
     runs: dict[str, list[Result]] = {"a": [], "b": []}
     a, b = runs.values()
     try:
+        return _look(runs, measure, question, goes_on, chance)
+    except RunError as error:
+        return without_figures(a, b, question, "error", str(error))
+
+
+def _look(
+    runs: dict[str, list[Result]],
+    measure: Measure,
+    question: Question,
+    goes_on: Callable[[int], bool],
+    chance: random.Random,
+) -> Comparison:
+    a, b = runs.values()
+    try:
         for pairs in range(1, MOST_PAIRS + 1):
             for side in chance.sample(list(runs), 2):
                 runs[side].append(measure(side, pairs - 1))
@@ -89,8 +106,6 @@ def run_pairs(
                     return found
             if not goes_on(pairs):
                 break
-    except RunError as error:
-        return without_figures(a, b, question, "error", f"{side.upper()}: {error}")
     except KeyboardInterrupt:
         if not (pairs := min(len(a), len(b))):
             raise

@@ -21,13 +21,13 @@ def save_baseline(
 ) -> dict[str, Any]:
     from trainmark.machine.facts import trainmark_facts  # late: readers need no NVML
 
-    for result in results:
-        if result.status != "ok":
-            raise RunError(f"Run {result.id} is {result.status}, so it cannot be a baseline.")
     if file.exists():
         load_baseline(file)  # never write over anything else
         if not replace:
             raise UsageError(f"{file} exists. Give --replace to make these runs the baseline.")
+    for result in results:
+        if result.status != "ok":
+            raise RunError(f"Run {result.id} is {result.status}, so it cannot be a baseline.")
     bulky: dict[str, Any] = {"monitors": {}, "diagnosis": {}, "evaluations": [], "phases": {}}
     document = {
         "kind": KIND,

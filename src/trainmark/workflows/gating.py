@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainmark.analysis.cases import Case, Pool, blank_judgement, make_case
+from trainmark.analysis.cases import Case, Pool
 from trainmark.analysis.evidence import holm
 from trainmark.analysis.gates import Gate, Judgement, Outcome, Relative
 from trainmark.analysis.history import pooled
+from trainmark.analysis.rules import blank_judgement, make_case
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.results.selection import facts_named
-from trainmark.results.store import Store, write_verdicts
+from trainmark.results.store import Store, read_verdicts, write_verdicts
 from trainmark.workflows.archive import Archive
 
 Again = Callable[[Result, int], Result]
@@ -44,11 +45,16 @@ def judge(
         return [make_case(gate, pools[index], history.before) for gate in matched[index]]
 
     # A suite's runs may have earned repeats, whoever judges them now.
-    looks = [LOOKS if again or pool[0].suite else 1 for pool in pools]
+    rates = [
+        [gate.error_rate / (LOOKS if again or pool[0].suite else 1) for gate in own]
+        for pool, own in zip(pools, matched, strict=True)
+    ]
     cases = list(map(cases_of, range(len(pools))))
     while True:
-        judged = _decide(cases, matched, looks)
-        undecided = [i for i, pool in enumerate(pools) if _earns_more(pool, cases[i], judged[i])]
+        judged = _decide(cases, rates)
+        undecided = [
+            i for i, pool in enumerate(pools) if _earns_more(pool, cases[i], rates[i], judged[i])
+        ]
         if not (again and undecided) or any(pool[-1].status == "interrupted" for pool in pools):
             break
         for index in undecided:
@@ -75,13 +81,8 @@ def _uses_history(gate: Gate) -> bool:
     return isinstance(gate.rule, Relative) and gate.rule.runs is None
 
 
-def _decide(
-    cases: list[list[Case]], gates: list[list[Gate]], looks: list[int]
-) -> list[list[Judgement]]:
+def _decide(cases: list[list[Case]], rates: list[list[float]]) -> list[list[Judgement]]:
     """Any failure fails the whole, so only failing needs Holm's correction."""
-    rates = [
-        [gate.error_rate / count for gate in own] for own, count in zip(gates, looks, strict=True)
-    ]
     paired = [list(zip(*each, strict=True)) for each in zip(cases, rates, strict=True)]
     tested = [(case, rate) for own in paired for case, rate in own if case.estimate]
     allowed = iter(holm([case.chance_that_it_holds for case, _ in tested], [r for _, r in tested]))
@@ -91,10 +92,10 @@ def _decide(
     ]
 
 
-def _earns_more(pool: Pool, cases: list[Case], judged: list[Judgement]) -> bool:
+def _earns_more(pool: Pool, cases: list[Case], rates: list[float], judged: list[Judgement]) -> bool:
     return len(pool) < LOOKS and any(
-        case.repeats_help and judgement.verdict == "inconclusive"
-        for case, judgement in zip(cases, judged, strict=True)
+        judgement.verdict == "inconclusive" and case.repeats_help(rate)
+        for case, rate, judgement in zip(cases, rates, judged, strict=True)
     )
 
 
@@ -107,8 +108,13 @@ def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
 
 
 def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
+    """Other gates' verdicts stay, or a second gate file would let a failure into the history."""
+    names = {each.gate for each in judged}
     for folder in filter(Path.is_dir, (store.path / run.id for run in pool if judged)):
         try:
-            write_verdicts(folder, [vars(each) for each in judged])
+            others = [each for each in read_verdicts(folder) if each.get("gate") not in names]
+            write_verdicts(folder, [*others, *map(vars, judged)])
         except OSError as error:
             warn(f"Cannot record the verdicts in {folder}: {error.strerror}.")
+        except UsageError as error:
+            warn(str(error))
