@@ -160,7 +160,8 @@ def store(share):
     print_header(f"`check` with a history gate, on {count:,} runs", "Median of 5", "Slowest")
     with tempfile.TemporaryDirectory() as folder:
         real = trainmark.run(model="trivial", batch_size=2, steps=20, results=folder, quiet=True)
-    for title, setups in (("All alike", 1), ("Of 100 setups", 100)):
+    many = math.ceil(100 * share)  # so that each keeps a history
+    for title, setups in (("All alike", 1), (f"Of {many} setups", many)):
         with tempfile.TemporaryDirectory() as folder:
             gates, times = Path(folder, "gates.yaml"), []
             gates.write_text("gates: [{baseline: history}, {min: {'>=1.0': 1}}]")
