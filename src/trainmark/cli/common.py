@@ -2,17 +2,19 @@
 
 import inspect
 import json
-import sys
 from collections.abc import Iterable
 from typing import Annotated, Any, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
+from trainmark.cli.exits import DIFFERS as DIFFERS
+from trainmark.cli.exits import INCONCLUSIVE as INCONCLUSIVE
+from trainmark.cli.exits import INTERRUPTED as INTERRUPTED
+from trainmark.cli.exits import NOT_OK as NOT_OK
+from trainmark.cli.exits import warn as warn
 from trainmark.core.events import finite_or_null
 from trainmark.core.options import Option, without_none
 from trainmark.core.result import Result
-
-DIFFERS, BAD_INPUT, NOT_OK, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 
 DEFAULT_PARAMETER = Parameter(negative=(), show_env_var=False)
 
@@ -27,12 +29,6 @@ Results = Annotated[
 def exit_status(results: Iterable[Result]) -> int:
     statuses = {result.status for result in results}
     return INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"ok"} else NOT_OK
-
-
-def warn(text: str) -> None:
-    from trainmark.report.text import printable
-
-    print(f"trainmark: {printable(text)}", file=sys.stderr)
 
 
 def print_json(document: Any) -> None:

@@ -1,14 +1,11 @@
-"""`trainmark`: its commands, and the exit statuses."""
+"""`trainmark`: its commands."""
 
-import io
-import os
-import signal
 import sys
 
 from cyclopts import App, CycloptsError
 
-from trainmark.cli.common import BAD_INPUT, DEFAULT_PARAMETER, INTERRUPTED, NOT_OK
-from trainmark.core.errors import RunError, UsageError
+from trainmark.cli.common import DEFAULT_PARAMETER
+from trainmark.cli.exits import run_and_exit
 
 # Import strings, so that a command loads only what it needs.
 COMMANDS = {
@@ -43,7 +40,7 @@ def _version() -> str:
 
 app = App(
     name="trainmark",
-    help="How fast does it train, and can you trust that number?",
+    help="How fast does it train, and can you trust that number? Start with `trainmark run`.",
     help_format="plaintext",
     version=_version,
     default_parameter=DEFAULT_PARAMETER,
@@ -77,23 +74,4 @@ def _note_refusal(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a label
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status = _run_command()
-        sys.stdout.flush()
-    except (CycloptsError, UsageError, RunError) as error:
-        from trainmark.report.text import printable
-
-        print(f"trainmark: {printable(error)}", file=sys.stderr)
-        status = NOT_OK if isinstance(error, RunError) else BAD_INPUT
-    except KeyboardInterrupt:
-        status = INTERRUPTED
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
-    except OSError as error:
-        print(f"trainmark: {error}", file=sys.stderr)
-        status = NOT_OK
-    sys.exit(status)
+    run_and_exit("trainmark", _run_command, CycloptsError)

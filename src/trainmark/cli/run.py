@@ -6,7 +6,7 @@ from typing import Any
 
 from cyclopts import App
 
-from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json
+from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
 from trainmark.core.options import options_of
 from trainmark.core.result import Result
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
@@ -37,13 +37,14 @@ def _command_for(benchmark: str) -> Callable[..., int]:
 def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
     from trainmark.report.summary import print_summary
     from trainmark.report.sweep import print_sweep
-    from trainmark.report.text import console, printable
+    from trainmark.report.text import console
 
     # Other hosts print nothing, so that a launcher's merged output is one Result.
     leads = not found[0].spec.get("host_rank")
     for result in found:
         if result.error and (json or is_sweep or not leads):
-            console(errors=True).print(printable(f"trainmark: {result.status}: {result.error}"))
+            place = f"{result.spec['host'][0]}: " if result.spec.get("each") else ""
+            warn(f"{place}{result.status}: {result.error}")
     if leads and json:
         print_json([result.to_dict() for result in found] if is_sweep else found[0].to_dict())
     elif leads and is_sweep:

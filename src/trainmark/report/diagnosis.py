@@ -7,12 +7,16 @@ from trainmark.core.result import Result
 from trainmark.report.text import duration, number
 
 Line = tuple[str, str, str]  # a name, a text and a style
+_NOTABLE_CORES = 0.05
 
 
 def diagnosis_lines(result: Result) -> Iterator[Line]:
     found = result.diagnosis
     if time := found.get("time"):
         yield "Time", _shares(time), ""
+    if (cores := found.get("loader_cores") or 0) >= _NOTABLE_CORES:
+        shared = ", which can slow the compute" if result.spec["device"] == "cpu" else ""
+        yield "Loader", f"its threads kept {cores:.2f} cores busy{shared}", ""
     yield from _headed("Controls", map(_control, found.get("controls", [])))
     yield from _headed("Operators", map(_operator, found.get("operators", [])))
     yield from _headed("Doubt", (doubt["text"] for doubt in found.get("doubts", [])), "yellow")

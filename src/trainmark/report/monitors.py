@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from trainmark.core.result import Result
-from trainmark.report.text import duration, number, printable, size, table
+from trainmark.report.text import duration, number, print_line, size, table
 from trainmark.results.monitors import channels_of
 from trainmark.results.phases import MEASURE
 
@@ -59,7 +59,7 @@ def print_monitors(out: Console, result: Result) -> None:
         headers = ["Monitor", "Phase", "Mean", "p95", "Peak", "Unit"]
         out.print(table(headers, rows, right=("Mean", "p95", "Peak")))
     for text in missing:
-        out.print(printable(f"  Unknown: {text}"), style="dim", soft_wrap=True)
+        print_line(out, text, "dim", "  Unknown: ")
 
 
 def _figures(statistics: dict[str, Any], unit: str) -> list[str]:

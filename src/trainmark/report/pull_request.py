@@ -1,12 +1,11 @@
 """Runs as Markdown that fits in a comment on a pull request."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from trainmark.report.entries import Entry
 from trainmark.report.figures import counted
 from trainmark.report.rates import margin_text, rate_text
-from trainmark.report.text import UNKNOWN, printable
+from trainmark.report.text import UNKNOWN, markdown_text
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _LONGEST_TEXT = 300
@@ -64,8 +63,4 @@ def _remarks(entry: Entry) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
-    """On one line, and as neither markup, a link nor a mention."""
-    line = " ".join(printable(text).split())
-    line = line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 1] + "…"
-    line = re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", line)
-    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u200b", line)  # GitHub ignores escapes in these
+    return markdown_text(text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
-from rich.text import Text
 
 from trainmark.analysis.diagnosis import findings_of
 from trainmark.core.result import Result
@@ -12,39 +11,38 @@ from trainmark.report.diagnosis import diagnosis_lines
 from trainmark.report.hardware import hardware_lines
 from trainmark.report.monitors import usage_lines
 from trainmark.report.rates import margin_text, rate_text
-from trainmark.report.text import duration, number, printable, size
+from trainmark.report.text import duration, number, print_line, printable, size
 from trainmark.report.titles import where, work
 
 
 def print_summary(out: Console, result: Result, folder: Path) -> None:
-    def line(text: str, style: str = "") -> None:
-        out.print(Text(printable(text), style), soft_wrap=True)
-
-    line(work(result), "bold")
+    print_line(out, work(result), "bold")
     if place := where(result):
-        line(place)
+        print_line(out, place)
     out.print()
-    if result.status != "ok":
-        line(f"{result.status.upper().replace('_', ' ')}: {result.error}", "bold red")
+    ok = result.status == "ok"
+    if not ok:
+        print_line(out, f"{result.status.upper().replace('_', ' ')}: {result.error}", "bold red")
         out.print()
     if result.value("throughput"):
-        ok = result.status == "ok"
-        line(
-            f"  {headline(result)}" + ("" if ok else "; not a valid result"),
-            "bold green" if ok else "dim",
-        )
+        text = headline(result) + ("" if ok else "; not a valid result")
+        print_line(out, text, "bold green" if ok else "dim", "  ")
         out.print()
     for name, text in _details(result):
-        line(f"  {name:<12}{text}")
+        print_line(out, text, lead=f"  {name:<12}")
     findings = findings_of(result)
     for note in result.notes:
         if note not in findings:
-            line(f"  - {note}")
+            print_line(out, note, lead="  - ")
     if diagnosis := list(diagnosis_lines(result)):
         out.print()
     for name, text, style in diagnosis:
-        line(f"  {name:<12}{text}", style)
-    line(f"\nStored in {folder}", "dim")
+        print_line(out, text, style, f"  {name:<12}")
+    print_stored(out, folder)
+
+
+def print_stored(out: Console, folder: Path) -> None:
+    out.print(printable(f"\nStored in {folder}"), style="dim", soft_wrap=True)
 
 
 def headline(result: Result) -> str:

@@ -1,6 +1,7 @@
-"""The points of a sweep, as a table."""
+"""The points of a sweep over sizes, devices or hosts, as a table."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -8,35 +9,59 @@ from rich.console import Console
 from trainmark.core.result import Result
 from trainmark.report.hardware import FIGURES
 from trainmark.report.rates import margin_text, rate_text
-from trainmark.report.text import duration, number, printable, table
+from trainmark.report.summary import print_stored
+from trainmark.report.text import duration, number, print_line, table
 from trainmark.report.titles import where, work
 
 _BESIDE = {"bus_bandwidth": "Bus"} | FIGURES
+_COST = "cost_per_million_samples"
+
+Reader = Callable[[Result], str | None]
 
 
 def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
+    """What all the points share is the heading, and what differs is a column."""
     points = _points(results)
-    first = next((result for result in results if result.status == "ok"), results[0])
+    done = [result for result in results if result.status == "ok"]
     is_by_size = bool(points.keys() & {"Bytes", "Size"})
-    out.print(printable(work(first, whole_sweep=is_by_size)), style="bold")
-    places = [where(result) for result in results]
-    if len(set(filter(None, places))) > 1:
-        points["On"] = places
-    else:
-        out.print(printable(where(first)), soft_wrap=True)
-    out.print()
-    beside = [name for name in _BESIDE if any(result.value(name) for result in results)]
+    figures = _figures(done)
+    right = ("Bytes", "Size", *figures)
+    columns = dict(figures)
+    if any(map(_doubts, done)):
+        columns["Doubts"] = _doubts
+    titles: dict[str, Reader] = {"Work": lambda result: work(result, is_by_size), "On": where}
+    for (heading, read), style in zip(titles.items(), ("bold", ""), strict=True):
+        if len(set(map(read, done))) > 1:  # hosts differ in devices and automatic choices
+            columns[heading] = read
+        elif title := read((done or results)[0]):
+            print_line(out, title, style)
     rows: list[list[object]] = []
     for result, *point in zip(results, *points.values(), strict=True):
-        figures = [
-            duration(result.value("step_time_mean")),
-            rate_text(result) + margin_text(result),
-            *(_with_unit(result, name) for name in beside),
-        ] if result.status == "ok" else []  # fmt: skip
-        rows.append([*point, result.status, *figures])
-    measures = ["Step", "Throughput", *(_BESIDE[name] for name in beside)]
-    out.print(table([*points, "Status", *measures], rows, right=("Bytes", "Size", *measures)))
-    out.print(printable(f"\nStored in {store}"), style="dim")
+        cells = [read(result) for read in columns.values()] if result.status == "ok" else []
+        rows.append([*point, result.status, *cells])
+    out.print()
+    out.print(table([*points, "Status", *columns], rows, right))
+    print_stored(out, store)
+
+
+def _figures(done: Sequence[Result]) -> dict[str, Reader]:
+    """By heading, those that any point has."""
+    readers: dict[str, tuple[str, Reader]] = {
+        "step_time_mean": ("Step", lambda result: duration(result.value("step_time_mean"))),
+        "throughput": ("Throughput", _rate),
+        _COST: ("Cost a million", lambda result: number(result.value(_COST))),
+        **{name: (title, partial(_with_unit, name=name)) for name, title in _BESIDE.items()},
+    }
+    return dict(each for name, each in readers.items() if any(r.value(name) for r in done))
+
+
+def _rate(result: Result) -> str | None:
+    return rate_text(result) + margin_text(result) if result.value("throughput") else None
+
+
+def _doubts(result: Result) -> str:
+    kinds = dict.fromkeys(doubt["kind"] for doubt in result.diagnosis.get("doubts", []))
+    return ", ".join(kinds).replace("_", " ")
 
 
 def _points(results: Sequence[Result]) -> dict[str, list[str]]:

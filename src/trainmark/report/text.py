@@ -3,11 +3,13 @@
 import math
 import re
 import sys
+import textwrap
 
 from rich.console import Console
 from rich.table import Table
 
 UNKNOWN = "-"
+_NARROWEST = 20
 
 
 def console(*, errors: bool = False) -> Console:
@@ -28,6 +30,23 @@ def console(*, errors: bool = False) -> Console:
 def printable(text: object) -> str:
     """Control codes in a label or a log must not reach the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
+
+
+def print_line(out: Console, text: str, style: str = "", lead: str = "") -> None:
+    """Wrapped between words, and indented to the end of `lead`. A path or a flag stays whole."""
+    room = max(out.width - len(lead), _NARROWEST)
+    rows = [
+        row
+        for part in printable(text).split("\n")
+        for row in textwrap.wrap(part, room, break_long_words=False, break_on_hyphens=False) or [""]
+    ]
+    out.print(lead + f"\n{' ' * len(lead)}".join(rows), style=style, soft_wrap=True)
+
+
+def markdown_text(text: object) -> str:
+    """On one line, and as neither markup, a link nor a mention."""
+    line = re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", " ".join(printable(text).split()))
+    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u200b", line)  # GitHub ignores escapes in these
 
 
 def table(headers: list[str], rows: list[list[object]], right: tuple[str, ...] = ()) -> Table:

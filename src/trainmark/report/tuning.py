@@ -1,11 +1,12 @@
 """What `tune` tried, and what it found."""
 
+import functools
 from pathlib import Path
 
 from rich.console import Console
 
-from trainmark.report.summary import headline
-from trainmark.report.text import duration, number, printable, table
+from trainmark.report.summary import headline, print_stored
+from trainmark.report.text import duration, number, print_line, printable, table
 from trainmark.report.titles import where, work
 from trainmark.workflows.tune import Tuned
 from trainmark.workflows.tune_trials import Trial, title_of
@@ -14,9 +15,7 @@ _OUTCOMES = {"ok": "", "dropped": "dropped early", "timeout": "out of time"}
 
 
 def print_tuned(out: Console, found: Tuned, folder: Path) -> None:
-    def line(text: str, style: str = "") -> None:
-        out.print(printable(text), style=style, soft_wrap=True)
-
+    line = functools.partial(print_line, out)
     unit = found.result.metrics["throughput"].unit
     rows: list[list[object]] = [
         [title_of(each.changes), number(each.rate), duration(each.seconds), _outcome(each)]
@@ -26,10 +25,12 @@ def print_tuned(out: Console, found: Tuned, folder: Path) -> None:
     result = found.result
     line(f"\nMeasured afresh: {work(result)}", "bold")
     line(where(result))
-    line(f"\n  {headline(result)}" if result.status == "ok" else f"\n  {result.error}", "bold")
+    out.print()
+    line(headline(result) if result.status == "ok" else str(result.error), "bold", "  ")
     for doubt in result.diagnosis["doubts"]:
-        line(f"  {doubt['text']}", "yellow")
-    line(f"\nStored in {folder}\n", "dim")
+        line(doubt["text"], "yellow", "  - ")
+    print_stored(out, folder)
+    out.print()
     if ratio := found.speedup:
         bounds = (
             f" (95% interval: {ratio['low']:.2f} to {ratio['high']:.2f})" if ratio["low"] else ""
@@ -37,7 +38,7 @@ def print_tuned(out: Console, found: Tuned, folder: Path) -> None:
         line(f"{ratio['value']:.2f} times the starting point's speed{bounds}.", "bold")
     for note in found.notes:
         line(note)
-    line(f"\n  {found.command}", "bold green")
+    out.print(printable(f"\n  {found.command}"), style="bold green", soft_wrap=True)  # to be copied
 
 
 def _outcome(trial: Trial) -> str:
