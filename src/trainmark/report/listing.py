@@ -4,24 +4,40 @@ from collections.abc import Iterable
 
 from trainmark.core.result import Result
 from trainmark.report.rates import rate_text
-from trainmark.report.text import UNKNOWN, printable
+from trainmark.report.text import UNKNOWN, console, printable
 from trainmark.report.titles import subject
 
 _HEADERS = "Run Status Model Framework Device Precision Batch Throughput Host Labels"
 _RIGHT = ("Batch", "Throughput")
+_KEPT = ("Run", "Status", "Model", "Throughput")
 _WIDEST_PADDING = 60
 
 
 def listing(results: Iterable[Result]) -> str:
-    """Laid out here, since Rich takes a millisecond a row. Empty if there are no runs."""
-    rows = [headers := _HEADERS.split(), *map(_row, results)]
-    widths = (min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True))
+    """Laid out here, since Rich takes a millisecond a row. Empty if there are no runs.
+
+    Where it is wider than the terminal, what all the runs share moves to a line below.
+    """
+    columns = list(zip(_HEADERS.split(), *map(_row, results), strict=True))
+    if len(columns[0]) == 1:
+        return ""
+    shared = []
+    if sum(_width(column) + 2 for column in columns) - 2 > console().width:
+        shared = [each for each in columns if each[0] not in _KEPT and len(set(each[1:])) == 1]
+        columns = [each for each in columns if each not in shared]
     layout = "  ".join(
-        f"{{:{'>' if header in _RIGHT else '<'}{width}}}"
-        for header, width in zip(headers, widths, strict=True)
+        f"{{:{'>' if column[0] in _RIGHT else '<'}{_width(column)}}}" for column in columns
     )
-    lines = (layout.format(*row).rstrip().replace("\n", " ") + "\n" for row in rows)
-    return printable("".join(lines)) if len(rows) > 1 else ""
+    lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
+    if facts := [
+        f"{name.lower()} {cell}" for name, cell, *_ in shared if cell not in ("", UNKNOWN)
+    ]:
+        lines += ["", f"All: {', '.join(facts)}"]
+    return printable("".join(line.replace("\n", " ") + "\n" for line in lines))
+
+
+def _width(column: Iterable[str]) -> int:
+    return min(max(map(len, column)), _WIDEST_PADDING)
 
 
 def _row(result: Result) -> list[str]:

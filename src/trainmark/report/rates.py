@@ -6,7 +6,12 @@ from trainmark.report.text import number
 
 def margin_text(result: Result) -> str:
     rate = result.metrics["throughput"]
-    return f" ±{rate.high / rate.value - 1:.1%}" if rate.high and rate.value else ""
+    if not (rate.high and rate.value):
+        return ""
+    factor = rate.high / rate.value
+    return (
+        f" ±{factor - 1:.1%}" if factor < 2 else f" ×/÷{number(factor, 2)}"
+    )  # no rate is negative
 
 
 def rate_text(result: Result) -> str:

@@ -4,8 +4,12 @@ import math
 import re
 import sys
 import textwrap
+from collections.abc import Iterable, Iterator
+from typing import cast
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions
+from rich.segment import Segment
 from rich.table import Table
 
 UNKNOWN = "-"
@@ -49,8 +53,19 @@ def markdown_text(text: object) -> str:
     return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u200b", line)  # GitHub ignores escapes in these
 
 
+class _Table(Table):
+    """Without the spaces that pad each line to the widest, which wrap in a CI log."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        padded = cast("Iterable[Segment]", super().__rich_console__(console, options))
+        for line in Segment.split_lines(padded):
+            width = cell_len("".join(each.text for each in line).rstrip())
+            yield from Segment.adjust_line_length(line, width)
+            yield Segment.line()
+
+
 def table(headers: list[str], rows: list[list[object]], right: tuple[str, ...] = ()) -> Table:
-    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
+    made = _Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
         made.add_column(header, justify="right" if header in right else "left", overflow="fold")
     for row in rows:
