@@ -8,10 +8,9 @@ def margin_text(result: Result) -> str:
     rate = result.metrics["throughput"]
     if not (rate.high and rate.value):
         return ""
+    # Past 100%, ± would read as a negative rate.
     factor = rate.high / rate.value
-    return (
-        f" ±{factor - 1:.1%}" if factor < 2 else f" ×/÷{number(factor, 2)}"
-    )  # no rate is negative
+    return f" ±{factor - 1:.1%}" if factor < 2 else f" ×/÷{number(factor, 2)}"
 
 
 def rate_text(result: Result) -> str:

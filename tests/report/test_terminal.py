@@ -1,0 +1,72 @@
+"""The summary, the table of a sweep and the list of runs, at a terminal's widths."""
+
+import dataclasses
+import io
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from trainmark.core.result import Metric, Result
+from trainmark.core.specs import make_spec
+from trainmark.report import listing
+from trainmark.report.rates import margin_text
+from trainmark.report.summary import print_summary
+from trainmark.report.sweep import print_sweep
+
+
+def result_of(rate=None, **options):
+    spec = make_spec("train", {"model": "lenet", "batch_size": 8} | options).to_record()
+    facts = {"started": "2026-01-01T00:00:00Z", "benchmark": "train", "status": "ok"}
+    metrics = {"throughput": rate or Metric(100.0, "images/s")}
+    return Result(
+        id="20260101-000000-000abcdef", spec=spec, requested=spec, metrics=metrics, **facts
+    )
+
+
+def printed(show, what, width=200):
+    out = Console(file=io.StringIO(), width=width, markup=False)
+    show(out, what, Path("store"))
+    return out.file.getvalue().splitlines()
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_long_notes_and_advice_hang_and_keep_their_words(width):
+    text = "Try --loader-threads on /data/some-photos. " * 6
+    result = dataclasses.replace(result_of(), notes=["n " + text], diagnosis={"advice": text})
+    lines = printed(print_summary, result, width)
+    assert max(map(len, lines)) <= width
+    assert " ".join(lines).split().count("--loader-threads") == 12
+    for lead in ("  - ", "  Advice      "):
+        first = next(index for index, line in enumerate(lines) if line.startswith(lead))
+        assert len(lines[first + 1]) - len(lines[first + 1].lstrip()) == len(lead)
+
+
+def test_a_table_of_hosts_has_their_costs_doubts_and_differing_work():
+    small, large, down = (
+        result_of(host=[host], each=True, batch_size=batch)
+        for host, batch in (("a", 8), ("b", 16), ("c", 8))
+    )
+    large.metrics["cost_per_million_samples"] = Metric(2.5, "a million images")
+    large.diagnosis["doubts"] = [{"kind": "too_short", "text": "Too few steps."}]
+    down = dataclasses.replace(down, status="failed", metrics={})
+    lines = printed(print_sweep, [small, large, down])
+    rows = {line.split()[0]: " ".join(line.split()) for line in lines if line}
+    assert rows["Host"] == "Host Status Throughput Cost a million Doubts Work"
+    assert rows["b"].startswith("b ok 100 images/s 2.50 too short lenet training")
+    assert (rows["a"][-7:], rows["b"][-8:], rows["c"]) == ("batch 8", "batch 16", "c failed")
+    assert lines == [line.rstrip() for line in lines]
+    assert printed(print_sweep, [small, down])[0].endswith("batch 8")
+
+
+def test_a_narrow_list_says_once_what_all_runs_share(monkeypatch):
+    runs = [result_of(framework=name) for name in ("torch", "jax")]
+    assert "Batch" in listing.listing(runs)
+    monkeypatch.setattr(listing, "console", lambda: Console(width=80))
+    lines = listing.listing(runs).splitlines()
+    assert lines[0].split() == ["Run", "Status", "Model", "Framework", "Throughput"]
+    assert lines[-1].endswith("batch 8")
+
+
+def test_a_very_wide_interval_is_a_factor():
+    assert margin_text(result_of(Metric(10.0, "images/s", low=1.0, high=100.0))) == " ×/÷10"
