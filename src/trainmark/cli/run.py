@@ -53,7 +53,14 @@ def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
         print_summary(console(), found[0], store / found[0].id)
 
 
-command = App(name="run")
+def __getattr__(name: str) -> Callable[..., int]:
+    """Each benchmark's command, so that only the chosen one's flags are built."""
+    if name not in LISTED_BENCHMARKS:
+        raise AttributeError(name)
+    return _command_for(name)
+
+
+command = App(name="run", usage="Usage: trainmark run [BENCHMARK] [OPTIONS]")
 command.default(_command_for("train"))
-for _benchmark in LISTED_BENCHMARKS:
-    command.command(_command_for(_benchmark), name=_benchmark)
+for _name in LISTED_BENCHMARKS:
+    command.command(f"{__name__}:{_name}", name=_name, help=spec_type(_name).__doc__)
