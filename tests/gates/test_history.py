@@ -135,3 +135,10 @@ def test_repeats_are_not_spent_on_the_noise_between_days(make, check):
     outcome = check(make(999, 1000, 1001), GATE, again=lambda *_: pytest.fail("repeated"))
     assert outcome.verdict == "inconclusive"
     assert "Further repeats" in outcome.judgements[0].reason
+
+
+def test_one_more_run_of_an_old_image_does_not_restart_the_history(make, check):
+    for image, rate, count in (("v1", 1000, 8), ("v2", 980, 8), ("v1", 1000, 1), ("v3", 960, 8)):
+        for each in noisy(2, (rate, count), noise=0.001):
+            make(each, image=image)
+    assert check(make(960, image="v3"), GATE).verdict == "fail"

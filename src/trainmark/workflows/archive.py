@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -43,9 +44,10 @@ def _readable(store: Store, name: str, warn: Callable[[str], None]) -> Result | 
 
 def _lineage(environments: Sequence[Hashable], own: Hashable) -> set[Hashable]:
     """An image and those that it replaced, but none that ran side by side with another."""
-    places = defaultdict(list)
-    for index, environment in enumerate(environments):
-        places[environment].append(index)
+    spells = defaultdict(list)
+    for environment, spell in itertools.groupby(range(len(environments)), environments.__getitem__):
+        spells[environment].append(list(spell))
+    places = {environment: _without_reruns(each) for environment, each in spells.items()}
     lasting = [at for at in places.values() if len(at) >= FEWEST_RUNS]
     kept, start = {own}, places.get(own, [len(environments)])[0]
     for environment, at in sorted(places.items(), key=lambda item: -item[1][-1]):
@@ -56,6 +58,12 @@ def _lineage(environments: Sequence[Hashable], own: Hashable) -> set[Hashable]:
             kept.add(environment)
             start = at[0]
     return kept
+
+
+def _without_reruns(spells: list[list[int]]) -> list[int]:
+    """A few more runs of an old image do not put it side by side with its successor."""
+    longest, every = max(spells, key=len), list(itertools.chain(*spells))
+    return longest if len(longest) >= FEWEST_RUNS > len(every) - len(longest) else every
 
 
 class Archive:

@@ -117,10 +117,10 @@ def _choices(value: Value) -> tuple[Wanted, ...]:
     if value.data is None:
         return (None,)
     texts = [each.text().strip() for each in value.items() or [value]]
-    return tuple(_range(t, value) if re.match(r"[<>]|[=!~]=", t) else t for t in texts)
+    return tuple(read_range(t, value) if re.match(r"[<>]|[=!~]=", t) else t for t in texts)
 
 
-def _range(text: str, where: Value) -> SpecifierSet:
+def read_range(text: str, where: Value) -> SpecifierSet:
     try:
         if text.strip(" ,") and "===" not in text:
             return SpecifierSet(text)
@@ -137,7 +137,7 @@ def _limit(given: dict[str, Value], is_min: bool) -> Limit:
     rows = list(value.mapping().items())
     if not 0 < len(rows) <= MOST_RANGES:
         raise value.error(f"{kind} takes a number, or from 1 to {MOST_RANGES} ranges of versions.")
-    ranges = [_range(*row) for row in rows]
+    ranges = [read_range(*row) for row in rows]
     if overlap := first_overlap(ranges):
         (first, _), (second, row) = rows[overlap[0]], rows[overlap[1]]
         raise row.error(f"The ranges {first} and {second} overlap, at {overlap[2]} for one.")

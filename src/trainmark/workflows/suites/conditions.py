@@ -17,7 +17,7 @@ from trainmark.host.devices import _visible_gpus as visible_gpus
 from trainmark.launch.link import Listener, announce
 from trainmark.launch.parallel import all_at_once, naming_hosts
 from trainmark.workflows.cloud import provisioned
-from trainmark.workflows.gate_files import _range as read_range
+from trainmark.workflows.gate_files import read_range
 from trainmark.workflows.survey import SURVEYED, survey
 
 Found = dict[str, Any]  # by a survey
