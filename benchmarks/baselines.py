@@ -1,6 +1,7 @@
 """Each framework's usual training code, untuned: `baselines.py NAME MODEL BATCH STEPS`.
 
-All train in fp32 with momentum on one synthetic batch, and time STEPS after two of warm-up.
+All train with momentum on one synthetic batch, and time STEPS after two of warm-up. All but
+`mixed_on_gpu` are in fp32.
 """
 
 import json
@@ -20,30 +21,39 @@ def batch_of(size, side=224):
     return images, rng.integers(CLASSES, size=size)
 
 
-def steps_per_second(step, steps):
+def steps_per_second(step, steps, wait=lambda: None):
     for _ in range(WARMUP):
         step()
+    wait()
     start = time.perf_counter()
     for _ in range(steps):
         step()
+    wait()
     return steps / (time.perf_counter() - start)
 
 
-def pytorch(name, size, steps, wrap=lambda model: model):
+def pytorch(name, size, steps, wrap=lambda model: model, device="cpu"):
     import torch
     import torchvision
 
-    model = wrap(torchvision.models.get_model(name).train())
+    model = wrap(torchvision.models.get_model(name).to(device).train())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
-    images, labels = map(torch.from_numpy, batch_of(size))
+    images, labels = (torch.from_numpy(each).to(device) for each in batch_of(size))
     images = images.permute(0, 3, 1, 2).contiguous()
 
     def step():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimizer.step()
 
-    return steps_per_second(step, steps)
+    return steps_per_second(step, steps, getattr(torch, device).synchronize)
+
+
+def mixed_on_gpu(name, size, steps):
+    """The same loop under bf16 autocast."""
+    return pytorch(name, size, steps, device="cuda")
 
 
 def distributed(name, size, steps):

@@ -77,7 +77,11 @@ def bare_copies():
 def compare(titles, own, baseline, rounds, target):
     medians = alternate({"ours": own, "baseline": baseline}, rounds)
     for title, mine, theirs in zip(titles, medians["ours"], medians["baseline"], strict=True):
-        print_row(title, f"{mine:,.2f}", f"{theirs:,.2f}", f"{mine / theirs:.2f}x", target)
+        print_ratio(title, mine, theirs, target)
+
+
+def print_ratio(title, mine, theirs, target):
+    print_row(title, f"{mine:,.2f}", f"{theirs:,.2f}", f"{mine / theirs:.2f}x", target)
 
 
 def cpu_rows(folder, rounds):
@@ -115,22 +119,29 @@ def hpcg_rows(binary, rounds, seconds):
         )
 
 
-def gpu_rows(rounds, seconds):
-    on_gpu = {"device": "gpu", "devices": 1}
+def transfer_rows(rounds):
+    options = {"size": BYTES, "memory": "pinned", "device": "gpu", "devices": 1}
     compare(
         [f"GPU {name.replace('_', ' ')}, GB/s, against the driver" for name in DIRECTIONS],
-        partial(ours, "bandwidth", DIRECTIONS, size=BYTES, memory="pinned", **on_gpu),
+        partial(ours, "bandwidth", DIRECTIONS, **options),
         bare_copies,
         rounds,
         "0.97x",
     )
-    (copy,) = ours("bandwidth", ["device_to_device"], memory="pinned", **on_gpu)
-    stencil = ours("stencil2d", [f"bandwidth_{each}" for each in TYPES], size=8192, **on_gpu)
-    hpcg = ours("hpcg", ["bandwidth"], runtime=seconds, **on_gpu)
-    targets = {f"Stencil2D 8192², {each}": "0.8x" for each in TYPES} | {"HPCG": "0.6x"}
-    for (title, target), rate in zip(targets.items(), stencil + hpcg, strict=True):
-        cells = f"{rate:,.0f}", f"{copy:,.0f}", f"{rate / copy:.2f}x", target
-        print_row(f"GPU {title}, GB/s, against the measured copy", *cells)
+
+
+def traffic_rows(device="gpu", copied=BYTES, side=8192, hpcg_side=160, seconds=5):
+    """HPCG's default on a large GPU is 256³, whose reference solve alone takes minutes."""
+    run = partial(ours, device=device, devices=1)
+    (copy,) = run("bandwidth", ["device_to_device" if device == "gpu" else "copy"], size=copied)
+
+    def row(title, rate, target):
+        print_ratio(f"{device.upper()} {title}, GB/s, against the copy", rate, copy, target)
+
+    rates = run("stencil2d", [f"bandwidth_{each}" for each in TYPES], size=side)
+    for precision, rate in zip(TYPES, rates, strict=True):
+        row(f"Stencil2D {side}², {precision}", rate, "0.8x")
+    row(f"HPCG {hpcg_side}³", *run("hpcg", ["bandwidth"], size=hpcg_side, runtime=seconds), "0.6x")
 
 
 if __name__ == "__main__":
@@ -148,4 +159,5 @@ if __name__ == "__main__":
     if given.hpcg:
         hpcg_rows(given.hpcg.resolve(), given.hpcg_rounds, given.hpcg_seconds)
     if shutil.which("nvidia-smi"):
-        gpu_rows(given.rounds, given.hpcg_seconds)
+        transfer_rows(given.rounds)
+        traffic_rows(seconds=given.hpcg_seconds)

@@ -27,7 +27,8 @@ TYPES = {
 
 
 def answers(kernels):
-    for side, sweeps, dtype in [(4, 2, "float64"), (19, 3, "float32"), (32, 1, "float64")]:
+    wide = gpu.STRIP_WIDTH  # so that a second strip begins
+    for side, sweeps, dtype in [(4, 2, "float64"), (19, 3, "float32"), (wide, 2, "float64")]:
         grid = Grid(Box((side, side), SOLO), kernels, dtype, sweeps)
         kernels.replayable(grid.run_pass)()
         yield grid.take_cells()
@@ -61,10 +62,16 @@ def compile_for_sm_90():
             for name, value in given.items()
         }
         if (key := (program.__name__, str(signature), str(constants))) not in compiled:
-            source = ASTSource(program, signature, constants)
+            aligned = {  # as a launch tells the compiler
+                (index,): [["tt.divisibility", 16]]
+                for index, (name, value) in enumerate(given.items())
+                if torch.is_tensor(value) or name == "pitch"
+            }
+            source = ASTSource(program, signature, constants, aligned)
             compiled[key] = triton.compile(source, target=GPUTarget("cuda", 90, 32))
             assert compiled[key].asm["cubin"]
             assert ("f32" in compiled[key].asm["ptx"]) == ("*fp32" in signature.values()), key
+            assert program.__name__ != "sweep" or "st.global.v" in compiled[key].asm["ptx"]
 
     for name in PROGRAMS:
         program = getattr(gpu_programs, name)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import TINY, cli, run_ok
+from support import TINY, cli, module_with, run_ok
 
 import trainmark
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set
@@ -58,13 +58,20 @@ def test_the_share_of_the_measured_bandwidth():
 
 
 @pytest.mark.slow
-def test_mfu_is_against_the_measured_peak_of_that_precision():
+def test_mfu_is_against_the_measured_peak_of_that_precision(model_file):
     peak = run_ok("matmul", precision="fp32", steps=2).value("throughput")
     result = run_ok(**TINY, steps=2, accumulate=2)
     achieved = 3 * result.value("flops_per_sample") * result.value("throughput") / 1e9
     assert result.value("mfu") == pytest.approx(achieved / peak)
     assert "MFU" in dict(hardware_lines(result))
     assert run_ok(**TINY, steps=2, precision="bf16").metrics["mfu"].value is None
+
+    value = run_ok(model=model_file(module_with("pass")), batch_size=5, steps=2).value
+    assert value("flops_per_sample") == 2 * 4 * 3
+    assert value("mfu") == pytest.approx(3 * 24 * value("throughput") / 1e9 / peak)
+    frozen = run_ok(model=model_file(module_with("self.bias.requires_grad = False")), steps=2)
+    assert frozen.value("mfu") is None
+    assert any("frozen weights" in note for note in frozen.notes)
 
 
 @pytest.mark.parametrize(
@@ -74,14 +81,3 @@ def test_what_will_not_fit_is_refused_before_any_work(store, benchmark, size):
     with pytest.raises(UsageError, match="GiB of host memory"):
         trainmark.run(benchmark, size=size, quiet=True)
     assert not list(store.glob("*/result.json"))
-
-
-@pytest.mark.gpu
-def test_on_a_gpu(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    value = run_ok("bandwidth", device="gpu", iterations=2).value
-    assert value("device_to_device") > value("host_to_device") > 0
-    assert value("device_to_host_pageable")
-    assert run_ok("matmul", device="gpu", steps=5).value("throughput_fp32")
-    assert run_ok("stencil2d", device="gpu", iterations=1).value("bandwidth_share")
-    assert run_ok("hpcg", device="gpu", size=64, runtime=1).value("bandwidth_share")

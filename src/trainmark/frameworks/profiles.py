@@ -43,7 +43,11 @@ def _call(event: dict[str, Any], name: str) -> Call:
 def _torch(path: Path, on_gpu: bool) -> Iterator[Call]:
     # Kernels, since a CUDA graph replays them without their operators.
     kinds = ("kernel", "gpu_memcpy", "gpu_memset") if on_gpu else ("cpu_op",)
-    return (_call(each, each["name"]) for each in _chrome_events(path) if each.get("cat") in kinds)
+    for index, event in enumerate(_chrome_events(path)):
+        if event.get("cat") in kinds:
+            call = _call(event, event["name"])
+            # Kernels may overlap on one stream, but none calls another.
+            yield call._replace(thread=index) if on_gpu else call
 
 
 def _jax(path: Path, on_gpu: bool) -> Iterator[Call]:

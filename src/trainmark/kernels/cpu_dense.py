@@ -16,9 +16,10 @@ def fill(x: Any, value: float) -> None:
 
 
 @_parallel
-def copy(x: Any, out: Any) -> None:
+def copy(x: Any, one: float, out: Any) -> None:
+    """The compiler cannot know `one`, so it keeps STREAM's loop and does not call memcpy."""
     for i in prange(len(out)):
-        out[i] = x[i]
+        out[i] = one * x[i]
 
 
 @_parallel

@@ -13,30 +13,33 @@ _DIAGONAL = tl.constexpr(interface.DIAGONAL)
 
 
 @triton.jit
-def _middle_and_sides(at, mask):
+def _middle_and_sides(at, in_row, inside):
+    mask = in_row & inside
     sides = tl.load(at - 1, mask=mask, other=0.0) + tl.load(at + 1, mask=mask, other=0.0)
-    return tl.load(at, mask=mask, other=0.0), sides
+    return tl.load(at, mask=in_row, other=0.0), sides
 
 
 @triton.jit
 def sweep(old, new, side, pitch, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """A strip, from the top down, so that each row is loaded once for the three that need it."""
-    # Strips start at the border's column, where the rows are aligned.
+    # Triton moves 16 bytes at once only where the address and the mask are both aligned. So strips
+    # start at the border's column, and store zeros there and in the padding.
     columns = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    inside = (columns >= 1) & (columns <= side)
+    in_row, inside = columns < pitch, (columns >= 1) & (columns <= side)
     top = tl.program_id(1) * HEIGHT
     at = top.to(tl.int64) * pitch + columns
-    above, above_sides = _middle_and_sides(old + at, inside)
-    middle, sides = _middle_and_sides(old + at + pitch, inside)
+    above, above_sides = _middle_and_sides(old + at, in_row, inside)
+    middle, sides = _middle_and_sides(old + at + pitch, in_row, inside)
     centre = tl.full([WIDTH], _CENTRE, middle.dtype)
     cardinal = tl.full([WIDTH], _CARDINAL, middle.dtype)
     diagonal = tl.full([WIDTH], _DIAGONAL, middle.dtype)
     for row in tl.static_range(HEIGHT):
         at += pitch
-        mask = inside & (top + row < side)
-        below, below_sides = _middle_and_sides(old + at + pitch, mask)
+        mask = in_row & (top + row < side)
+        below, below_sides = _middle_and_sides(old + at + pitch, mask, inside)
         total = centre * middle + cardinal * (above + below + sides)
-        tl.store(new + at, total + diagonal * (above_sides + below_sides), mask=mask)
+        total += diagonal * (above_sides + below_sides)
+        tl.store(new + at, tl.where(inside, total, 0.0), mask=mask)
         above, above_sides, middle, sides = middle, sides, below, below_sides
 
 

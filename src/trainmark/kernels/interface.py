@@ -50,7 +50,10 @@ class Kernels(Protocol):
         """The same work, as cheap to start as the device allows. It may be run once now."""
 
     def sweep(self, old: Array, new: Array, side: int) -> None:
-        """One stencil update of the square of cells from (1, 1) to (side, side)."""
+        """One stencil update of the square of cells from (1, 1) to (side, side).
+
+        It may clear the cells beside that square in `new`.
+        """
 
     def clear(self, x: Array) -> None: ...
 

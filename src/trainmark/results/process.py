@@ -27,7 +27,7 @@ class Process:
         self._warmup, self._measured = self._blocks[:cut], self._blocks[cut:]
         self.unit = self._last("work").get("unit", "samples")
         self.multiples = self._last("work").get("multiples", {})
-        self.shares = self._last("work").get("shares", {})
+        self.shares = self._last("shares").get("factors", {})
         self.stop = self._last("stop").get("reason")
         self.series = self._events["series"]
         self.exit_status: int | None = self._last("exit").get("status")

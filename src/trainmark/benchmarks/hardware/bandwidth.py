@@ -68,7 +68,7 @@ def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
                 if is_triad:
                     kernels.add_scaled(x, TRIAD_FACTOR, y, out)
                 else:
-                    cpu_dense.copy(x, out)
+                    cpu_dense.copy(x, 1.0, out)
 
         def fault() -> str | None:
             wrong = cpu_dense.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)

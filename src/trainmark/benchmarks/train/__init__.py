@@ -13,7 +13,7 @@ from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
 from trainmark.benchmarks.train.step_reports import StepReports
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.benchmarks.train.storage import checkpoint_folder
-from trainmark.benchmarks.train.utilisation import mfu_factor
+from trainmark.benchmarks.train.utilisation import Utilisation
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.files import replacing
@@ -62,7 +62,8 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
         report.emit("facts", spec={"lr_period": spec.lr_period or last_step})
 
     epoch = position.examples / job.data.size if job.data else None
-    report.emit("work", unit=job.unit, epoch=epoch, shares={"mfu": mfu_factor(job)})
+    report.emit("work", unit=job.unit, epoch=epoch)
+    utilisation = Utilisation(job, report)
     waits, batches_done = trainer.new_clock(), position.examples // spec.global_batch
     if job.data:
         shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": team.size}
@@ -85,6 +86,8 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
         scorer.finish(report)
     if spec.trace and valid:
         _trace(job, workload, Path(spec.trace).expanduser(), report)
+    if valid:
+        utilisation.finish()
     trainer.finish()
     team.tell_onlookers(None)
 

@@ -148,6 +148,15 @@ class UserTrainer(TorchTrainer):
         output = super().forward(inputs)
         return output if isinstance(output, Tensor) else _tensors(output)[0]
 
+    def forward_flops(self, inputs: Any) -> int:
+        """Of one more pass, uncompiled, which may change the module's statistics."""
+        from trainmark.frameworks.torch.flops import count_flops
+
+        if self.spec.trains and not all(each.requires_grad for each in self.module.parameters()):
+            raise ValueError("frozen weights spare some of the backward pass")
+        self.module.train(self.spec.trains)
+        return count_flops(lambda: self._compute_logits(inputs))
+
     def example_batch(self) -> Any:
         """The inputs and targets on the device, with their rows cycled to the batch size."""
         model, size = self._model, self._model.example_size

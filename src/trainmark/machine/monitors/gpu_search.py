@@ -59,10 +59,12 @@ class GpuSearch:
         ours = set(self._target.tree.pids)
         if sees_host_pids():
             return float(not ours.issuperset(users))
-        if self._target.gpus is None:
-            return Unknown("NVML cannot match GPUs to processes here.")
         # Ids mean nothing here, but a benchmark has at most one process for each of its GPUs.
-        return float(len(users) > min(len(ours), len(self._target.gpus)))
+        # Any of those may be on this one, and an empty list does not even show our own.
+        most = min(len(ours), len(self._target.gpus or []))
+        if most and (len(users) == 1 or len(users) > most):
+            return float(len(users) > 1)
+        return Unknown("NVML cannot match GPUs to processes here.")
 
 
 def visible_cards(cards: list[str], environment: Mapping[str, str]) -> list[str] | None:
