@@ -25,8 +25,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("trainmark", "torch", "triton", "numba", "numpy", "torchvision", "timm")
 # Our --model, the same network in torchvision and timm, the batch, and the timed steps.
 TRAINING = {
-    "gpu": ("resnet50_v1.5", "resnet50", 256, 100),
-    "cpu": ("torchvision:resnet18", "resnet18", 2, 1),
+    "gpu": ("resnet50", "resnet50", 256, 100),
+    "cpu": ("torchvision:resnet18", "resnet18", 2, 5),
 }
 OUTPUT_KEPT = 20_000  # characters of a failure
 
@@ -53,6 +53,7 @@ def timm(given):
     _, name, batch, steps = TRAINING[given.device]
     rate = float((given.scratch / "rate").read_text())  # missing if `training` failed
     flags = ["--model", name, "--bench", "train", "--batch-size", batch, "--num-bench-iter", steps]
+    flags += ["--img-size", 224]  # or it takes the size at which its weights are tested
     if given.device == "gpu":
         flags += ["--amp", "--channels-last", "--torchcompile"]
     else:
