@@ -1,4 +1,5 @@
 import gzip
+import os
 import shutil
 import struct
 
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 from trainmark.data import make_dataset
+
+GIVEN_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +27,15 @@ def test_environment(request):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.delenv("MKL_NUM_THREADS", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def given_gpus(request, monkeypatch):
+    """A test marked `gpu` sees the GPUs that pytest was given, and no others."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+        if GIVEN_GPUS is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GIVEN_GPUS)
 
 
 @pytest.fixture(autouse=True)

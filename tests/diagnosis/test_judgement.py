@@ -184,8 +184,8 @@ def test_an_operator_is_not_charged_for_those_that_it_calls(tmp_path):
         {"cat": "cpu_op", "name": name, "pid": 0, "tid": thread, "ts": start, "dur": length}
         for name, thread, start, length in calls
     ]
-    events.append(events[0] | {"cat": "kernel", "name": "gemm"})
+    events += [events[0] | {"cat": "kernel", "name": "gemm", "ts": start} for start in (0, 20)]
     (path := tmp_path / "profile").write_text(json.dumps({"traceEvents": events}))
     on_cpu = {"linear": (40e-6, 1), "mm": (100e-6, 2), "relu": (5e-6, 1)}
     assert operator_totals("torch", path, on_gpu=False) == on_cpu
-    assert operator_totals("torch", path, on_gpu=True) == {"gemm": (100e-6, 1)}
+    assert operator_totals("torch", path, on_gpu=True) == {"gemm": (200e-6, 2)}

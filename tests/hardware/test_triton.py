@@ -17,7 +17,6 @@ import pytest
 def test_the_gpu_kernels(mode, tmp_path):
     """They give the CPU kernels' answers, and they compile for sm_90."""
     variables = {"TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_HOME": str(tmp_path)}
-    variables["CUDA_VISIBLE_DEVICES"] = "0" if mode == "cuda" else ""
     script = Path(__file__).with_name("gpu_kernels.py")
     done = subprocess.run(
         [sys.executable, script, mode], env=os.environ | variables, capture_output=True, text=True

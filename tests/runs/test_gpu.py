@@ -6,18 +6,13 @@ import pytest
 from support import events_of, module_with, run_ok
 
 import trainmark
-from trainmark.host.devices import _visible_gpus as visible_gpus
+from trainmark.host.devices import visible_gpus
 from trainmark.machine.nvml import gpu_facts
 from trainmark.results.monitors import channels_of
 
 pytestmark = pytest.mark.gpu
 
 LENET = {"model": "lenet", "batch_size": 16, "compile": False}
-
-
-@pytest.fixture(autouse=True)
-def visible_gpu(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
 
 @pytest.fixture

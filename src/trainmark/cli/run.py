@@ -7,7 +7,6 @@ from typing import Any
 from cyclopts import App
 
 from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
-from trainmark.core.options import options_of
 from trainmark.core.result import Result
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
 
@@ -30,7 +29,7 @@ def _command_for(benchmark: str) -> Callable[..., int]:
         return exit_status(found)
 
     run.__doc__ = spec_type(benchmark).__doc__
-    add_flags(run, [each for each in options_of(spec_type(benchmark)) if not each.hidden])
+    add_flags(run, spec_type(benchmark).offered_options())
     return run
 
 

@@ -8,7 +8,6 @@ from cyclopts import App
 
 from trainmark.cli.common import DEFAULT_PARAMETER, add_flags
 from trainmark.core.errors import UsageError
-from trainmark.core.options import options_of
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
 from trainmark.core.specs.base import Spec
 
@@ -36,10 +35,7 @@ def side_spec(common: Sequence[str], program: Sequence[str], own: str, flag: str
 def _parse(benchmark: str, words: Sequence[str]) -> dict[str, Any]:
     def flags(**options: Any) -> None: ...
 
-    kind = spec_type(benchmark)
-    offered = [each for each in options_of(kind) if not each.hidden]
-    applying = getattr(kind, "applying", [each.key for each in offered])
-    add_flags(flags, [each for each in offered if each.key in applying])
+    add_flags(flags, spec_type(benchmark).offered_options())
     app = App(default_parameter=DEFAULT_PARAMETER, help_flags=[], version_flags=[])
     app.default(flags)
     _, bound, _ = app.parse_args(list(words), exit_on_error=False, print_error=False)

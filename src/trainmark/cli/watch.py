@@ -11,7 +11,6 @@ from cyclopts import Parameter
 from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
-from trainmark.core.options import options_of
 from trainmark.core.result import Result
 from trainmark.core.specs.watch import WatchSpec
 
@@ -78,6 +77,4 @@ def _pass_on(data: bytes, descriptor: int) -> None:
             raise KeyboardInterrupt from None
 
 
-add_flags(
-    command, [o for o in options_of(WatchSpec) if o.key in WatchSpec.applying and not o.hidden]
-)
+add_flags(command, WatchSpec.offered_options())

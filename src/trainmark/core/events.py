@@ -5,6 +5,7 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     start       the agent is starting the worker
     facts       any of `spec`, `machine`, `software`, `settings` and `data`, to be merged
     work        the `unit` of work, and any `multiples` of the rate or `shares` of a peak to report
+    shares      the `factors` that turn the rate into shares of a peak; the last such event counts
     ranks       the `ranks` of a job, and where each runs
     alive       all that a rank other than 0 says, short of a failure
     progress    `text`, with `done` and `total` where known

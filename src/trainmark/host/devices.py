@@ -27,7 +27,7 @@ def place(
     asked = len(spec.gpus) or spec.devices or ("all" if wants_all else 1)
     variables: dict[str, str] = {}
     if on_gpu and (asked != 1 or spec.gpus or spec.local_size > 1):
-        chosen = _choose_gpus(spec, asked, _visible_gpus(machine, inherited))
+        chosen = _choose_gpus(spec, asked, visible_gpus(machine, inherited))
         turns = len(chosen)
         chosen = chosen if spec.device_index is None else [chosen[spec.device_index]]
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
@@ -60,7 +60,7 @@ def cores_of_this_task(spec: DistributedSpec) -> int:
     )
 
 
-def _visible_gpus(machine: Mapping[str, Any], inherited: Mapping[str, str]) -> list[str]:
+def visible_gpus(machine: Mapping[str, Any], inherited: Mapping[str, str]) -> list[str]:
     """By UUID where we can, since CUDA may number GPUs otherwise than nvidia-smi does."""
     if (listed := inherited.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [each.strip() for each in listed.split(",") if each.strip() not in ("", "-1")]

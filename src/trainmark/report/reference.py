@@ -1,9 +1,8 @@
 """`docs/options.md`, from the options' declarations. `make docs` writes it."""
 
-import itertools
 from typing import Literal, get_args, get_origin
 
-from trainmark.core.options import Option, options_of, without_none
+from trainmark.core.options import Option, without_none
 from trainmark.core.specs import LISTED_BENCHMARKS, spec_type
 
 _INTRODUCTION = """# Options of `trainmark run`
@@ -15,20 +14,17 @@ have no effect is refused. *Work* options change what is computed, *settings* ch
 
 
 def options_page() -> str:
-    users: dict[tuple[str, str, str], list[str]] = {}
+    users: dict[tuple[str, str], list[str]] = {}
     for benchmark in LISTED_BENCHMARKS:
-        for each in options_of(spec_type(benchmark)):
-            if not each.hidden:
-                row = f"| `{each.flag}` | {each.kind} | {_meaning(each)} |"
-                users.setdefault((each.group, each.flag, row), []).append(benchmark)
+        for each in spec_type(benchmark).offered_options():
+            row = f"| `{each.flag}` | {each.kind} | {_meaning(each)} |"
+            users.setdefault((each.group, row), []).append(benchmark)
+    sections: dict[str, list[str]] = {}
+    for (group, row), benchmarks in users.items():
+        sections.setdefault(f"## {group} ({', '.join(benchmarks)})\n", []).append(row)
     lines = [_INTRODUCTION]
-    for (group, benchmarks), rows in itertools.groupby(users, lambda key: (key[0], users[key])):
-        lines += [
-            f"## {group} ({', '.join(benchmarks)})\n",
-            "| Flag | Kind | Meaning |\n|---|---|---|",
-        ]
-        lines += [row for *_, row in rows]
-        lines.append("")
+    for title, rows in sections.items():
+        lines += [title, "| Flag | Kind | Meaning |\n|---|---|---|", *rows, ""]
     return "\n".join(lines)
 
 

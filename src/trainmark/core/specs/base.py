@@ -11,6 +11,7 @@ from trainmark.core.options import (
     POSITIVE,
     Bounds,
     Needs,
+    Option,
     option,
     options_of,
     parse_pairs,
@@ -93,6 +94,7 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
 
     group: ClassVar[str] = "Machine and environment"
     benchmark: ClassVar[str]
+    meaningless: ClassVar[tuple[str, ...]] = ()  # the keys of inherited options that do not apply
 
     framework: Literal["torch", "jax", "tensorflow", "mxnet"] = option(
         "torch", "setting", "The framework to measure."
@@ -143,6 +145,11 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
         files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
         if self.each and len(self.host) > 1 and (written := next(filter(None, files), None)):
             raise UsageError(f"With --each, every host would write to {written}.")
+
+    @classmethod
+    def offered_options(cls) -> list[Option]:
+        """Those that help, the docs and suite files list."""
+        return [o for o in options_of(cls) if not o.hidden and o.key not in cls.meaningless]
 
     @classmethod
     def from_options(cls: type[S], options: Mapping[str, Any]) -> S:

@@ -29,7 +29,7 @@ class HardwareSpec(DistributedSpec):
 
     def check_together(self) -> None:
         for each in options_of(type(self)):
-            if each.name in self.meaningless and getattr(self, each.name) != each.default:
+            if each.key in self.meaningless and getattr(self, each.name) != each.default:
                 raise UsageError(f"`run {self.benchmark}` has no {each.flag}.")
 
     @property

@@ -14,6 +14,10 @@ _MONITORING = ("label", "no_monitors", "monitor_rate", "monitor")
 PLACES = tuple(each.key for kind in (TargetOptions, CloudOptions) for each in options_of(kind))
 
 
+def _all_but(*applying: str) -> tuple[str, ...]:
+    return tuple(each.key for each in options_of(Spec) if each.key not in applying)
+
+
 def _parse_command(value: object) -> tuple[str, ...]:
     return tuple(map(str, as_items(value)))  # unlike other options, an argument may be empty
 
@@ -22,21 +26,17 @@ def _parse_command(value: object) -> tuple[str, ...]:
 class ForeignSpec(Spec):
     """Most of a Spec's options steer our own workers, and mean nothing here."""
 
-    applying: ClassVar[tuple[str, ...]]
-
     def to_record(self) -> dict[str, Any]:
         record = super().to_record()
-        return {key: record[key] for key in self.applying}
+        return {key: value for key, value in record.items() if key not in self.meaningless}
 
 
 @dataclass(frozen=True, kw_only=True)
 class WatchSpec(ForeignSpec):
     group: ClassVar[str] = "Reading its output"
     benchmark: ClassVar[str] = "watch"
-    applying: ClassVar[tuple[str, ...]] = (
-        *("command", "pattern", "repeats", "timeout", "env", "gpu_clocks"),
-        *_MONITORING,
-        *PLACES,
+    meaningless: ClassVar[tuple[str, ...]] = _all_but(
+        "repeats", "timeout", "env", "gpu_clocks", *_MONITORING, *PLACES
     )
 
     command: tuple[str, ...] = option(
@@ -57,7 +57,7 @@ class WatchSpec(ForeignSpec):
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec(ForeignSpec):
     benchmark: ClassVar[str] = "monitor"
-    applying: ClassVar[tuple[str, ...]] = ("name", "unit", "warmup", *_MONITORING)
+    meaningless: ClassVar[tuple[str, ...]] = _all_but("warmup", *_MONITORING)
 
     name: str = option("unnamed", "work", "What the code is called in the Result.")
     unit: str = option("samples", "work", "What a step counts.")

@@ -13,7 +13,7 @@ from trainmark.core.documents import Value
 from trainmark.core.errors import unknown_name
 from trainmark.core.specs.base import Spec
 from trainmark.frameworks import FRAMEWORKS
-from trainmark.host.devices import _visible_gpus as visible_gpus
+from trainmark.host.devices import visible_gpus
 from trainmark.launch.link import Listener, announce
 from trainmark.launch.parallel import all_at_once, naming_hosts
 from trainmark.workflows.cloud import provisioned

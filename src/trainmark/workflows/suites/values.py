@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 from trainmark.core.documents import Value
 from trainmark.core.errors import UsageError
-from trainmark.core.options import Option, options_of, without_none
+from trainmark.core.options import Option, without_none
 from trainmark.core.specs import LISTED_BENCHMARKS, spec_type
 
 WATCH = "watch"
@@ -19,15 +19,7 @@ _SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d)?|<")
 
 @functools.cache
 def options_for(benchmark: str) -> dict[str, Option]:
-    kind = spec_type(benchmark)
-    applying = getattr(kind, "applying", None)
-    return {
-        each.key: each
-        for each in options_of(kind)
-        if not each.hidden
-        and (applying is None or each.key in applying)
-        and each.key not in getattr(kind, "meaningless", ())
-    }
+    return {each.key: each for each in spec_type(benchmark).offered_options()}
 
 
 def keys_for(benchmark: str) -> list[str]:
