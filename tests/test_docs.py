@@ -46,7 +46,7 @@ SHORTER = {
     "input": SHORT,
     "allreduce": ["--steps", "2"],
     "bandwidth": ["--size", "1M", "--iterations", "1"],
-    "matmul": ["--size", "64", "--iterations", "1"],
+    "matmul": ["--size", "64", "--steps", "2"],
 }
 SMALLER = {
     "--batch-size": "4",
@@ -67,6 +67,7 @@ SMALLER = {
 }
 SIZES = {"allreduce": "1k:2k", "stencil2d": "64,128", "hpcg": "16"}
 
+STORED = {"abc": "20260101-093012-000000000", "def": "20260102-000000-000000000"}  # by commit
 SCRIPT = "for _ in range(3): print('speed: 100 img/s, took time: 5')\n"
 MODEL = "import torch\ndef build(): return torch.nn.Linear(4, 3), torch.randn(8, 4)\n"
 LOG = "Epoch[0] Batch [{}]\tSpeed: {} samples/sec\n"
@@ -178,7 +179,7 @@ def with_tiny_model(text):
 
 def shortened(words):
     """The same flags, with little work, and with hosts that are servers on loopback."""
-    words = [with_tiny_model(word) for word in words]
+    words = [with_tiny_model(word).removeprefix("./") for word in words]
     if words[0] == "tf_cnn_benchmarks":
         return [*words, "--framework=torch", "--num_batches=2", "--num_warmup_batches=1"]
     cut = words.index("--") if "--" in words else len(words)
@@ -202,6 +203,8 @@ def shortened(words):
         extra += ["--precision", "fp32", "--threads", "1", "--layout", "channels_last"]
         extra += ["--repeats", "1"]
         words += ["--no-compile"]
+    if command == "compare":  # whatever ran last may be other work
+        words = [STORED["def"] if word == "latest" else word for word in words]
     if "--a" in words:
         extra += ["--budget", "0.1s"]
     for flag, value in zip(extra[::2], extra[1::2], strict=True):
@@ -229,16 +232,13 @@ def executable(words):
     return [*words[:start], *COMMAND, *words[start + 1 :]]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def prepared(tmp_path_factory, photo_folder, mnist):
     """A folder with the files and the stored runs that the pages name."""
     folder = tmp_path_factory.mktemp("reader")
     store = Store(folder / "trainmark-results")
     run = run_ok(model="lenet", batch_size=4, steps=2, results=store.path)
-    for name, commit in (
-        ("20260101-093012-000000000", "abc"),
-        ("20260102-000000-000000000", "def"),
-    ):
+    for commit, name in STORED.items():
         (store.path / name).mkdir()
         store.rewrite(dataclasses.replace(run, id=name, invocation=None, labels={"commit": commit}))
     perfkit = cli("results", "export", "latest", "--format", "perfkit", "--results", store.path)
@@ -271,33 +271,43 @@ def python_command(block, file):
     short = re.sub(r'(trainmark\.run\("train", )', r"\1steps=2, ", with_tiny_model(block))
     file.write_text(PRELUDE + short)
     if "def test_" in block:
-        return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file]
+        return [sys.executable, "-m", "pytest", "-q", "-p", "trainmark.pytest_plugin", file]
     return [sys.executable, file, "--num_batches=2", "--num_warmup_batches=1"]
 
 
-@pytest.mark.slow
-@each_page
-def test_what_can_run_here_does(page, prepared, tmp_path):
-    folder = Path(shutil.copytree(prepared, tmp_path / "reader", symlinks=True))
-    write_the_page_s_files(page, folder)
+def failures_of(page, folder, seen):
+    """A command that has run before, but for the order of its words, does not run again."""
     environment = os.environ | {
         "TRAINMARK_RESULTS": str(folder / "trainmark-results"),
         "TRAINMARK_FRAMEWORK": "torch",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
 
-    def run(command, statuses=(0,)):
+    def failure(command, statuses=(0,)):
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode in statuses, f"{command}\n{done.stdout}{done.stderr}"
+        if done.returncode not in statuses:
+            yield f"{page.name}: {command} gave {done.returncode}\n{done.stdout}{done.stderr}"
 
-    like_the_stored_run = shortened(["trainmark", "run", "--model", "lenet"])
-    seen = [sorted(like_the_stored_run)]
     for words in map(shortened, filter(can_run, page.commands())):
         if words[1:3] == ["data", "make"]:
             (folder / words[3]).unlink(missing_ok=True)
-        if sorted(words) not in seen:
-            seen.append(sorted(words))
+        if (key := sorted(word for word in words if word != "--json")) not in seen:
+            seen.append(key)
             # So little work may give any verdict, but never an error.
-            run(executable(words), (0, 1, 4) if words[1] in ("check", "compare") else (0,))
+            judges = words[1] in ("check", "compare")
+            yield from failure(executable(words), (0, 1, 4) if judges else (0,))
     for number, block in enumerate(page.blocks("python")):
-        run(python_command(block, folder / f"test_block_{number}.py"))
+        yield from failure(python_command(block, folder / f"test_block_{number}.py"))
+
+
+@pytest.mark.slow
+def test_what_can_run_here_does(prepared, tmp_path):
+    seen = [sorted(shortened(["trainmark", "run"]))]  # which made the prepared store's latest run
+    failures = []
+    for page in PAGES:
+        folder = Path(shutil.copytree(prepared, tmp_path / page.name, symlinks=True))
+        write_the_page_s_files(page, folder)
+        failures += failures_of(page, folder, seen)
+    assert not failures, "\n".join(failures)
+    assert len(seen) > 30
