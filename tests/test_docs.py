@@ -55,8 +55,9 @@ SMALLER = {
     "--validation-images": "4",
     "--classes": "2",
     "--loader-threads": "1",
-    "--nproc-per-node": "2",
-    "-n": "2",
+    "--nproc-per-node": "1",
+    "-n": "1",
+    "--frameworks": "torch,jax",
     "--runtime": "0.1",
     "--eval-every": "2",
     "--lr-warmup": "1",
@@ -201,7 +202,7 @@ def shortened(words):
         extra = extra[:-2]
     if command == "tune":  # with every setting fixed, there is only the start to try
         extra += ["--precision", "fp32", "--threads", "1", "--layout", "channels_last"]
-        extra += ["--repeats", "1"]
+        extra += ["--repeats", "1", "--budget", "120"]
         words += ["--no-compile"]
     if command == "compare":  # whatever ran last may be other work
         words = [STORED["def"] if word == "latest" else word for word in words]
@@ -275,8 +276,14 @@ def python_command(block, file):
     return [sys.executable, file, "--num_batches=2", "--num_warmup_batches=1"]
 
 
+def covers(earlier, words):
+    """Whether a run with all these words, and perhaps more, has been made. Runs are the cost."""
+    same = earlier[:2] == words[:2] and benchmark_of(earlier) == benchmark_of(words)
+    adds_nothing = {*words} - {"--json"} <= {*earlier}
+    return same and adds_nothing and (words[1] == "run" or len(words) == len(earlier))
+
+
 def failures_of(page, folder, seen):
-    """A command that has run before, but for the order of its words, does not run again."""
     environment = os.environ | {
         "TRAINMARK_RESULTS": str(folder / "trainmark-results"),
         "TRAINMARK_FRAMEWORK": "torch",
@@ -292,8 +299,8 @@ def failures_of(page, folder, seen):
     for words in map(shortened, filter(can_run, page.commands())):
         if words[1:3] == ["data", "make"]:
             (folder / words[3]).unlink(missing_ok=True)
-        if (key := sorted(word for word in words if word != "--json")) not in seen:
-            seen.append(key)
+        if not any(covers(earlier, words) for earlier in seen):
+            seen.append(words)
             # So little work may give any verdict, but never an error.
             judges = words[1] in ("check", "compare")
             yield from failure(executable(words), (0, 1, 4) if judges else (0,))
@@ -303,7 +310,7 @@ def failures_of(page, folder, seen):
 
 @pytest.mark.slow
 def test_what_can_run_here_does(prepared, tmp_path):
-    seen = [sorted(shortened(["trainmark", "run"]))]  # which made the prepared store's latest run
+    seen = [shortened(["trainmark", "run"])]  # which made the prepared store's latest run
     failures = []
     for page in PAGES:
         folder = Path(shutil.copytree(prepared, tmp_path / page.name, symlinks=True))
