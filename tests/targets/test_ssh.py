@@ -26,7 +26,7 @@ from support import (
 import trainmark
 from trainmark.launch import ssh
 from trainmark.machine.facts import trainmark_facts
-from trainmark.report.hosts import print_hosts
+from trainmark.report.sweep import print_sweep
 from trainmark.report.text import console
 from trainmark.workflows.survey import survey
 
@@ -114,7 +114,7 @@ def test_each_host_runs_at_once_and_one_that_is_down_stops_no_other(hosts, tmp_p
     assert f"Cannot reach {down}" in found[1].error
     assert found[0].machine["hostname"] != found[2].machine["hostname"]
     assert "\nhost1: " in "\n" + capsys.readouterr().err
-    print_hosts(console(), found, tmp_path)
+    print_sweep(console(), found, tmp_path)
     rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
     assert [down, "failed"] in rows
     assert ["host1", "ok"] in rows

@@ -15,14 +15,14 @@ def _command_for(benchmark: str) -> Callable[..., int]:
     def run(*, json: Json = False, results: Results = None, **options: Any) -> int:
         from trainmark.report.progress import showing_progress
         from trainmark.results.store import Store
-        from trainmark.workflows.cloud import UploadError
+        from trainmark.workflows.cloud import AfterRunError
         from trainmark.workflows.running import run_spec
 
         spec, store = make_spec(benchmark, options), Store(results)
         try:
             with showing_progress(spec.repeats) as show:
                 found = run_spec(spec, store, show)
-        except UploadError as error:
+        except AfterRunError as error:
             _show(error.results, store.path, spec.is_sweep, json)
             raise
         _show(found, store.path, spec.is_sweep, json)

@@ -25,7 +25,7 @@ def command(
 ) -> int:
     """Run any program under the monitors, and read its throughput from its output."""
     from trainmark.results.store import Store
-    from trainmark.workflows.cloud import UploadError
+    from trainmark.workflows.cloud import AfterRunError
     from trainmark.workflows.running import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
@@ -45,7 +45,7 @@ def command(
 
     try:
         found = run_spec(spec, store, show)
-    except UploadError as error:
+    except AfterRunError as error:
         _show(error.results, store.path, spec.is_sweep, json)
         raise
     _show(found, store.path, spec.is_sweep, json)

@@ -1,6 +1,5 @@
 """What the gates said: as a table, as Markdown and as JUnit XML."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
@@ -9,7 +8,7 @@ from rich.console import Console
 
 from trainmark.analysis.gates import Judgement, Outcome
 from trainmark.core.errors import UsageError
-from trainmark.report.text import UNKNOWN, number, printable, table
+from trainmark.report.text import UNKNOWN, markdown_text, number, print_line, printable
 
 _HEADERS = ["Verdict", "Gate", "Run", "Measured", "Limit", "Why"]
 
@@ -56,14 +55,19 @@ def line(each: Judgement) -> str:
 
 
 def print_outcome(out: Console, outcome: Outcome) -> None:
-    out.print(table(_HEADERS, _rows(outcome)))
-    out.print(f"\n{summary(outcome)}")
+    """A block for each verdict, since the table is some 250 columns wide."""
+    for verdict, gate, *cells in _rows(outcome):
+        print_line(out, str(gate), "bold", f"{verdict:<14}")
+        for header, cell in zip(_HEADERS[2:], cells, strict=True):
+            if cell:
+                print_line(out, str(cell), lead=f"  {header:<12}")
+        out.print()
+    out.print(summary(outcome))
 
 
 def as_markdown(outcome: Outcome) -> str:
     def cell(value: object) -> str:
-        text = " ".join(printable(UNKNOWN if value is None else value).split())
-        return re.sub(r"[\\`*_\[\]<>|&~$@#]|:(?=//)", r"\\\g<0>", text)
+        return markdown_text(UNKNOWN if value is None else value)
 
     rows = [_HEADERS, ["---"] * len(_HEADERS), *(map(cell, row) for row in _rows(outcome))]
     return f"**{summary(outcome)}**\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from trainmark.launch.ec2.inventory import Rental
 
 
-class UploadError(RunError):
+class AfterRunError(RunError):
     """What follows the runs failed. They themselves are stored, and can still be shown."""
 
     def __init__(self, message: str, results: list[Result]) -> None:

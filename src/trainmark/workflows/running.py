@@ -9,7 +9,7 @@ from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.launch.link import Listener
 from trainmark.results.store import Store
-from trainmark.workflows.cloud import UploadError, provisioned, upload
+from trainmark.workflows.cloud import AfterRunError, provisioned, upload
 from trainmark.workflows.explain import explained
 from trainmark.workflows.points import measure_points
 
@@ -30,7 +30,7 @@ def run_spec(
             finally:  # before the instances' removal, which is slow and may fail
                 upload(spec, store.begun[earlier:], store)
     except RunError as error:
-        raise UploadError(str(error), found) if found else error from None
+        raise AfterRunError(str(error), found) if found else error from None
     return found
 
 

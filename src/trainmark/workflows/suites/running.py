@@ -13,7 +13,7 @@ from trainmark.core.result import Result
 from trainmark.launch.ec2.renting import shape
 from trainmark.launch.link import Listener
 from trainmark.results.store import Store, read_result
-from trainmark.workflows.cloud import UploadError, sharing_instances, upload
+from trainmark.workflows.cloud import AfterRunError, sharing_instances, upload
 from trainmark.workflows.gating import judge
 from trainmark.workflows.running import run_spec
 from trainmark.workflows.suites.conditions import Scout
@@ -103,7 +103,7 @@ class SuiteRun:
         try:
             with self._display.running(row, repeats) as show:
                 yield show
-        except UploadError as error:
+        except AfterRunError as error:
             row.error = str(error)
         except (UsageError, RunError) as error:  # stored, so that no gate passes over it
             folder = store.begin(row.entry.spec)
