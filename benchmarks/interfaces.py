@@ -38,7 +38,8 @@ CASES = {
 
 
 def commands(case):
-    options = {"framework": "torch", "device": "cpu", "optimizer": "sgd", "warmup": WARMUP} | case
+    options = {"framework": "torch", "device": "cpu", "warmup": WARMUP} | case
+    options |= {} if "forward_only" in case else {"optimizer": "sgd"}
     names = {"steps": "num_batches", "warmup": "num_warmup_batches", "data": "data_dir"}
     theirs = {names.get(key, key): value for key, value in options.items()}
     theirs |= {"model": case["model"].removesuffix("_v1"), "data_format": "NHWC"}

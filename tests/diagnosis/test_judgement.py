@@ -141,6 +141,9 @@ def test_what_is_unknown_is_not_called_compute_until_a_control_tells():
     for ratio, count in ((2.0, 1), (3.0, 1), (1.05, 0)):
         result = revised(result, controls=[{"name": "synthetic data", "ratio": ratio}])
         assert sum("`--cache`" in note for note in result.notes) == count
+    disturbed = {"doubts": [{"kind": "neighbour", "text": ""}]}
+    fast = [{"name": "synthetic data", "ratio": 17}]
+    assert revised(result, **disturbed, controls=fast).diagnosis["advice"] is None
 
 
 def test_hosts_started_by_hand_get_no_controls():

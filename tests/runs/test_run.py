@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from support import COMMAND, TINY, TINY_FLAGS, cli, events_of, module_with, run_ok, start
 
+from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.result import Result
 from trainmark.models import images
 from trainmark.results.build import build_result
@@ -32,7 +33,8 @@ def test_a_run_prints_and_stores_one_result(store):
 
     assert json.loads((store / result["id"] / "result.json").read_text()) == result
     assert not any("hunter2" in file.read_text() for file in (store / result["id"]).iterdir())
-    assert build_result(Result.from_dict(result), events_of(store)).to_dict() == result
+    rebuilt = build_result(Result.from_dict(result), events_of(store))
+    assert diagnosed(rebuilt, events_of(store)).to_dict() == result
     assert json.loads(cli("results", "list", "--json").stdout) == [result]
     assert "team=[red]a" in cli("results", "list").stdout
     assert "95% interval within this run" in cli("results", "show", result["id"][-6:]).stdout

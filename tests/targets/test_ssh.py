@@ -24,8 +24,8 @@ from support import (
 )
 
 import trainmark
+from trainmark.core.version import trainmark_facts
 from trainmark.launch import ssh
-from trainmark.machine.facts import trainmark_facts
 from trainmark.report.sweep import print_sweep
 from trainmark.report.text import console
 from trainmark.workflows.survey import survey

@@ -14,6 +14,7 @@ _WORTH_CHANGING = 0.10  # of the time
 _BEYOND_NOISE = 1.15  # what a control run must gain: processes differ by some percent
 _IDLE_GPU = 0.7
 _LONG_STEP = 0.05  # seconds; shorter steps gain little from more threads
+_DISTURBANCES = ("neighbour", "steal", "gpu_shared")
 _PHOTOGRAPHS = ("folder", "tfrecords")
 
 
@@ -49,7 +50,10 @@ def loads_photographs(result: Result) -> bool:
 def _cost(result: Result, part: str, title: str, control: str | None = None) -> Cost:
     """A control run also sees what no wait shows, such as cores that the loader took."""
     share = result.diagnosis["time"][part] or 0.0
-    ratios = {each["name"]: each["ratio"] for each in result.diagnosis["controls"]}
+    # A control may only have had the machine to itself.
+    is_disturbed = any(doubt["kind"] in _DISTURBANCES for doubt in result.diagnosis["doubts"])
+    controls = [] if is_disturbed else result.diagnosis["controls"]
+    ratios = {each["name"]: each["ratio"] for each in controls}
     if (ratio := ratios.get(control) or 0.0) >= _BEYOND_NOISE and 1 - 1 / ratio > share:
         return Cost(1 - 1 / ratio, f"With {control} it runs {ratio:.2f} times as fast")
     return Cost(share, f"{share:.0%} of the time waits for {title}")

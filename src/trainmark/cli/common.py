@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_args, get_origin
 
 from cyclopts import Group, Parameter
@@ -29,6 +29,21 @@ Results = Annotated[
 def exit_status(results: Iterable[Result]) -> int:
     statuses = {result.status for result in results}
     return INTERRUPTED if "interrupted" in statuses else 0 if statuses == {"ok"} else NOT_OK
+
+
+def measure_and_show(
+    measure: Callable[[], list[Result]], show: Callable[[list[Result]], None]
+) -> int:
+    """The Results are shown even if their upload, or the removal of their machines, fails."""
+    from trainmark.workflows.cloud import AfterRunError
+
+    try:
+        found = measure()
+    except AfterRunError as error:
+        show(error.results)
+        raise
+    show(found)
+    return exit_status(found)
 
 
 def print_json(document: Any) -> None:

@@ -1,5 +1,6 @@
 """`trainmark results`."""
 
+import gc
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -27,6 +28,7 @@ def list_runs(
     results: Results = None,
 ) -> None:
     """List the stored runs, oldest first."""
+    gc.disable()  # a large store is millions of objects without cycles
     store = Store(results)
     found: Iterable[Result] = (
         [run.result for run in select_runs(store, runs, warn)]

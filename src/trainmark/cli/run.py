@@ -6,7 +6,14 @@ from typing import Any
 
 from cyclopts import App
 
-from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
+from trainmark.cli.common import (
+    Json,
+    Results,
+    add_flags,
+    measure_and_show,
+    print_json,
+    warn,
+)
 from trainmark.core.result import Result
 from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
 
@@ -15,18 +22,17 @@ def _command_for(benchmark: str) -> Callable[..., int]:
     def run(*, json: Json = False, results: Results = None, **options: Any) -> int:
         from trainmark.report.progress import showing_progress
         from trainmark.results.store import Store
-        from trainmark.workflows.cloud import AfterRunError
         from trainmark.workflows.running import run_spec
 
         spec, store = make_spec(benchmark, options), Store(results)
-        try:
+
+        def measure() -> list[Result]:
             with showing_progress(spec.repeats) as show:
-                found = run_spec(spec, store, show)
-        except AfterRunError as error:
-            _show(error.results, store.path, spec.is_sweep, json)
-            raise
-        _show(found, store.path, spec.is_sweep, json)
-        return exit_status(found)
+                return run_spec(spec, store, show)
+
+        return measure_and_show(
+            measure, lambda found: _show(found, store.path, spec.is_sweep, json)
+        )
 
     run.__doc__ = spec_type(benchmark).__doc__
     add_flags(run, spec_type(benchmark).offered_options())

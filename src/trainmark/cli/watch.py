@@ -8,7 +8,14 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json, warn
+from trainmark.cli.common import (
+    Json,
+    Results,
+    add_flags,
+    measure_and_show,
+    print_json,
+    warn,
+)
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
@@ -25,7 +32,6 @@ def command(
 ) -> int:
     """Run any program under the monitors, and read its throughput from its output."""
     from trainmark.results.store import Store
-    from trainmark.workflows.cloud import AfterRunError
     from trainmark.workflows.running import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
@@ -43,13 +49,10 @@ def command(
                 stages[host] = event["text"]
                 warn(host + event["text"])
 
-    try:
-        found = run_spec(spec, store, show)
-    except AfterRunError as error:
-        _show(error.results, store.path, spec.is_sweep, json)
-        raise
-    _show(found, store.path, spec.is_sweep, json)
-    return exit_status(found)
+    return measure_and_show(
+        lambda: run_spec(spec, store, show),
+        lambda found: _show(found, store.path, spec.is_sweep, json),
+    )
 
 
 def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:

@@ -17,7 +17,7 @@ from trainmark.host import linux, wire
 from trainmark.host.luggage import unpacking
 from trainmark.host.watchdog import Watchdog, kill_descendants
 from trainmark.host.watched import see_out_program
-from trainmark.machine.facts import machine_facts, trainmark_facts
+from trainmark.machine.facts import machine_facts
 from trainmark.machine.gpu_clocks import restore_left_behind
 
 
@@ -39,8 +39,7 @@ class Agent:
         self._watchdog = Watchdog(self._spec)
         restore_left_behind(report.note)
         self._machine = machine_facts()
-        software = order.get("trainmark") or trainmark_facts()
-        report.emit("facts", machine=self._machine, software=software)
+        report.emit("facts", machine=self._machine, software=order["trainmark"])
 
     def see_out(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -13,9 +13,10 @@ from trainmark.core import secrets
 from trainmark.core.errors import UsageError
 from trainmark.core.events import REFUSED, Reporter
 from trainmark.core.specs.watch import BlockSpec
+from trainmark.core.version import trainmark_facts
 from trainmark.host import linux
 from trainmark.host.child import make_sampler
-from trainmark.machine.facts import machine_facts, trainmark_facts
+from trainmark.machine.facts import machine_facts
 from trainmark.machine.monitors.base import Target
 from trainmark.machine.monitors.tree import Tree
 

@@ -18,6 +18,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
+from trainmark.core.version import trainmark_facts
 from trainmark.host import boot, linux
 from trainmark.host.wire import GOODBYE, HEARTBEAT_SECONDS, marked_lines
 from trainmark.launch import ssh
@@ -62,6 +63,7 @@ class Link:
             "options": spec.to_options() | {"ssh_option": []},
             "repeat": repeat,
             "meets": meet is not None,
+            "trainmark": trainmark_facts(),
         }
         self._luggage = None
         if spec.host or spec.image:
@@ -187,11 +189,9 @@ class Link:
                 return base64.b64encode(self._parcels[question["name"]]()).decode()
             case "order" if self._luggage:
                 from trainmark.launch.images import tag_hint
-                from trainmark.machine.facts import trainmark_facts
 
                 likely = self._spec.image and tag_hint(self._spec.image).framework
-                more = {"trainmark": trainmark_facts(), "likely_framework": likely}
-                return self._luggage.added_to(self._order | more)
+                return self._luggage.added_to(self._order | {"likely_framework": likely})
             case "order":
                 return self._order
             case _:

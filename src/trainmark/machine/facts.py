@@ -1,10 +1,7 @@
-"""What a Result records of the machine, and of trainmark itself."""
+"""What a Result records of the machine."""
 
-import functools
-import importlib.metadata
 import platform
 import re
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +24,6 @@ def machine_facts() -> dict[str, Any]:
         "memory_limit": limits.memory_limit(),
         **gpu_facts(),
     }
-
-
-@functools.cache
-def trainmark_facts() -> dict[str, str | None]:
-    version = importlib.metadata.version("trainmark")
-    built_from = re.search(r"\+g([0-9a-f]+)", version)
-    return {"trainmark": version, "commit": _checkout_commit() or (built_from and built_from[1])}
-
-
-def _checkout_commit() -> str | None:
-    """An editable install keeps the version that it was installed with, so ask git."""
-    package = Path(__file__).parents[1]
-    if package.parent.name != "src" or not (package.parents[1] / ".git").exists():
-        return None
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.run(command, cwd=package, capture_output=True, text=True).stdout.strip()
-    except FileNotFoundError:
-        return None
 
 
 def _cpu_model() -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.files import replacing
 from trainmark.core.result import SCHEMA_VERSION, Result, require_known_schema
+from trainmark.core.version import trainmark_facts
 from trainmark.results.store import DAMAGE, checked_result
 
 KIND = "trainmark baseline"
@@ -19,8 +20,6 @@ MAX_BYTES = 64 * 2**20
 def save_baseline(
     file: Path, results: Sequence[Result], note: str | None = None, replace: bool = False
 ) -> dict[str, Any]:
-    from trainmark.machine.facts import trainmark_facts  # late: readers need no NVML
-
     if file.exists():
         load_baseline(file)  # never write over anything else
         if not replace:

@@ -16,7 +16,7 @@ from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.optimizer import ScheduleOptions
 from trainmark.core.specs.train import CheckpointOptions, EvaluationOptions, TrainSpec
-from trainmark.launch.link import Listener
+from trainmark.launch.link import Listener, announce
 from trainmark.results.store import Store
 from trainmark.workflows.measure import measure
 
@@ -123,7 +123,7 @@ def _operators(short: TrainSpec, show: Listener) -> list[dict[str, Any]]:
 
 def _run_aside(spec: TrainSpec, title: str, show: Listener, events: list[Event]) -> Result:
     """Outside the store, where gates would judge it."""
-    show({"event": "progress", "text": title, "done": None, "total": None, "repeat": 0})
+    announce(show, title)
     try:
         with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
             result = measure(spec, Store(folder), events.append)

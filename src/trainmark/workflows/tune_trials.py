@@ -12,7 +12,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
 from trainmark.core.specs.train import TrainSpec
-from trainmark.launch.link import Listener
+from trainmark.launch.link import Listener, announce
 from trainmark.results.store import Store
 from trainmark.workflows.running import run_spec
 
@@ -87,7 +87,7 @@ class Trials:
         return _only(run_spec(spec, store, lambda _: None))
 
     def tell(self, text: str) -> None:
-        self._show({"event": "progress", "text": text, "done": None, "total": None, "repeat": 0})
+        announce(self._show, text)
 
 
 def _only(results: list[Result]) -> Result:
