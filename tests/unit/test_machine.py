@@ -93,6 +93,13 @@ def test_the_allocator_is_tuned_for_models_on_a_cpu_alone():
     assert added_variables(TrainSpec(device="cpu"), {}, on_gpu=False)["CUDA_VISIBLE_DEVICES"] == ""
 
 
+def test_idle_threads_yield_only_to_a_loader_and_not_against_the_user_s_policy():
+    loading = TrainSpec(data="photos")
+    assert "GOMP_SPINCOUNT" in added_variables(loading, {}, on_gpu=False)
+    assert "GOMP_SPINCOUNT" not in added_variables(TrainSpec(), {}, on_gpu=False)
+    assert "GOMP_SPINCOUNT" not in added_variables(loading, {"OMP_WAIT_POLICY": "active"}, False)
+
+
 def test_help_loads_nothing_heavy():
     code = "import sys, trainmark.cli.main, trainmark.cli.run\n"
     code += "print({'numpy', 'torch'} & set(sys.modules))"

@@ -1,7 +1,6 @@
 """The Python that a worker runs in: ours, the user's, or a cached one that uv builds."""
 
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -41,8 +40,9 @@ def worker_python(spec: Spec, on_gpu: bool, report: Reporter) -> str:
     if given:
         _check_versions(given)
     elif spec.host or spec.image:
-        has_numpy = importlib.util.find_spec("numpy")
-        _check_numpy(sys.executable, importlib.metadata.version("numpy") if has_numpy else "")
+        from importlib.metadata import version  # late: a local run starts sooner without
+
+        _check_numpy(sys.executable, version("numpy") if importlib.util.find_spec("numpy") else "")
     return given or sys.executable
 
 

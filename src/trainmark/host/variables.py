@@ -17,6 +17,9 @@ KEEP_FREED_MEMORY = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
+# By default an idle OpenMP thread spins for milliseconds, on a core that the loader could use.
+SPIN_BRIEFLY = {"GOMP_SPINCOUNT": "10000"}
+
 
 def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> dict[str, str]:
     """What trainmark sets. Options override the environment; the tuned preset never does."""
@@ -29,6 +32,8 @@ def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> d
         tuned.update(framework.tuned_environment)
         if not on_gpu and spec.runs_model and platform.libc_ver()[0] == "glibc":
             tuned.update(KEEP_FREED_MEMORY)
+        if not on_gpu and _loads_beside_openmp(spec) and "OMP_WAIT_POLICY" not in inherited:
+            tuned.update(SPIN_BRIEFLY)
     default = None if "bf16" in framework.precisions["gpu"] else "fp32"
     if on_gpu and (getattr(spec, "precision", None) or default) == "fp32":
         tuned["NVIDIA_TF32_OVERRIDE"] = "0"  # no NVIDIA library may round fp32 to TF32
@@ -40,6 +45,10 @@ def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> d
         if spec.framework == "jax":
             added["JAX_PLATFORMS"] = "cpu"
     return added
+
+
+def _loads_beside_openmp(spec: Spec) -> bool:
+    return spec.framework == "torch" and spec.runs_model and bool(getattr(spec, "data", None))
 
 
 def _threads_of_a_rank(spec: Spec) -> tuple[int, bool]:
