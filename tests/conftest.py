@@ -1,6 +1,7 @@
 import gzip
 import os
 import shutil
+import signal
 import struct
 
 import numpy as np
@@ -27,6 +28,12 @@ def test_environment(request):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.delenv("MKL_NUM_THREADS", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell's background job ignores it, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
