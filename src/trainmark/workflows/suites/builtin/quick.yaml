@@ -9,7 +9,8 @@ runs:
     compile: false
     matrix:
       model: [resnet50, mobilenet_v2, vit_s16]
-  - benchmark: train
+  - name: resnet50-forward-only
+    benchmark: train
     model: resnet50
     forward_only: true
     compile: false
