@@ -3,7 +3,7 @@
 Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By `event`:
 
     start       the agent is starting the worker
-    facts       any of `spec`, `machine`, `software`, `settings` and `data`, to be merged
+    facts       any of a Result's sections, such as `spec`, `machine` or `data`, to be merged
     work        the `unit` of work, and any `multiples` of the rate or `shares` of a peak to report
     shares      the `factors` that turn the rate into shares of a peak; the last such event counts
     ranks       the `ranks` of a job, and where each runs

@@ -45,6 +45,8 @@ class Result:
     phases: dict[str, float] = field(default_factory=dict)  # seconds in each
     monitors: dict[str, Any] = field(default_factory=dict)  # summaries of their series
     data: dict[str, Any] = field(default_factory=dict)  # what --data turned out to hold
+    model: dict[str, Any] = field(default_factory=dict)  # its input shapes and its loss
+    source: dict[str, Any] = field(default_factory=dict)  # the user's commit, and digests of code
     settings: dict[str, Any] = field(default_factory=dict)  # what trainmark changed
     machine: dict[str, Any] = field(default_factory=dict)
     software: dict[str, Any] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from trainmark.results.monitors import summarise
 from trainmark.results.process import Process
 from trainmark.results.usage import efficiency
 
-_SECTIONS = ("spec", "machine", "software", "settings", "data")
+_SECTIONS = ("spec", "machine", "software", "settings", "data", "model", "source")
 _SUMMED = (
     *("samples", "seconds", "steps", "warmup_steps", "skipped_steps"),
     *("cpu_time", "cpu_energy", "gpu_energy"),
