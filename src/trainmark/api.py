@@ -28,13 +28,14 @@ def run(
     may be a layer graph. Bad options or input raise UsageError; any other failure is the
     Result's `status`. Ctrl-C stores the steps so far, then raises KeyboardInterrupt.
     """
-    model = options.get("model")
-    if isinstance(model, Node | Graph):
-        graph = Graph.ending_in(model) if isinstance(model, Node) else model
-        options |= {"model": f"graph-{graph.fingerprint[:8]}", "graph": graph.data}
-    spec = make_spec(benchmark, options)
-    with showing_progress(spec.repeats, quiet) as show:
-        found = run_spec(spec, Store(results), show)
+    with Store(results).script_command() as store:
+        model = options.get("model")
+        if isinstance(model, Node | Graph):
+            graph = Graph.ending_in(model) if isinstance(model, Node) else model
+            options |= {"model": f"graph-{graph.fingerprint[:8]}", "graph": graph.data}
+        spec = make_spec(benchmark, options)
+        with showing_progress(spec.repeats, quiet) as show:
+            found = run_spec(spec, store, show)
     if found[-1].status == "interrupted":
         raise KeyboardInterrupt
     return found if spec.is_sweep else found[0]

@@ -38,6 +38,7 @@ class Run:
         self._spec, self._store, self._monitors = spec, store, monitors
         self._wait, self._quiet = wait, quiet
         self._running: OwnCodeRun | None = None
+        self._command = contextlib.ExitStack()
         self._depth = 0  # a function that calls itself is one run
 
     def step(self, samples: float = 1) -> None:
@@ -63,9 +64,12 @@ class Run:
 
     def __enter__(self) -> "Run":
         if not self._depth:
-            monitors = [each() if isinstance(each, type) else each for each in self._monitors]
             self.result = None
-            self._running = OwnCodeRun(self._spec, self._store, monitors, self._wait)
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._store.script_command())
+                monitors = [each() if isinstance(each, type) else each for each in self._monitors]
+                self._running = OwnCodeRun(self._spec, self._store, monitors, self._wait)
+                self._command = stack.pop_all()
             self.folder = self._running.folder.path
         self._depth += 1
         return self
@@ -75,7 +79,8 @@ class Run:
         if self._depth or self._running is None or self._running.pid != os.getpid():
             return
         running, self._running = self._running, None
-        self.result = running.finish(error)
+        with self._command:
+            self.result = running.finish(error)
         if not self._quiet:
             print_summary(console(errors=True), self.result, running.folder.path)
 

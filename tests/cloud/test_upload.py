@@ -78,7 +78,7 @@ def test_what_is_missing_is_named_before_the_run(monkeypatch, store):
     refused("nobody")
     monkeypatch.setitem(sys.modules, "boto3", None)
     refused(r"trainmark\[aws\]")
-    assert not store.exists()
+    assert not list(store.glob("[0-9]*"))
 
 
 def test_the_points_before_a_refused_one_are_uploaded(account, bucket, monkeypatch):

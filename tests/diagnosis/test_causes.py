@@ -43,7 +43,7 @@ def test_a_starved_run_is_diagnosed_and_explained(photo_folder, store, tmp_path)
     assert (len(shares), shares) == (10, sorted(shares, reverse=True))
     assert sum(shares) <= 1
 
-    (folder,) = store.iterdir()
+    (folder,) = store.glob("[0-9]*")
     assert json.loads((folder / "result.json").read_text())["diagnosis"] == found
     (checkpoint,) = saved.glob("*.safetensors")
     ended = (folder / "events.jsonl").stat().st_mtime

@@ -69,7 +69,7 @@ def test_two_hosts_give_one_result(namespaces, store, strategy):
     first, second = finish(start_hosts(flags, namespaces, "192.0.2.1"))
     assert (first[2], second[2], second[0]) == (0, 0, ""), first[1] + second[1]
     result = json.loads(first[0])
-    assert [folder.name for folder in store.iterdir()] == [result["id"]]
+    assert [folder.name for folder in store.glob("[0-9]*")] == [result["id"]]
     assert (len(result["ranks"]), result["metrics"]["samples"]["value"]) == (4, 60)
     alone = run_ok(model="trivial", dataset="cifar10", steps=5, warmup=0, batch_size=12)
     assert result["metrics"]["loss"]["value"] == pytest.approx(alone.value("loss"), abs=1e-5)

@@ -17,7 +17,7 @@ from trainmark.workflows.baselines import load_baseline, save_baseline
 
 @pytest.fixture
 def run(good_store, store):
-    (folder,) = shutil.copytree(good_store, store).iterdir()
+    (folder,) = shutil.copytree(good_store, store, ignore=shutil.ignore_patterns(".*")).iterdir()
     yield folder
     gc.enable()  # `check` turns it off
 

@@ -53,8 +53,8 @@ def test_commands_that_write_name_the_cause_and_lose_nothing(disk, store, gates,
         assert "Traceback" not in done.stderr
     assert disk.files() == before
     assert statuses() == ["ok"]
-    if "space" in cause:  # the older run must not pass for the one that could not be stored
-        assert cli("check", "--gates", gates).returncode == 3
+    # The older run must not pass for the one that could not be stored.
+    assert cli("check", "--gates", gates).returncode == 3
 
 
 def test_a_disk_that_fills_during_a_run_fails_it_but_spares_the_program(disk, store):

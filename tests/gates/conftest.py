@@ -20,8 +20,10 @@ def make(store):
     numbers = itertools.count()
 
     def make(*values, metric="throughput", version="2.4.0", machine=(), within=None, **options):
-        own = {field.name for field in dataclasses.fields(Result)} & options.keys()
-        fields = {key: options.pop(key) for key in own}
+        fields = dict(options.pop("fields", {}))  # of the Result, even if an option has that name
+        own = {field.name for field in dataclasses.fields(Result)} - {"model", "data"}
+        fields |= {key: options.pop(key) for key in own & options.keys()}
+        machine = dict(machine) | fields.pop("machine", {})
         asked = options.pop("asked", {})  # where that is not what it ran with
         spec = make_spec("train", {"model": "resnet50", "device": "cpu"} | options).to_record()
         figure = Metric(statistics.fmean(values), "s", "lower")
@@ -41,7 +43,7 @@ def make(store):
             labels=spec["label"],
             metrics={metric: figure},
             repeats=[{metric: value} for value in values],
-            machine=MACHINE | dict(machine),
+            machine=MACHINE | machine,
             software={"framework_version": version},
         )
         result = dataclasses.replace(result, **fields)

@@ -30,10 +30,13 @@ def test_two_single_runs_claim_no_significance(make):
     a, b = make(1000, within=(999, 1001)), make(500, within=(499, 501), version="2.5", threads=2)
     done = cli("compare", a.id, b.id, "--json")
     found = json.loads(done.stdout)
-    assert (done.returncode, found["verdict"], found["significant"]) == (0, "inconclusive", None)
+    assert (done.returncode, found["verdict"], found["significant"]) == (4, "inconclusive", None)
     assert (found["ratio"]["value"], found["interval"]) == (0.5, "within_run")
     assert [each["name"] for each in found["differences"]] == ["threads", "framework_version"]
-    done = cli("compare", a.id, b.id, "--tolerance", "3%")
+    assert found["reason"].startswith("B measured 50% worse than A.")
+    close, vague = make(990, within=(980, 1000)), make(990, within=(700, 1400))
+    assert [cli("compare", a.id, each.id).returncode for each in (close, vague)] == [0, 4]
+    done = cli("compare", a.id, close.id, "--tolerance", "3%")
     assert done.returncode == 4
     assert "cannot show the noise between processes" in done.stdout
 

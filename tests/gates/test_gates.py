@@ -221,13 +221,15 @@ def test_a_multiple_of_the_rate_shares_its_spread(make, check):
     assert check(run, "metric: bus, min: 1999").verdict == "inconclusive"
 
 
-def test_the_default_runs_are_all_of_the_latest_command_s(make):
+def test_a_store_without_a_command_log_gives_its_newest_invocation(make):
     earlier, tonight = "20251230-000000-000000000", "20251231-000000-000000000"
     make(1, invocation=earlier, id="20251230-000001-000000000")
     first = make(1, invocation=tonight, id="20251231-000001-000000000", status="failed")
-    make(1, invocation=earlier, id="20251231-000002-000000000")
     last = make(1, invocation=tonight)
     assert chosen_runs(Store(), [], pytest.fail) == [first, last]
+    make(1, invocation=earlier, id="20251231-000002-000000000")
+    with pytest.raises(RunError, match="overlapped"):
+        chosen_runs(Store(), [], pytest.fail)
 
 
 def test_check_s_outputs_and_exit_statuses(make, gate_file, store, tmp_path):
@@ -247,7 +249,7 @@ def test_check_s_outputs_and_exit_statuses(make, gate_file, store, tmp_path):
     done = cli("check", "--gates", gates, passing.id)
     assert (done.returncode, "\x1b" in done.stdout) == (0, False)
 
-    Store().note_refusal()
+    assert cli("run", "--model", "nope").returncode == 2
     assert cli("check", "--gates", gates, *files).returncode == 3
     assert "ended in an error" in ElementTree.parse(files[1]).find(".//error").get("message")
 

@@ -31,7 +31,7 @@ def test_a_log_is_stored_once_with_its_bytes(example, run_import, tmp_path, stor
     assert result["metrics"]["throughput"]["value"] == pytest.approx(example.rate)
     assert result["machine"] == {}
     assert run_import("b.log.gz", "a.log") == (0, [result])
-    assert [folder.name for folder in store.iterdir()] == Store().ids() == [result["id"]]
+    assert [folder.name for folder in store.glob("[0-9]*")] == Store().ids() == [result["id"]]
     assert (store / result["id"] / "imported.log").read_bytes() == data
 
 
@@ -59,4 +59,4 @@ def test_a_refused_file_stores_nothing(logs, run_import, tmp_path, store, name, 
     (tmp_path / "bad.gz").write_text("plain")
     with pytest.raises(UsageError, match=cause):
         run_import("good", name)
-    assert not list(store.iterdir())
+    assert not list(store.glob("[0-9]*"))

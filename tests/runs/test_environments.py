@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -7,6 +8,10 @@ from pathlib import Path
 import pytest
 import uv
 from support import TINY, TINY_FLAGS, cli, run_ok
+
+from trainmark.core.events import Reporter
+from trainmark.host.interpreters import cached_environment
+from trainmark.machine.private_packages import UV_VARIABLE
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -92,3 +97,26 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     commit = json.loads(done.stdout)["software"]["commit"]
     assert len(commit) < 40  # from the built version, and so not from the checkout's code
     assert head.startswith(commit)
+
+
+def test_a_local_project_is_built_again_when_a_file_in_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINMARK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv(UV_VARIABLE, uv.find_uv_bin())
+    (project := tmp_path / "project").mkdir()
+    (project / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+
+    def build():
+        events = io.StringIO()
+        python = cached_environment(sys.executable, [f"{project}[none]"], Reporter(events))
+        code = subprocess.check_output([python, "-Ic", "import mine; print(mine.layers)"])
+        return python, int(code), json.loads(events.getvalue().splitlines()[-1])["source"]["with"]
+
+    found = []
+    for layers in (8, 1, 8):
+        (project / "mine.py").write_text(f"layers = {layers}")
+        found.append(build())
+    assert [layers for _, layers, _ in found] == [8, 1, 8]
+    assert found[0][2] == found[2][2] != found[1][2]
+    assert build() == found[2]
+    monkeypatch.setenv("UV_INDEX_STRATEGY", "first-index")
+    assert build()[0] != found[2][0]

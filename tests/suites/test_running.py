@@ -38,7 +38,7 @@ def test_a_failure_stops_nothing_and_resuming_repeats_only_that(suite_file, stor
     assert [result["status"] for result in results] == ["failed", "failed", "ok"]
     assert "Cannot run" in results[1]["error"]
     assert "It needs real data: --data imagenet=DIR" in first.stderr
-    assert (store / results[2]["id"] / "worker-0.log").read_text() == "rate 5 it's $(id) here\n"
+    assert (store / results[2]["id"] / "worker-0.log").read_text() == "rate 5 <hidden>\n"
 
     flag.write_text("#!/bin/sh\n")
     flag.chmod(0o755)
@@ -57,7 +57,7 @@ def test_a_mistake_in_the_last_run_is_found_before_the_first(suite_file, store):
     done = cli("suite", suite_file("runs:\n- command: 'true'\n- {benchmark: train, modl: x}"))
     assert (done.returncode, done.stdout) == (2, "")
     assert "line 3: Unknown key 'modl'. Did you mean model" in done.stderr
-    assert not store.exists()
+    assert not list(store.glob("[0-9]*"))
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def test_a_model_takes_only_the_neighbours_that_it_imports(tmp_path, monkeypatch
     }
     for name, text in (files | {"private.py": ""}).items():
         (tmp_path / name).write_text(text)
-    assert luggage.with_neighbours(tmp_path / "model.py") == {tmp_path / name for name in files}
+    assert luggage.with_local_imports(tmp_path / "model.py") == {tmp_path / name for name in files}
     monkeypatch.setattr(luggage, "MAX_BYTES", 50)
     for name, message in (("model", "exceed"), ("absent", "does not exist")):
         with pytest.raises(UsageError, match=message):

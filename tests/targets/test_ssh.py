@@ -123,7 +123,7 @@ def test_each_host_runs_at_once_and_one_that_is_down_stops_no_other(hosts, tmp_p
 def test_what_every_host_refuses_is_bad_input(hosts, store):
     with pytest.raises(trainmark.UsageError, match="Cannot run 'no-such-program'"):
         watch("no-such-program", host=["host0", "host1"], each=True)
-    assert not list(store.iterdir())
+    assert not list(store.glob("[0-9]*"))
 
 
 def test_a_refused_key_is_a_stored_failure(hosts, tmp_path, store):
@@ -228,7 +228,7 @@ def test_info_describes_a_host(hosts):
 def test_two_hosts_are_one_job_with_one_result(hosts, store, model_file):
     model = model_file(module_with("pass"))
     result = run_ok(model=model, host=["host0", "host1"], price_per_hour=3.6, **QUICK)
-    assert [folder.name for folder in store.iterdir()] == [result.id]
+    assert [folder.name for folder in store.glob("[0-9]*")] == [result.id]
     assert result.value("samples") == 2 * 2 * 8
     assert len(result.ranks) == len(result.machine["hosts"]) == result.spec["hosts_count"] == 2
     assert result.spec["rendezvous"].startswith("127.0.0.1:")

@@ -36,7 +36,7 @@ def test_it_finds_the_largest_batch_that_fits_and_stores_only_that(model_file, s
     assert found["speedup"]["value"] > 1
     assert any("changes the work (the batch size)" in note for note in found["notes"])
     assert "--batch-size 16" in found["command"]
-    assert [folder.name for folder in store.iterdir()] == [found["result"]["id"]]
+    assert [folder.name for folder in store.glob("[0-9]*")] == [found["result"]["id"]]
     assert found["result"]["spec"]["batch_size"] == 16
 
 

@@ -1,6 +1,7 @@
 """Which runs are alike, and what differs between two of them."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,21 @@ from trainmark.core.specs.base import MonitorOptions, Spec, TimingOptions
 Key = tuple[tuple[str, Hashable], ...]
 
 HARDWARE = ("cpu_model", "usable_cores", "gpu")
+# What the work turned out to be, and the options that may differ only if it may too.
+_DATA_OPTIONS = ("data", "split", "dataset")
+_MODEL_OPTIONS = ("model", "classes", "image_size", "sequence_length", *_DATA_OPTIONS)
+CONTENTS = {
+    "parameters": _MODEL_OPTIONS,
+    "input_shapes": ("batch_size", *_MODEL_OPTIONS),
+    "data_examples": _DATA_OPTIONS,
+    "data_bytes": _DATA_OPTIONS,
+    "hidden_arguments": ("command",),
+}
+_CODE = ("model_file", "script", "with")  # the digests in a Result's `source`
+_ALLOWED_BY = CONTENTS | {
+    "instance_type": HARDWARE,
+    **{f"code.{name}": ("code",) for name in _CODE},
+}
 # Placement that is part of the hardware: what computes, and how many of them.
 _COUNTED = ("device", "devices", "hosts_count", "server_hosts", "servers")
 # These change how a speed is measured or recorded, and not the speed.
@@ -29,12 +45,13 @@ _DEPENDS_ON = {
     **dict.fromkeys(("peak_memory", "gpu_peak_memory"), ("trace",)),
 }
 _PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
+_SECTIONS = ("work", "hardware", "settings", "code", "software", "machine")
 _NEVER_LISTED = ("label", "rendezvous", "graph", "repeats")
 _FLEETING = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
 
 
 class Difference(NamedTuple):
-    section: str  # work, hardware, settings, software or machine
+    section: str  # work, hardware, settings, code, software or machine
     name: str
     a: Any
     b: Any
@@ -55,8 +72,54 @@ def comparison_key(result: Result, may_differ: Collection[str] = (), settings: b
         facts |= _changed(result.requested, _defaults(result.benchmark, "setting"))
     elif settings:
         facts["env"] = result.spec.get("env") or None
-    kept = (name for name, value in facts.items() if value is not None and name not in may_differ)
+    kept = (name for name in facts if facts[name] is not None and not _allowed(name, may_differ))
     return tuple((name, _frozen(facts[name])) for name in sorted(kept))
+
+
+def _allowed(name: str, may_differ: Collection[str]) -> bool:
+    causes = ("env",) if name.startswith("env.") else _ALLOWED_BY.get(name, ())
+    return bool(may_differ) and any(each in may_differ for each in (name, *causes))
+
+
+def _optional_facts(result: Result) -> dict[tuple[str, str], Any]:
+    """By section and name. Not every Result records these, so only two that do can differ."""
+    source = result.source
+    facts = {
+        ("work", "data_bytes"): result.data.get("bytes"),
+        ("work", "input_shapes"): result.model.get("input_shapes"),
+        ("work", "hidden_arguments"): source.get("hidden_arguments"),
+        **{("settings", f"env.{key}"): value for key, value in source.get("env", {}).items()},
+        **{("code", f"code.{key}"): source.get(key) for key in _CODE},
+    }
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def conflicts(a: Result, b: Result, may_differ: Collection[str] = ()) -> list[Difference]:
+    """The differences in contents, hidden settings and code that `comparison_key` cannot show."""
+    theirs = _optional_facts(b)
+    return [
+        Difference(*key, value, theirs[key])
+        for key, value in _optional_facts(a).items()
+        if theirs.get(key, value) != value and not _allowed(key[1], may_differ)
+    ]
+
+
+def contents_key(result: Result, may_differ: Collection[str] = ()) -> Key:
+    """Equal only for runs without `conflicts`."""
+    facts = {name: value for (_, name), value in _optional_facts(result).items()}
+    return tuple((n, _frozen(facts[n])) for n in sorted(facts) if not _allowed(n, may_differ))
+
+
+def other_setup(runs: Sequence[Result], may_differ: Collection[str] = ()) -> list[Difference]:
+    """What differs between two of these runs, if they must not be pooled."""
+    setups = {
+        (comparison_key(run, may_differ), software_key(run), contents_key(run, may_differ)): run
+        for run in runs
+    }
+    for (key_a, a), (key_b, b) in itertools.combinations(setups.items(), 2):
+        if key_a[:2] != key_b[:2] or conflicts(a, b, may_differ):
+            return differences(a, b)
+    return []
 
 
 def length_key(result: Result, metric: str, may_differ: Collection[str] = ()) -> Key:
@@ -78,8 +141,13 @@ def own_choices(result: Result) -> dict[str, Any]:
 
 
 def environment_key(result: Result) -> Hashable:
-    """Where its software came from."""
-    return tuple(_frozen(result.requested.get(key) or None) for key in ("image", "python", "with"))
+    """The software and the code that ran."""
+    return software_key(result), *map(result.source.get, _CODE)
+
+
+def software_key(result: Result) -> Hashable:
+    asked = (_frozen(result.requested.get(key) or None) for key in ("image", "python", "with"))
+    return *asked, *map(result.software.get, ("image_id", "framework_version"))
 
 
 def place_key(result: Result) -> Hashable:
@@ -88,7 +156,7 @@ def place_key(result: Result) -> Hashable:
 
 
 def differences(a: Result, b: Result) -> list[Difference]:
-    """Work and hardware first, then settings, software and machine."""
+    """Work and hardware first, then settings, code, software and machine."""
     found: dict[tuple[str, bool], Difference] = {}
     for (section, ours), (_, theirs) in zip(_sections(a), _sections(b), strict=True):
         for name in dict.fromkeys([*ours, *theirs]):
@@ -97,7 +165,7 @@ def differences(a: Result, b: Result) -> list[Difference]:
                 values = ours.get(name, a.spec.get(name)), theirs.get(name, b.spec.get(name))
             if values[0] != values[1]:
                 found.setdefault((name, section == "software"), Difference(section, name, *values))
-    return list(found.values())
+    return sorted([*conflicts(a, b), *found.values()], key=lambda d: _SECTIONS.index(d.section))
 
 
 def mismatches(
@@ -108,7 +176,7 @@ def mismatches(
     return [Difference("work", key, old, new) for (key, old), (_, new) in lengths if old != new] + [
         each
         for each in differences(a, b)
-        if each.section in ("work", "hardware") and each.name not in may_differ
+        if each.section in ("work", "hardware") and not _allowed(each.name, may_differ)
     ]
 
 
@@ -120,7 +188,7 @@ def listed(found: Sequence[object], most: int = 4) -> str:
 def check_names(names: Iterable[str]) -> tuple[str, ...]:
     """What a user says may differ, as the keys that it has here."""
     known = {each.key for name in BENCHMARKS for each in options_of(spec_type(name))}
-    known |= {*HARDWARE, "benchmark", "format", "name"}
+    known |= {*HARDWARE, *CONTENTS, "instance_type", "code", "benchmark", "format", "name"}
     parts = (part.strip(" -") for name in names for part in name.split(","))
     keys = tuple(part.lower().replace("-", "_") for part in parts)
     for key in keys:
@@ -158,17 +226,37 @@ def _work(result: Result) -> dict[str, Any]:
     else:
         others = {*_INCIDENTAL, *_PLACES, *_COUNTED, "framework", "env"}
         work = {key: value for key, value in result.spec.items() if key not in others}
-    return {"benchmark": result.benchmark} | work
+    found = {"parameters": result.value("parameters"), "data_examples": result.data.get("examples")}
+    return {"benchmark": result.benchmark} | work | found
 
 
 def _hardware(result: Result) -> dict[str, Any]:
     machine = result.machine
     gpu = (machine.get("gpu") or {}).get("name")
     if not gpu and not is_ours(result):  # which may have used any of them
-        cards = Counter(str(card.get("name")) for card in machine.get("gpus") or [])
-        gpu = ", ".join(f"{count} × {name}" for name, count in sorted(cards.items())) or None
-    counts = {key: result.spec.get(key) or None for key in _COUNTED}
-    return {key: machine.get(key) for key in HARDWARE} | {"gpu": gpu} | counts
+        gpu = _counted(card.get("name") for card in machine.get("gpus") or []) or None
+    found = {key: machine.get(key) for key in HARDWARE} | {"gpu": gpu}
+    for key, each_rank in _hardware_of_ranks(result).items():
+        if len(set(each_rank)) > 1:
+            found[key] = _counted(each_rank)
+    if not found["cpu_model"]:  # as in PerfKit's files, which name only the machine's type
+        found["instance_type"] = machine.get("instance_type")
+    return found | {key: result.spec.get(key) or None for key in _COUNTED}
+
+
+def _hardware_of_ranks(result: Result) -> dict[str, list[Any]]:
+    hosts = [host for host in result.machine.get("hosts") or [] if host]
+    cards = [card for host in hosts or [result.machine] for card in host.get("gpus") or []]
+    names = {card.get("uuid"): card.get("name") for card in cards}
+    gpus = [rank.get("gpu_name") or names.get(rank.get("gpu")) for rank in result.ranks]
+    cpus = [host.get("cpu_model") for host in hosts or result.ranks]
+    cores = [host.get("usable_cores") for host in hosts]
+    return {"gpu": [*filter(None, gpus)], "cpu_model": cpus, "usable_cores": cores}
+
+
+def _counted(names: Iterable[Any]) -> str:
+    counts = Counter(map(str, names))
+    return ", ".join(f"{count} × {name}" for name, count in sorted(counts.items()))
 
 
 def _sections(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -180,6 +268,7 @@ def _sections(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
     # The variables that trainmark set are among the software's too.
     changed = {key: value for key, value in result.settings.items() if key != "environment"}
     yield "settings", dict(_flat(changed | options))
+    yield "code", {key: result.source.get(key) for key in ("commit", "branch", "dirty")}
     yield "software", dict(_flat(result.software))
     yield "machine", dict(_flat(result.machine))
 

@@ -9,11 +9,12 @@ from typing import Any, Literal
 from trainmark.analysis.comparable import (
     Difference,
     comparison_key,
+    contents_key,
     differences,
-    environment_key,
     length_key,
     listed,
     mismatches,
+    other_setup,
 )
 from trainmark.analysis.evidence import (
     ERROR_RATE,
@@ -32,6 +33,7 @@ from trainmark.analysis.evidence import (
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric, Result
 
+LARGE_SLOWDOWN = 0.1
 POWER = 0.8  # a change counts as visible if it is found this often
 
 
@@ -74,6 +76,10 @@ class Comparison:
     b: Side
     differences: list[Difference] = field(default_factory=list)
 
+    @property
+    def may_be_much_worse(self) -> bool:
+        return (self.ratio.low or self.ratio.value or 0) < 1 - LARGE_SLOWDOWN
+
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"differences": [d._asdict() for d in self.differences]}
 
@@ -114,6 +120,8 @@ def compare_stored(a: Sequence[Result], b: Sequence[Result], question: Question)
         "noise between processes, so no significance is claimed. Measure with --repeats 5, or "
         "use `trainmark compare --a ... --b ...`."
     )
+    if value < 1 - LARGE_SLOWDOWN:
+        reason = f"B measured {1 - value:.0%} worse than A. {reason}"
     margins = [_own_margin(run.metrics[question.metric]) for run in (*a, *b)]
     if old.count != new.count or not all(margins):
         return dataclasses.replace(draft, reason=reason, ratio=Ratio(value))
@@ -156,14 +164,14 @@ def _own_margin(metric: Metric) -> float:
 
 def setup_key(run: Result, question: Question) -> Hashable:
     names = question.may_differ
-    return comparison_key(run, names), length_key(run, question.metric, names)
+    length = length_key(run, question.metric, names)
+    return comparison_key(run, names), contents_key(run, names), length
 
 
 def _variety(runs: Sequence[Result], question: Question) -> list[Difference]:
-    """What differs between the first run and the first of another setup, if there is one."""
-    keys = [(setup_key(run, question), environment_key(run)) for run in runs]
-    other = next((run for run, key in zip(runs, keys, strict=True) if key != keys[0]), None)
-    return differences(runs[0], other) if other else []
+    """What differs between two runs of different setups, if there are such."""
+    lengths = (mismatches(runs[0], run, question.metric, question.may_differ) for run in runs)
+    return other_setup(runs, question.may_differ) or next(filter(None, lengths), [])
 
 
 def _require_comparable(a: Sequence[Result], b: Sequence[Result], question: Question) -> None:

@@ -8,7 +8,13 @@ from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
 
-from trainmark.analysis.comparable import Key, comparison_key, environment_key, length_key
+from trainmark.analysis.comparable import (
+    Key,
+    comparison_key,
+    conflicts,
+    mismatches,
+    software_key,
+)
 from trainmark.analysis.evidence import ERROR_RATE, TOLERANCE, Verdict, worst
 from trainmark.analysis.versions import in_range
 from trainmark.core.result import Result
@@ -42,14 +48,19 @@ class Relative:
         return dict(groups)
 
     def runs_like(self, run: Result, metric: str) -> list[Result]:
-        """Of the same work and hardware; and of the same settings and image, if there are such."""
+        """Of the same work and hardware; and, where there are such, of its settings and code."""
         like = self._runs_by_key.get(comparison_key(run, self.may_differ, settings=False), [])
-        length = length_key(run, metric, self.may_differ)
-        like = [each for each in like if length_key(each, metric, self.may_differ) == length]
-        settings = functools.partial(comparison_key, may_differ=self.may_differ)
-        keys: tuple[Callable[[Result], object], ...] = settings, environment_key, comparison_key
-        for key in keys:
-            like = [each for each in like if key(each) == key(run)] or like
+        like = [each for each in like if not mismatches(each, run, metric, self.may_differ)]
+        settings = comparison_key(run, self.may_differ)
+        preferences: tuple[Callable[[Result], bool], ...] = (
+            lambda old: comparison_key(old, self.may_differ) == settings,
+            lambda old: all(each.section != "settings" for each in conflicts(old, run)),
+            lambda old: software_key(old) == software_key(run),
+            lambda old: not conflicts(old, run),
+            lambda old: comparison_key(old) == comparison_key(run),
+        )
+        for prefers in preferences:
+            like = list(filter(prefers, like)) or like
         return like
 
 

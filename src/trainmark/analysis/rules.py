@@ -7,13 +7,16 @@ from typing import Any
 
 from trainmark.analysis.cases import Case, Pool, closed, concluded
 from trainmark.analysis.comparable import (
+    CONTENTS,
     Difference,
     comparison_key,
+    conflicts,
+    contents_key,
     differences,
-    environment_key,
     length_key,
     listed,
     mismatches,
+    other_setup,
     own_choices,
 )
 from trainmark.analysis.evidence import (
@@ -61,7 +64,7 @@ def make_case(gate: Gate, pool: Pool, earlier: Earlier) -> Case:
     if draft.reason:
         return closed(draft, "error", draft.reason)
     for more in pool[1:]:
-        if unlike := mismatches(pool[0], more, gate.metric):
+        if unlike := mismatches(pool[0], more, gate.metric) or conflicts(pool[0], more):
             return closed(draft, "error", f"Its further repeats differ in {listed(unlike)}.")
     if not (sample := sample_of(pool, gate.metric)):
         has = ", ".join(name for name in pool[0].metrics if pool[0].value(name) is not None)
@@ -132,8 +135,9 @@ def _against_baseline(
         nearest = listed(min(gaps, key=len)) or "framework"
         reason = f"No baseline run is like it. The nearest differs in {nearest}. See may_differ."
         return closed(draft, "error", reason)
-    if len({(comparison_key(each), environment_key(each)) for each in like}) > 1:
-        return closed(draft, "error", "The baseline has several setups, and none is this run's.")
+    if mixed := other_setup(like, {"code"} & {*rule.may_differ}):
+        reason = f"The baseline has several setups ({listed(mixed)}), and none is this run's."
+        return closed(draft, "error", reason)
     if not (old := positive_sample(like, metric, draft.unit)):
         return closed(draft, "error", f"The baseline has no {metric} above 0 in {draft.unit}.")
     if old.count < FEWEST_PROCESSES:
@@ -152,10 +156,14 @@ def _against_history(
     run, metric = pool[0], gate.metric
     chosen = {key: value for key, value in own_choices(run).items() if key not in rule.may_differ}
     # Also the runs that chose otherwise, or losing a GPU would just start a new history.
-    free = (*rule.may_differ, *chosen, *["gpu"] * ("device" in chosen))
+    free = (*rule.may_differ, *chosen, *CONTENTS, *["gpu"] * ("device" in chosen))
     pools = earlier(gate, dataclasses.replace(rule, may_differ=free), pool)
     if changed := _changed_choices(run, chosen, pools):
         reason = f"Unlike its history, it chose {listed(changed)}. Ask for one, or set `since`."
+        return closed(draft, "error", reason)
+
+    if changed := _changed_contents(run, pools, rule.may_differ):
+        reason = f"Its work is not its history's: {listed(changed)}. Set `may_differ` or `since`."
         return closed(draft, "error", reason)
 
     def key(result: Result) -> object:
@@ -163,6 +171,7 @@ def _against_history(
 
     sign, floor, own = sign_of(draft.better), log_floor(rule.tolerance, draft.better), key(run)
     like = (each for each in pools if key(each[0]) == own)
+    like = (each for each in like if not _work_conflicts(each[0], run, rule.may_differ))
     known = [(each[0], old) for each in like if (old := positive_sample(each, metric, draft.unit))]
     failed = would_have_failed([sample for _, sample in known], sign, floor)
     known = [each for each, has_failed in zip(known, failed, strict=True) if not has_failed]
@@ -190,3 +199,20 @@ def _changed_choices(
             changed = (key for key in chosen if first.spec.get(key, chosen[key]) != chosen[key])
             return [Difference("work", key, first.spec[key], chosen[key]) for key in changed]
     return []
+
+
+def _changed_contents(
+    run: Result, pools: Sequence[Pool], may_differ: tuple[str, ...]
+) -> list[Difference]:
+    """Since the first run with the same options, or a smaller model would start a new history."""
+    free = (*may_differ, *CONTENTS)
+    key, known = comparison_key(run, free), len(contents_key(run))
+    same = [pool[0] for pool in pools if comparison_key(pool[0], free) == key]
+    # The very first may be from a release that recorded less.
+    firsts = same[:1] + [each for each in same if len(contents_key(each)) >= known][:1]
+    changes = (mismatches(first, run, "", may_differ) for first in firsts)
+    return next(filter(None, changes), [])
+
+
+def _work_conflicts(old: Result, new: Result, may_differ: tuple[str, ...]) -> bool:
+    return any(each.section == "work" for each in conflicts(old, new, may_differ))

@@ -6,6 +6,7 @@ from trainmark.core.errors import UsageError, refuse_differences
 from trainmark.core.events import Reporter
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.machine.cuda_driver import Gpu
+from trainmark.machine.limits import cpu_model
 from trainmark.timing.team import Team
 
 
@@ -14,6 +15,7 @@ def agree_and_report(
 ) -> None:
     """Automatic choices follow the machine, so even equal requests must be compared again."""
     where = {"host": platform.node(), "gpu": gpu and gpu.uuid}
+    where |= {"gpu_name": gpu and gpu.name, "cpu_model": cpu_model()}
     everyone = team.exchange([spec.shared_options() | terms, where])
     refuse_differences([theirs for theirs, _ in everyone], "rank")
     gpus = [at["gpu"] for _, at in everyone if at["gpu"]]

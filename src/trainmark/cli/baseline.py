@@ -24,7 +24,7 @@ def save(
     results: Results = None,
 ) -> None:
     """Save runs, with their settings, machine and software, as a baseline for gates."""
-    from trainmark.analysis.comparable import comparison_key
+    from trainmark.analysis.comparable import comparison_key, contents_key, software_key
     from trainmark.analysis.evidence import FEWEST_PROCESSES
     from trainmark.report.text import printable
     from trainmark.workflows.archive import chosen_runs
@@ -32,7 +32,11 @@ def save(
 
     chosen = chosen_runs(Store(results), runs, warn)
     document = save_baseline(Path(file).expanduser(), chosen, note, replace)
-    processes = Counter(comparison_key(run) for run in chosen for _ in run.repeats or [{}])
+    processes = Counter(
+        (comparison_key(run), contents_key(run), software_key(run))
+        for run in chosen
+        for _ in run.repeats or [{}]
+    )
     if few := sum(count < FEWEST_PROCESSES for count in processes.values()):
         warn(
             f"{few} setup(s) have fewer than {FEWEST_PROCESSES} processes, so no gate can pass "

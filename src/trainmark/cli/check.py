@@ -1,8 +1,11 @@
 """`trainmark check`."""
 
+import contextlib
 import gc
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -17,12 +20,19 @@ from trainmark.cli.common import (
     warn,
 )
 from trainmark.core.errors import RunError, UsageError
-from trainmark.results.selection import RUNS_HELP
+from trainmark.core.result import Result
+from trainmark.results.selection import RUNS_HELP, read_runs
 from trainmark.results.store import Store
+
+if TYPE_CHECKING:
+    from trainmark.analysis.gates import Outcome
 
 VERDICT_STATUS = {"pass": 0, "fail": DIFFERS, "error": NOT_OK, "inconclusive": INCONCLUSIVE}
 
-Runs = Annotated[str, Parameter(name="RUN", help=f"{RUNS_HELP} Default: the latest command's.")]
+Runs = Annotated[str, Parameter(name="RUN", help=f"{RUNS_HELP} Default: your last command's.")]
+Gates = Annotated[
+    str | None, Parameter(group=OUTPUT, help="Judge the runs by this gate file, as `check` does.")
+]
 Junit = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as JUnit XML.")]
 Markdown = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as Markdown.")]
 
@@ -36,31 +46,80 @@ def command(
     results: Results = None,
 ) -> int:
     """Judge runs against gates. Exits with 0 (pass), 1 (fail), 3 (error) or 4 (inconclusive)."""
-    from trainmark.analysis.gates import Judgement, Outcome
-    from trainmark.report.gates import print_outcome, write_outcome
-    from trainmark.report.text import console
     from trainmark.workflows.archive import chosen_runs
-    from trainmark.workflows.gate_files import load_gates
-    from trainmark.workflows.gating import judge
 
     gc.disable()  # a large store is millions of objects without cycles
-
-    def unjudged(gate: str, error: Exception) -> Outcome:
-        """Still an outcome, or CI would show an earlier one's files."""
-        return Outcome([Judgement(gate=gate, metric=None, verdict="error", reason=str(error))], [])
-
-    try:
-        loaded, store = load_gates(Path(gates).expanduser()), Store(results)
-        outcome = judge(chosen_runs(store, runs, warn), loaded, store, warn)
-    except UsageError as error:
-        write_outcome(unjudged("the input is sound", error), junit, markdown)
-        raise
-    except RunError as error:
-        warn(str(error))
-        outcome = unjudged("there are runs", error)
+    store = Store(results)
+    checker = GateChecker(gates, junit, markdown)
+    outcome = checker.judge(store, lambda: chosen_runs(store, runs, warn))
     if json:
         print_json(outcome.to_dict())
-    else:
-        print_outcome(console(), outcome)
-    write_outcome(outcome, junit, markdown)
-    return VERDICT_STATUS[outcome.verdict]
+    return checker.show(outcome, None if json else "stdout")
+
+
+class GateChecker:
+    """Its files always hold this command's outcome, or CI would show an earlier one's."""
+
+    def __init__(self, file: str, junit: str | None, markdown: str | None) -> None:
+        from trainmark.workflows.gate_files import load_gates
+
+        self._files = junit, markdown
+        with self.recording_errors():
+            self._gates = load_gates(Path(file).expanduser())
+
+    @contextlib.contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, RunError, KeyboardInterrupt) as error:
+            self.show(_unjudged("the input is valid", error), None)
+            raise
+
+    def judge(self, store: Store, runs: Callable[[], list[Result]]) -> "Outcome":
+        from trainmark.workflows.gating import judge
+
+        with self.recording_errors():
+            try:
+                return judge(runs(), self._gates, store, warn)
+            except RunError as error:
+                warn(str(error))
+                return _unjudged("there are runs", error)
+
+    def show(self, outcome: "Outcome", stream: Literal["stdout", "stderr"] | None) -> int:
+        from trainmark.report.gates import print_outcome, write_outcome
+        from trainmark.report.text import console
+
+        if stream:
+            print_outcome(console(errors=stream == "stderr"), outcome)
+        write_outcome(outcome, *self._files)
+        return VERDICT_STATUS[outcome.verdict]
+
+
+def _unjudged(gate: str, error: BaseException) -> "Outcome":
+    from trainmark.analysis.gates import Judgement, Outcome
+
+    reason = str(error) or "The command was interrupted."
+    return Outcome([Judgement(gate=gate, metric=None, verdict="error", reason=reason)], [])
+
+
+def with_gates(
+    measure: Callable[[], int],
+    store: Store,
+    files: tuple[str | None, str | None, str | None],
+    to_stderr: bool,
+) -> int:
+    """Measure, and judge by --gates if it is given. `files` are --gates, --junit and --markdown."""
+    gates, junit, markdown = files
+    if gates is None:
+        if junit or markdown:
+            raise UsageError("--junit and --markdown write verdicts, so they need --gates.")
+        return measure()
+    checker = GateChecker(gates, junit, markdown)
+    with checker.recording_errors():
+        status = measure()
+    if not (ids := store.commands.own_runs()):  # only the first host of a job has its Result
+        return status
+    outcome = checker.judge(store, lambda: read_runs(store, ids, warn))
+    print(file=sys.stderr if to_stderr else sys.stdout)
+    verdict = checker.show(outcome, "stderr" if to_stderr else "stdout")
+    return status or verdict

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_BUDGET = "10m"
 
 _WORDS = (
-    "Two stored runs. With --fleet, any runs (default: the latest command's). With --a and --b, "
+    "Two stored runs. With --fleet, any runs (default: your last command's). With --a and --b, "
     "what both share: [BENCHMARK] [OPTIONS] [-- COMMAND]."
 )
 Words = Annotated[str, Parameter(name="RUN", allow_leading_hyphen=True, help=_WORDS)]
@@ -66,8 +66,8 @@ def command(
     old, new = (chosen_runs(store, [name], warn) for name in words)
     found = compare_stored(old, new, question)
     _show(found, json)
-    # Single runs can fail no test, so without a tolerance the ratio was the whole question.
-    is_test = tolerance or found.interval == "between_runs"
+    # Single runs can fail no test, so without a tolerance only a large slowdown is no success.
+    is_test = tolerance or found.interval == "between_runs" or found.may_be_much_worse
     return VERDICT_STATUS[found.verdict] if is_test else 0
 
 

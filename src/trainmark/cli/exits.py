@@ -23,6 +23,7 @@ def run_and_exit(
 ) -> NoReturn:
     """`flag_error` is what the program's parser raises for bad flags."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a label
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -37,3 +38,12 @@ def run_and_exit(
         warn(error, program)
         status = NOT_OK if isinstance(error, RunError | OSError) else BAD_INPUT
     sys.exit(status)
+
+
+def _open_closed_streams() -> None:
+    """As after `>&-`. Or the next file to be opened would take the stream's place."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))

@@ -1,5 +1,8 @@
 """`trainmark`: its commands."""
 
+import contextlib
+import itertools
+import re
 import sys
 
 from cyclopts import App, CycloptsError
@@ -28,8 +31,8 @@ COMMANDS = {
 }
 
 
-# After one of these is refused, `check` must not judge the runs of the command before it.
-MEASURING = (["run"], ["suite"], ["watch"], ["import"], ["tune"])
+# Any other, a mistyped one too, was meant to measure: `check` must not judge the one before it.
+_READ_ONLY = {*COMMANDS} - {"run", "suite", "watch", "import", "tune", "compare"}
 
 
 def _version() -> str:
@@ -51,26 +54,28 @@ for _name, _help in COMMANDS.items():
 
 
 def _run_command() -> int | None:
-    try:
+    with _logged(sys.argv[1:]):
         command, bound, _ = app.parse_args(exit_on_error=False, print_error=False)
         status: int | None = command(*bound.args, **bound.kwargs)
-    except (Exception, KeyboardInterrupt) as error:
-        if sys.argv[1:2] in MEASURING and not isinstance(error, BrokenPipeError):
-            _note_refusal(sys.argv[2:])
-        raise
     return status
 
 
-def _note_refusal(arguments: list[str]) -> None:
-    """The arguments may be what was refused, so they are read afresh."""
-    import argparse
-
+def _logged(arguments: list[str]) -> contextlib.AbstractContextManager[object]:
+    """The arguments may be what gets refused, so they are read here without a parser."""
+    own = list(itertools.takewhile(lambda word: word != "--", arguments))
+    flags = {word.partition("=")[0] for word in own}
+    is_idle = not own or own[0] in _READ_ONLY or flags & {"--help", "-h", "--version", "--dry-run"}
+    if is_idle or (own[0] == "compare" and not flags & {"--a", "--b"}):
+        return contextlib.nullcontext()
     from trainmark.results.store import Store
 
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--results", nargs="?")
-    if "--dry-run" not in arguments:
-        Store(parser.parse_known_args(arguments)[0].results).note_refusal()
+    words = [part for word in own for part in re.split(r"(?<=^--results)=", word)]
+    store = Store(next((b for a, b in itertools.pairwise(words) if a == "--results"), None))
+    return (
+        contextlib.nullcontext()
+        if own[0] not in COMMANDS and store.is_unused_default
+        else store.command()
+    )
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cyclopts import App
 
+from trainmark.cli.check import Gates, Junit, Markdown, with_gates
 from trainmark.cli.common import (
     Json,
     Results,
@@ -19,20 +20,33 @@ from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
 
 
 def _command_for(benchmark: str) -> Callable[..., int]:
-    def run(*, json: Json = False, results: Results = None, **options: Any) -> int:
+    def run(
+        *,
+        gates: Gates = None,
+        junit: Junit = None,
+        markdown: Markdown = None,
+        json: Json = False,
+        results: Results = None,
+        **options: Any,
+    ) -> int:
         from trainmark.report.progress import showing_progress
         from trainmark.results.store import Store
         from trainmark.workflows.running import run_spec
 
-        spec, store = make_spec(benchmark, options), Store(results)
+        store = Store(results)
 
-        def measure() -> list[Result]:
-            with showing_progress(spec.repeats) as show:
-                return run_spec(spec, store, show)
+        def run_and_show() -> int:
+            spec = make_spec(benchmark, options)
 
-        return measure_and_show(
-            measure, lambda found: _show(found, store.path, spec.is_sweep, json)
-        )
+            def measure() -> list[Result]:
+                with showing_progress(spec.repeats) as show:
+                    return run_spec(spec, store, show)
+
+            return measure_and_show(
+                measure, lambda found: _show(found, store.path, spec.is_sweep, json)
+            )
+
+        return with_gates(run_and_show, store, (gates, junit, markdown), to_stderr=json)
 
     run.__doc__ = spec_type(benchmark).__doc__
     add_flags(run, spec_type(benchmark).offered_options())

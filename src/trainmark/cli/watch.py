@@ -3,11 +3,13 @@
 import os
 import select
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from trainmark.cli.check import Gates, Junit, Markdown, with_gates
 from trainmark.cli.common import (
     Json,
     Results,
@@ -20,23 +22,31 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
 from trainmark.core.specs.watch import WatchSpec
+from trainmark.results.store import Store
 
 _STDOUT, _STDERR = 1, 2
 
 
 def command(
     *program: Annotated[str, Parameter(name="COMMAND", help="The program, after --.")],
+    gates: Gates = None,
+    junit: Junit = None,
+    markdown: Markdown = None,
     json: Json = False,
     results: Results = None,
     **options: Any,
 ) -> int:
     """Run any program under the monitors, and read its throughput from its output."""
-    from trainmark.results.store import Store
+    store, files = Store(results), (gates, junit, markdown)
+    return with_gates(lambda: _watch(program, options, store, json), store, files, to_stderr=True)
+
+
+def _watch(program: Sequence[str], options: dict[str, Any], store: Store, json: bool) -> int:
     from trainmark.workflows.running import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
         raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")
-    spec, store = WatchSpec.from_options(options | {"command": program}), Store(results)
+    spec = WatchSpec.from_options(options | {"command": program})
 
     stages: dict[str, str] = {}
 

@@ -1,7 +1,10 @@
-"""What may be recorded of an environment: named variables alone, and no credentials."""
+"""What may be recorded of an environment, a command or an output: no credentials."""
 
+import hashlib
+import json
 import re
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
 
 HIDDEN = "<hidden>"
 
@@ -78,13 +81,108 @@ _KNOWN_SHAPES = re.compile(
 )
 
 
+# `--sort-key` and `--eos-token` are hidden like secrets, but their values choose the work.
+_ORDINARY_NAME = re.compile(
+    r"(?:sort|group|cache|label|text|image|input|target|column|metric|data|split|config|index)"
+    r"[-_.]?key$|(?<![a-z])(?:eos|bos|pad|unk|mask|sep|cls|stop|start|end)[-_.]token(?:[-_.]id)?$",
+    re.I,
+)
+_CREDENTIAL_NAME = re.compile(
+    rf"{_SECRET_WORDS}(?![a-z])|(?:api|access|private|ssh|licen[sc]e|wandb|account)[-_.]?key"
+    rf"|^-*{_SHORT_WORDS}$|(?<![a-z])(?:auth|pwd?|pat|cookie)$",
+    re.I,
+)
+_PLAIN_WORD = re.compile(r"[a-z_-]{1,15}|[\d.]{1,6}")
+_SWITCH = re.compile(r"\d{0,3}|true|false|yes|no|on|off|none|null", re.I)
+_NUMBER = re.compile(r"[\d.,eE+-]+")
+# A shorter value that is no secret, as in DEBUG=1, would be found all over a log.
+_SHORTEST_ORDINARY_VALUE = 8
+
+
 def masked_command(command: Sequence[str]) -> list[str]:
     """Hide what looks like a secret, by its name or its shape, also inside a shell's script."""
-    found = []
+    return _mask(command)[0]
+
+
+def hidden_arguments(command: Sequence[str]) -> list[tuple[str, str]]:
+    """The names and values that `masked_command` hides for their names."""
+    return _mask(command)[1]
+
+
+def _mask(command: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    shown, hidden = [], []
+
+    def hide(found: re.Match[str]) -> str:
+        name = re.findall(r"[\w.-]+", found.string[: found.end(1)])[-1]
+        hidden.append((name, found[0].removeprefix(found[1]).strip("'\"")))
+        return found[1] + HIDDEN
+
     for before, argument in zip(["", *command], command, strict=False):
+        if _FLAG.fullmatch(before) and not argument.startswith("--"):
+            hidden.append((before, argument))
+            shown.append(HIDDEN)
+            continue
         text = without_credentials(argument)
         for pattern in (_WHOLE_ASSIGNMENT, _NAMED_VALUE, _FLAG_IN_A_SCRIPT):
-            text = pattern.sub(rf"\1{HIDDEN}", text)
-        follows_flag = _FLAG.fullmatch(before) and not argument.startswith("--")
-        found.append(HIDDEN if follows_flag else _KNOWN_SHAPES.sub(HIDDEN, text))
-    return found
+            text = pattern.sub(hide, text)
+        shown.append(_KNOWN_SHAPES.sub(HIDDEN, text))
+    return shown, [(name, value) for name, value in hidden if value != HIDDEN]
+
+
+def is_secret(name: str, value: str) -> bool:
+    if _KNOWN_SHAPES.search(value) or without_credentials(value) != value:
+        return True
+    if _ORDINARY_NAME.search(name) or _SWITCH.fullmatch(value):
+        return False
+    may_be_one = re.search(rf"{_SECRET_NAME}$", name, re.I) and not _PLAIN_WORD.fullmatch(value)
+    return bool(_CREDENTIAL_NAME.search(name) or may_be_one)
+
+
+def digest_of(hidden: Iterable[tuple[str, str]]) -> str | None:
+    """Tells runs apart by their hidden values. A secret has none: it might be guessed from it."""
+    values = [value for name, value in hidden if not is_secret(name, value)]
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:8] if values else None
+
+
+class Redactor:
+    """Removes hidden values from a text that will be stored or published."""
+
+    def __init__(self, hidden: Iterable[tuple[str, str]], inherited: Mapping[str, str]) -> None:
+        """`hidden` are the names and values that a Result hides."""
+        secret: set[str] = set()
+        ordinary: set[str] = set()
+        for name, value in hidden:
+            if is_secret(name, value):
+                secret |= _spellings(value)
+            elif len(value) >= _SHORTEST_ORDINARY_VALUE and not _NUMBER.fullmatch(value):
+                ordinary |= _spellings(value)
+        for name, value in inherited.items():
+            is_path = value.startswith("/")  # PWD is no password
+            if len(value) >= _SHORTEST_ORDINARY_VALUE and not is_path and is_secret(name, value):
+                secret |= _spellings(value)
+        self._secret, self._every = _any_of(secret), _any_of(secret | ordinary)
+
+    def text(self, text: str) -> str:
+        return _KNOWN_SHAPES.sub(HIDDEN, without_credentials(self._every.sub(HIDDEN, text)))
+
+    def argument(self, text: str) -> str:
+        """For a fact that runs are matched by, which loses only real secrets."""
+        return self._secret.sub(HIDDEN, text)
+
+
+def _spellings(value: str) -> set[str]:
+    """Its lines and its password, each also as an error message might quote it."""
+    lines = [line for line in value.splitlines() if len(line) >= _SHORTEST_ORDINARY_VALUE]
+    parts = {value, *lines, *re.findall(r"(?:://[^/\s:]*:|^(?i:bearer|basic) )([^\s@]+)", value)}
+    quoted = ((each, ascii(each)[1:-1], json.dumps(each)[1:-1]) for each in parts)
+    in_urls = (urllib.parse.quote(each, safe="", errors="replace") for each in parts)
+    return {spelling for each in quoted for spelling in each} | set(in_urls)
+
+
+def _any_of(values: set[str]) -> re.Pattern[str]:
+    def pattern(value: str) -> str:
+        is_short = len(value) < _SHORTEST_ORDINARY_VALUE
+        return rf"(?<![^\W_]){re.escape(value)}(?![^\W_])" if is_short else re.escape(value)
+
+    longest_first = sorted(filter(str.strip, values), key=len, reverse=True)
+    return re.compile("|".join(map(pattern, longest_first)) or r"\A(?!)")

@@ -7,11 +7,14 @@ order imports its own modules, so that a plain `watch` starts soon.
 import contextlib
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import REFUSED, Reporter
+from trainmark.core.source import code_digest, scripts_in
 from trainmark.core.specs import make_spec
+from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.host import linux, wire
 from trainmark.host.luggage import unpacking
@@ -71,6 +74,7 @@ class Agent:
             see_out_container(spec, container, order, watchdog, report)
             return
         spec, folder = stack.enter_context(unpacking(spec, order.pop("luggage", None), report))
+        report.emit("facts", source=_code_digests(spec, folder))
         if not isinstance(spec, WatchSpec):
             from trainmark.host.supervised import see_out_worker
 
@@ -82,3 +86,12 @@ class Agent:
             see_out_program_in(container, spec, order, watchdog, report)
         else:
             see_out_program(spec, order["standard_input"], watchdog, report)
+
+
+def _code_digests(spec: Spec, folder: Path | None) -> dict[str, str]:
+    file = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
+    digests = {
+        "model_file": code_digest([(folder or Path()) / file] if file.suffix == ".py" else []),
+        "script": code_digest(scripts_in(spec.command) if isinstance(spec, WatchSpec) else []),
+    }
+    return {name: digest for name, digest in digests.items() if digest}

@@ -1,8 +1,6 @@
 """The user's files that travel to a host or a container, and the trace that comes back."""
 
-import ast
 import base64
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.files import replacing
+from trainmark.core.source import with_local_imports
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import PLACES
 
@@ -38,7 +37,7 @@ class Luggage:
         path = Path(file).expanduser().absolute()
         if not path.is_file():
             raise UsageError(f"The file {path} does not exist.")
-        for each in with_neighbours(path):
+        for each in with_local_imports(path):
             self._files[f"{folder}/{each.relative_to(path.parent)}"] = each
         return f"{folder}/{path.name}:{name}"
 
@@ -58,26 +57,3 @@ class Luggage:
             for key in (*PLACES, *self._moved, "data", "checkpoint_dir", "trace", "with"):
                 event["spec"].pop(key, None)
         yield event
-
-
-def with_neighbours(script: Path) -> set[Path]:
-    """It, and the modules and packages beside it that it imports, or that they do."""
-    found, waiting, seen = set(), [script], set[str]()
-    while waiting:
-        found.add(file := waiting.pop())
-        for name in _imported_by(file) - seen:
-            seen.add(name)
-            beside = [script.parent / f"{name}.py", *(script.parent / name).rglob("*.py")]
-            waiting += [each for each in beside if each.is_file()]
-    return found
-
-
-def _imported_by(file: Path) -> set[str]:
-    names = []
-    with contextlib.suppress(SyntaxError, ValueError):  # the worker names the line
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.append(node.module)
-    return {name.partition(".")[0] for name in names}

@@ -1,8 +1,6 @@
 """What a Result records of the machine."""
 
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,7 +13,7 @@ def machine_facts() -> dict[str, Any]:
     return {
         "hostname": platform.node(),
         "os": platform.platform(),
-        "cpu_model": _cpu_model(),
+        "cpu_model": limits.cpu_model(),
         "cpu_count": psutil.cpu_count(),
         "cpu_affinity": len(limits.allowed_cpus()),
         "cpu_quota": limits.cpu_quota(),
@@ -24,11 +22,3 @@ def machine_facts() -> dict[str, Any]:
         "memory_limit": limits.memory_limit(),
         **gpu_facts(),
     }
-
-
-def _cpu_model() -> str:
-    text = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
-    fields = dict(re.findall(r"^(model name|CPU implementer|CPU part)\s*: (.+)$", text, re.M))
-    if "CPU part" in fields:  # Arm names no model
-        return f"Arm {fields['CPU implementer']} part {fields['CPU part']}"
-    return fields.get("model name") or platform.processor()

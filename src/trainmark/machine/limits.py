@@ -2,6 +2,9 @@
 
 import math
 import os
+import platform
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -94,3 +97,11 @@ def out_of_memory_kills() -> int:
     """How many processes the kernel has killed for memory since it started."""
     words = read_words(Path("/proc/vmstat"))
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
+
+
+def cpu_model() -> str:
+    text = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    fields = dict(re.findall(r"^(model name|CPU implementer|CPU part)\s*: (.+)$", text, re.M))
+    if "CPU part" in fields:  # Arm names no model
+        return f"Arm {fields['CPU implementer']} part {fields['CPU part']}"
+    return fields.get("model name") or platform.processor()

@@ -35,9 +35,7 @@ class Bench:
     def run(self, benchmark: str = "train", **options: Any) -> Any:
         """As `trainmark.run`. The test fails unless the run ends well."""
         __tracebackhide__ = True
-        spec = make_spec(benchmark, self._markers.options() | options)
-        self._markers.skip_unless_suited(spec)
-        return self._first(spec, lambda result: result)
+        return self._first(self._spec(benchmark, self._markers.options() | options), lambda r: r)
 
     def watch(
         self,
@@ -50,8 +48,7 @@ class Bench:
         words = shlex.split(command) if isinstance(command, str) else command
         options = self._markers.options() | options | {"command": words}
         options.pop("device", None)  # the program's to choose
-        spec = make_spec("watch", options)
-        self._markers.skip_unless_suited(spec)
+        spec = self._spec("watch", options)
         software = self._markers.facts(spec)["software"] if "framework" in options else {}
         store = self._session.store
 
@@ -90,6 +87,13 @@ class Bench:
             pytest.fail("\n".join(lines))
         return outcome
 
+    def _spec(self, benchmark: str, options: Mapping[str, Any]) -> Spec:
+        __tracebackhide__ = True
+        with self._session.store.command():  # so that a later `trainmark check` sees a refusal
+            spec = make_spec(benchmark, options)
+        self._markers.skip_unless_suited(spec)
+        return spec
+
     def _again(self, result: Result, repeats: int) -> Result:
         (more,) = self._repeat[result.id](repeats)
         self._further.setdefault(result.id, []).append(more)
@@ -113,7 +117,8 @@ class Bench:
     ) -> list[Result]:
         store = self._session.store
         store.suite = {"name": "pytest", "key": key}
-        found = run_spec(dataclasses.replace(spec, repeats=repeats), store, ignore)
+        with store.command():
+            found = run_spec(dataclasses.replace(spec, repeats=repeats), store, ignore)
         if any(result.status == "interrupted" for result in found):
             raise KeyboardInterrupt
         return list(map(finish, found))

@@ -24,7 +24,7 @@ def print_comparison(out: Console, found: Comparison) -> None:
         out.print()
         out.print(table(["Differs in", "", "A", "B"], [list(each) for each in found.differences]))
     elif ratio.value:
-        out.print("\nNothing differs in settings, software or machine.")
+        out.print("\nNothing differs in settings, code, software or machine.")
 
 
 def _side(found: Comparison, side: Side) -> str:

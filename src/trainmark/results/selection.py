@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
-from trainmark.results.store import RESULT_FILE, Store, is_id, read_result, read_results
+from trainmark.results.commands import NAME_THE_RUNS
+from trainmark.results.store import RESULT_FILE, Store, read_result, read_results
 
 RUNS_HELP = "Ids or parts of them, latest, paths, or filters such as model=resnet50."
 
-_SECTIONS = ("labels", "spec", "machine", "software", "data", "settings")
+_SECTIONS = ("labels", "spec", "machine", "software", "data", "settings", "source")
 _OWN_FIELDS = ("id", "benchmark", "status", "invocation")
 _ALIASES = {"label": "labels", "host": "machine.hostname", "gpu": "machine.gpu.name"}
 
@@ -90,16 +91,32 @@ def _named(store: Store, name: str, warn: Callable[[str], None]) -> list[Run]:
     return [Run(read_result(folder), folder)]
 
 
-def of_latest_command(store: Store, everything: Sequence[Result]) -> list[Result]:
-    """Its runs, among the whole store's. RunError if it was refused or left none to read."""
-    latest = max(everything, key=lambda result: result.id, default=None)
-    if (refused := store.last_refusal()) and (not latest or refused > latest.id):
-        raise RunError(f"The latest command for {store.path} ended in an error, at {refused[:15]}.")
-    if not latest:
+def of_last_command(store: Store, warn: Callable[[str], None]) -> list[Result]:
+    """The runs of the caller's last command. RunError if they are not all there to be judged."""
+    ids = store.commands.last_runs(store.ids, warn)
+    return _newest_invocation(store, warn) if ids is None else read_runs(store, ids, warn)
+
+
+def read_runs(store: Store, ids: Sequence[str], warn: Callable[[str], None]) -> list[Result]:
+    results = []
+    for name in ids:
+        try:
+            results.append(read_result(store.path / name))
+        except UsageError as error:
+            warn(str(error))
+            raise RunError(f"One of the last command's runs, {name}, cannot be read.") from None
+    return results
+
+
+def _newest_invocation(store: Store, warn: Callable[[str], None]) -> list[Result]:
+    """For a store without a command log, such as a copy of an upload."""
+    if not (ids := store.ids()):
         raise RunError(f"There are no runs in {store.path}.")
-    read = {result.id for result in everything}
-    began = (latest.invocation or latest.id)[: len("20260301-120000-000")]
-    for name in filter(is_id, store.ids()):
-        if name > began and name not in read:
-            raise RunError(f"One of the latest runs, {name}, cannot be read.")
-    return [r for r in everything if r is latest or r.invocation == (latest.invocation or False)]
+    if any(file.name > f".refused-{ids[-1]}" for file in store.path.glob(".refused-*")):
+        raise RunError(f"The last command for {store.path} ended in an error.")
+    (newest,) = read_runs(store, ids[-1:], warn)
+    start = newest.invocation or newest.id  # an invocation's id is its start
+    runs = read_runs(store, [name for name in ids[:-1] if name[:19] >= start[:19]], warn)
+    if any(run.id > start and run.invocation not in (start, None) for run in runs):
+        raise RunError(f"The last commands in {store.path} overlapped. {NAME_THE_RUNS}")
+    return [*(run for run in runs if run.invocation == start), newest]

@@ -5,33 +5,25 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 
 from trainmark.analysis.cases import Pool
-from trainmark.analysis.comparable import Key, comparison_key, environment_key
+from trainmark.analysis.comparable import Key, comparison_key, conflicts, environment_key
 from trainmark.analysis.gates import Gate, Relative
 from trainmark.analysis.history import belongs_in_history, pooled
 from trainmark.analysis.prediction import FEWEST_RUNS, MOST_RUNS
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.results.selection import of_latest_command, select_runs
+from trainmark.core.source import git_ancestors
+from trainmark.results.selection import of_last_command, select_runs
 from trainmark.results.store import Store, read_result, read_verdicts
 
 
 def chosen_runs(store: Store, names: Sequence[str], warn: Callable[[str], None]) -> list[Result]:
-    """Those that are named or, if none is, the latest command's."""
+    """Those that are named or, if none is, those of the caller's last command."""
     if names:
         return [run.result for run in select_runs(store, names, warn)]
-    recent, latest = [], None
-    for name in reversed(store.ids()):
-        if not (run := _readable(store, name, warn)):
-            continue
-        # No run is older than its command, whose id is its time too.
-        command = (latest.invocation or latest.id) if latest else ""
-        if run.id == name and name[:15] < command[:15] and run.invocation != command:
-            break
-        recent.append(run)
-        latest = latest if latest and latest.id > run.id else run
-    return of_latest_command(store, recent[::-1])
+    return of_last_command(store, warn)
 
 
 def _readable(store: Store, name: str, warn: Callable[[str], None]) -> Result | None:
@@ -79,6 +71,7 @@ class Archive:
         self._names = functools.cache(store.ids if stored is None else lambda: sorted(self._runs))
         self._judged = {result.id for result in judged}
         self._keys: dict[tuple[str, ...], dict[str, Key | None]] = defaultdict(dict)
+        self._ancestors = functools.cache(git_ancestors)
         self._failures = functools.cache(self._failed_metrics)
 
     def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
@@ -86,7 +79,11 @@ class Archive:
         run, found = pool[0], list[Result]()
         for name, old in self._like(run, rule):
             is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
-            if not (is_beside or gate.unmet(old) or gate.metric in self._failures(name)):
+            if is_beside or gate.unmet(old) or not self._is_ancestor(old, run):
+                continue
+            if any(each.section == "settings" for each in conflicts(old, run, rule.may_differ)):
+                continue
+            if gate.metric not in self._failures(name):
                 found.append(old)
             if len(found) == MOST_RUNS:
                 break
@@ -94,6 +91,18 @@ class Archive:
         kept = _lineage([environment_key(each[0]) for each in pools], environment_key(run))
         own: list[Pool] = [each for each in pools if environment_key(each[0]) in kept]
         return own if len(own) >= FEWEST_RUNS else list(pools)
+
+    def _is_ancestor(self, old: Result, run: Result) -> bool:
+        """Whether the run's code descends from the old one's, as far as either records its own."""
+        before, now = old.source, run.source
+        if "commit" not in before or "commit" not in now:
+            return True
+        if before.get("dirty") and not now.get("dirty"):  # those edits may never be committed
+            return False
+        folders = Path(now.get("directory") or ""), Path()
+        ancestors, is_whole = self._ancestors(now["commit"], folders)
+        branches = {now.get("branch"), now.get("target_branch") or now.get("branch")}
+        return before["commit"] in ancestors or (not is_whole and before.get("branch") in branches)
 
     def _like(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
         names, wanted = self._names(), comparison_key(run, rule.may_differ)

@@ -47,10 +47,13 @@ class _Log:
 def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None) -> list[Imported]:
     """One Result for each run in each file. If any file is refused, nothing is stored."""
     try:
-        store.path.mkdir(parents=True, exist_ok=True)
+        store.create()
         # Inside the store, so that a whole run appears there with one rename.
         with tempfile.TemporaryDirectory(prefix=".import-", dir=store.path) as staging:
-            return _import(files, Path(staging), store, pattern)
+            imported = _import(files, Path(staging), store, pattern)
+        for each in imported:
+            store.commands.add_run(each.folder.name)
+        return imported
     except OSError as error:
         raise UsageError(cannot_store(store.path, error)) from None
 
@@ -91,6 +94,7 @@ def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[Entry]:
 def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | None) -> _Log:
     """In one pass, so that a pipe or a growing file is stored just as it was read."""
     reader, digest = LogReader(pattern), hashlib.sha256(ascii(pattern).encode())
+    copy.touch(0o600)  # nobody has looked for secrets in it
     with copy.open("wb") as kept:
         for chunk in chunks:
             reader.feed(chunk)
@@ -107,11 +111,11 @@ def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | No
 
 
 def _store(log: _Log, index: int, store: Store) -> Imported:
-    suffix = f"-{index:03d}{log.digest[:12]}"
+    suffix = f"{index:03d}{log.digest[:12]}"
     for stored in store.path.glob(f"*{suffix}"):
         return Imported(read_result(stored), stored, new=False)
     events = log.runs[index]
-    blank = _blank(events[0], suffix, log.name)
+    blank = _blank(events[0], suffix, log.name, store)
     result = diagnosed(build_result(blank, events), events)
     folder = RunFolder(log.copy.parent / blank.id, result)
     folder.close()
@@ -119,7 +123,7 @@ def _store(log: _Log, index: int, store: Store) -> Imported:
     try:
         os.link(log.copy, folder.path / LOG_FILE)  # so that a log of many runs takes room once
     except OSError:
-        shutil.copyfile(log.copy, folder.path / LOG_FILE)
+        shutil.copy(log.copy, folder.path / LOG_FILE)
     return Imported(result, folder.path.rename(store.path / blank.id), new=True)
 
 
@@ -136,11 +140,11 @@ def _store_entry(entry: Entry, staging: Path, store: Store) -> Imported:
     return Imported(result, folder.path.rename(store.path / result.id), new=True)
 
 
-def _blank(facts: Event, suffix: str, name: str) -> Result:
+def _blank(facts: Event, suffix: str, name: str, store: Store) -> Result:
     now = datetime.now(timezone.utc)
     spec = dict.fromkeys(_TRAINING_KEYS if facts["benchmark"] == "train" else ()) | facts["spec"]
     return Result(
-        id=f"{now:%Y%m%d-%H%M%S}{suffix}",
+        id=store.next_id(now) + suffix,
         started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         benchmark=facts["benchmark"],
         status="incomplete",

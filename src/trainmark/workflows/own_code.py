@@ -1,16 +1,20 @@
 """One run of the user's own code in this process, from its first event to its stored Result."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.events import INTERRUPTION, Failure, Reporter
 from trainmark.core.result import Result
+from trainmark.core.source import code_digest
 from trainmark.core.specs.watch import BlockSpec
 from trainmark.host import endings, linux
 from trainmark.launch.observer import Observer
@@ -57,6 +61,8 @@ class OwnCodeRun:
         self._sampler = Sampler(monitors, Target(Tree(self.pid), os.environ), spec.monitor_rate)
         self._sampler.start()
         self._report.emit("facts", software={"python": platform.python_version()})
+        if script := _script_digest():
+            self._report.emit("facts", source={"script": script})
         self._report.emit("work", unit=spec.unit)
         self._report.emit("start")
         self.stepper = Stepper(self._report, spec.warmup, wait)
@@ -88,3 +94,10 @@ def _failure(error: BaseException | None) -> Failure | None:
         return INTERRUPTION
     with contextlib.redirect_stderr(io.StringIO()):  # the traceback is the caller's to show
         return endings.of_exception(error)
+
+
+@functools.cache
+def _script_digest() -> str | None:
+    """Once, since what runs is what was there when the script began."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return code_digest([Path(file)]) if file and "site-packages" not in file else None

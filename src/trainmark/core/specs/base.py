@@ -173,6 +173,17 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
             "engine_option": secrets.masked_engine_options(self.engine_option),
         }
 
+    def hidden_values(self) -> list[tuple[str, str]]:
+        """The names and values that `to_record` hides."""
+        options = (*self.ssh_option, *self.engine_option)
+        record = self.to_record()
+        shown = (*record["ssh_option"], *record["engine_option"]) if options else ()
+        found = [pair for pair in self.env.items() if pair[0] not in secrets.RECORDED_VARIABLES]
+        for text in set(options) - set(shown):
+            name, _, value = text.removeprefix("--env").lstrip("= ").partition("=")
+            found.append((name, value))
+        return found + [("with", text) for text in self.with_ if secrets.is_secret("with", text)]
+
     @property
     def is_sweep(self) -> bool:
         """Whether it gives a list of Results, one for each point."""

@@ -53,6 +53,9 @@ class WatchSpec(ForeignSpec):
     def to_record(self) -> dict[str, Any]:
         return super().to_record() | {"command": secrets.masked_command(self.command)}
 
+    def hidden_values(self) -> list[tuple[str, str]]:
+        return super().hidden_values() + secrets.hidden_arguments(self.command)
+
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec(ForeignSpec):

@@ -43,4 +43,8 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
     # What is run again, or has left the file, stays stored but is no longer this command's.
     for result in (result for results in by_key.values() for result in results):
         store.rewrite(dataclasses.replace(result, invocation=None))
+    dropped = {result.id for results in by_key.values() for result in results}
+    for each in own:
+        if each.invocation == store.invocation and each.id not in dropped:
+            store.commands.add_run(each.id)
     return done, by_key
