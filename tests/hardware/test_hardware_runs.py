@@ -1,15 +1,22 @@
-import json
-
 import pytest
 from support import TINY, cli, module_with, run_ok
 
 import trainmark
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set
+from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.errors import UsageError
+from trainmark.core.specs import make_spec
 from trainmark.report.hardware import hardware_lines
 from trainmark.report.titles import work
+from trainmark.timing.team import SOLO
 
 RANKS = [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+
+
+def stored_peak(what, rate=50.0):
+    """A real run leaves none while other tests keep the machine busy."""
+    Peaks(make_spec("train", {"threads": 1}), None, SOLO).remember(what, [rate])
+    return rate
 
 
 @pytest.mark.parametrize("ranks", RANKS)
@@ -49,17 +56,27 @@ def test_a_sweep_of_small_arrays_leaves_no_peak(peak_cache):
 
 @pytest.mark.slow
 def test_the_share_of_the_measured_bandwidth():
-    done = cli("run", "bandwidth", "--iterations", 2, "--json")
-    metrics = {name: each["value"] for name, each in json.loads(done.stdout)["metrics"].items()}
-    assert metrics["throughput"] == pytest.approx(metrics["triad"])
-    value = run_ok("stencil2d", size=8, sweeps=1, iterations=1, precision="fp32").value
-    assert value("bandwidth_share") == pytest.approx(value("bandwidth") / metrics["copy"])
+    short = run_ok("bandwidth", iterations=2)
+    assert short.value("throughput") == pytest.approx(short.value("triad"))
+    assert any("No peak was kept" in note for note in short.notes)
+    peak = stored_peak("copy")
+    result = run_ok("stencil2d", size=8, sweeps=1, iterations=1, precision="fp32")
+    value = result.value
+    assert value("bandwidth_share") == pytest.approx(value("bandwidth") / peak)
+    assert "of 50.0 GB/s, the peak of `run bandwidth` on" in dict(hardware_lines(result))["Traffic"]
     assert value("throughput_fp64") is None
 
 
 @pytest.mark.slow
+def test_a_short_matmul_leaves_no_peak(peak_cache):
+    result = run_ok("matmul", precision="fp32", steps=2)
+    assert any("No peak was kept" in note for note in result.notes)
+    assert not peak_cache.exists()
+
+
+@pytest.mark.slow
 def test_mfu_is_against_the_measured_peak_of_that_precision(model_file):
-    peak = run_ok("matmul", precision="fp32", steps=2).value("throughput")
+    peak = stored_peak("matmul-fp32")
     result = run_ok(**TINY, steps=2, accumulate=2)
     achieved = 3 * result.value("flops_per_sample") * result.value("throughput") / 1e9
     assert result.value("mfu") == pytest.approx(achieved / peak)

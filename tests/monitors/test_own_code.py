@@ -43,6 +43,15 @@ def test_warm_up_and_other_phases_stay_out_of_the_rate(clock):
     assert any("4 step(s)" in note for note in run.result.notes)
 
 
+def test_a_loop_that_slows_down_has_its_whole_rate_and_a_doubt(clock):
+    with trainmark.monitor("slowing", quiet=True, no_monitors=True) as run:
+        for seconds in [1.0] + [0.0625] * 40 + [0.125] * 160:
+            clock.now += seconds
+            run.step(9)
+    assert run.result.value("throughput") == pytest.approx(80)
+    assert [doubt["kind"] for doubt in run.result.diagnosis["doubts"]] == ["unsteady"]
+
+
 def test_once_training_is_marked_nothing_else_is_timed(clock):
     with trainmark.monitor("epochs", quiet=True) as run:
         for _ in range(3):

@@ -50,6 +50,25 @@ def axis_titles(chart):
     return [axis["title"]["text"] for name, axis in chart["layout"].items() if "axis" in name]
 
 
+def test_a_run_shows_its_main_figure_its_commit_and_its_peak(open_report, add_run):
+    no_rate = {"throughput": Metric(None, "images/s"), "time_to_train": Metric(5400.0, "s")}
+    add_run(metrics=no_rate)
+    run = add_run(
+        metrics={"mfu": Metric(0.495, "fraction", "higher", 0.479, 0.511, "within_run")},
+        diagnosis={"peak": {"value": 80.0, "unit": "GFLOP/s", "measured": "2026-03-04T05:06:07Z"}},
+        source={"commit": "0123456789abcdef", "branch": "main", "dirty": True},
+        model={"loss": "cross-entropy"},
+    )
+    page = open_report()
+    assert "time to train 5,400 s" in page.inner_text("#runs")
+    assert page.text_content("th.figure") == "Result"
+    visit(page, f"run/{run.id}")
+    text = page.text_content("#view")
+    commit = "commit 0123456789ab on main with uncommitted changes"
+    for each in (commit, "47.9% to 51.1%", "80.0 GFLOP/s", "for the 40 steps", "cross-entropy"):
+        assert each in text
+
+
 def test_the_overview_puts_trouble_first_and_sorts_and_filters(open_report, add_run, store):
     broken = add_run(98765.0, status="invalid", error="The loss is nan.")
     slower = add_run(50.0)

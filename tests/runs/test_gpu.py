@@ -85,7 +85,7 @@ def test_running_out_of_gpu_memory_has_its_own_status(model_file):
 
 
 def test_the_kernels_have_a_share_of_the_measured_copy(no_peaks):
-    value = on_gpu("bandwidth", devices=1, iterations=2).value
+    value = on_gpu("bandwidth", devices=1, iterations=10).value
     assert value("throughput") == pytest.approx(value("host_to_device"))
     assert value("device_to_host_pageable")
     copy = value("device_to_device")
@@ -96,7 +96,7 @@ def test_the_kernels_have_a_share_of_the_measured_copy(no_peaks):
 
 
 def test_each_precision_has_a_peak_and_a_module_has_a_share_of_it(no_peaks):
-    value = on_gpu("matmul", size="8k", steps=2).value
+    value = on_gpu("matmul", size="8k", min_time=3, max_time=4).value
     assert all(value(f"throughput_{each}") for each in ("fp32", "tf32", "bf16", "fp16"))
     options = {"model": "torchvision:vit_b_32", "batch_size": 2, "compile": False, "steps": 2}
     result = on_gpu(**options, forward_only=True)

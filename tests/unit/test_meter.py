@@ -56,6 +56,25 @@ def test_a_slow_start_does_not_count():
     assert read(times).rate == pytest.approx(1, rel=0.01)
 
 
+@pytest.mark.parametrize("fast_seconds", [3, 8, 20, 60, 86])
+def test_a_run_that_slows_down_keeps_its_fast_start_and_is_not_steady(fast_seconds):
+    times = np.r_[[0.05] * 20 * fast_seconds, [0.1] * 1000]
+    _, pacer = pace(np.r_[1, times * noise(len(times))], Plan(min_time=90, max_time=90))
+    assert pacer.warmup_steps == 1
+    assert pacer.reading.rate == pytest.approx(10 + 10 * fast_seconds / 90, rel=0.005)
+    assert pacer.reading.drift == pytest.approx(-0.5, abs=0.02)
+
+
+def test_warm_up_ends_where_a_slow_start_gives_way_to_a_fast_stretch():
+    reading = read(np.r_[[3.0] * 50, [0.5] * 100, [1.0] * 400] * noise(550))
+    assert reading.warmup_blocks == 50
+    assert reading.drift < 0
+
+
+def test_regular_stalls_are_no_change_of_speed():
+    assert read(np.tile(np.r_[[0.05] * 199, 5.05], 6) * noise(1200)).drift == 0
+
+
 def test_compilation_never_counts():
     meter = Meter()
     meter.add(1, 500, COMPILE)

@@ -15,7 +15,9 @@ def diagnosed(result: Result, events: list[Event]) -> Result:
     parts = measured_parts(events)
     doubts = [doubt._asdict() for doubt in dict.fromkeys(doubts_about(result, parts))]
     spent = {"time": time_shares(result, parts), "loader_cores": loader_cores(parts)}
-    return revised(result, **spent, advice=None, doubts=doubts, controls=[], operators=[])
+    peaks = [event["peak"] for event in events if event["event"] == "peak"]
+    found: dict[str, Any] = spent | {"peak": peaks[0] if peaks else None}
+    return revised(result, **found, advice=None, doubts=doubts, controls=[], operators=[])
 
 
 def revised(result: Result, **found: Any) -> Result:

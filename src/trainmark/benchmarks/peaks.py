@@ -3,6 +3,7 @@
 import os
 import platform
 
+from trainmark.core.events import Reporter
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine import peaks
@@ -38,11 +39,18 @@ class Peaks:
             threads = sum(everyone[rank][2] for rank in self.ranks_here)
             self._hardware = [peaks.cpu_hardware(self.cpus, threads)]
 
-    def of_job(self, what: str) -> float | None:
-        """None unless every device has one."""
+    def of_job(self, what: str, report: Reporter | None = None) -> float | None:
+        """None unless every device has one. `report` is told of it, with the oldest one's date."""
         own = [peaks.recall(what, each) for each in self._hardware if self._leads]
-        rates = [rate for each in self._team.exchange(own) for rate in each]
-        return sum(rates) if all(rates) else None
+        everyone = self._team.exchange([peak and [peak.rate, peak.measured] for peak in own])
+        found = [peak for each in everyone for peak in each]
+        if not all(found):
+            return None
+        rates, dates = zip(*found, strict=True)
+        if report:
+            unit = "GB/s" if what == COPY else "GFLOP/s"
+            report.emit("peak", peak={"value": sum(rates), "unit": unit, "measured": min(dates)})
+        return float(sum(rates))
 
     def remember(self, what: str, rank_rates: list[float]) -> None:
         # Those that finish first leave more for the others, so the slowest stands for all.

@@ -64,5 +64,5 @@ def show(
     with naming_damage(result):
         print_summary(out, result, folder)
         print_monitors(out, result)
-    for name in ("labels", "data", "settings", "machine", "software"):
+    for name in ("labels", "source", "model", "data", "settings", "machine", "software"):
         print_facts(out, name.title(), getattr(result, name))

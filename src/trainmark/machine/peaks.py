@@ -5,6 +5,8 @@ import json
 import os
 import platform
 import re
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,12 @@ from trainmark.machine.cuda_driver import Gpu
 from trainmark.machine.memory import physical_memory
 
 Hardware = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Peak:
+    rate: float
+    measured: str  # in UTC, as a Result's `started`
 
 
 def gpu_hardware(gpu: Gpu, clocks: str | None) -> Hardware:
@@ -36,20 +44,24 @@ def cpu_hardware(cpus: list[int], threads: int) -> Hardware:
     }
 
 
-def recall(what: str, hardware: Hardware) -> float | None:
+def recall(what: str, hardware: Hardware) -> Peak | None:
+    """A file without `measured` is from a version that kept disturbed rates too."""
     try:
-        return float(json.loads(_file(what, hardware).read_text())["rate"])
+        stored = json.loads(_file(what, hardware).read_text())
+        return Peak(float(stored["rate"]), str(stored["measured"]))
     except (OSError, ValueError, KeyError, TypeError):  # the next measurement writes it afresh
         return None
 
 
 def remember(what: str, hardware: Hardware, rate: float) -> None:
-    """A disturbed run says nothing about the peak, so a lower rate changes nothing."""
-    if rate > (recall(what, hardware) or 0):
+    """A lower rate changes nothing. Raises OSError if the cache cannot be written."""
+    known = recall(what, hardware)
+    if known is None or rate > known.rate:
+        peak = Peak(rate, f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}")
         file = _file(what, hardware)
         file.parent.mkdir(exist_ok=True)
         with replacing(file) as partial:
-            partial.write_text(json.dumps({"rate": rate, "hardware": hardware}))
+            partial.write_text(json.dumps(asdict(peak) | {"hardware": hardware}))
 
 
 def _file(what: str, hardware: Hardware) -> Path:

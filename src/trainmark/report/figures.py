@@ -1,27 +1,33 @@
 """Any metric as people read it, with its unit."""
 
 from trainmark.core.result import Metric, Result
-from trainmark.report.text import UNKNOWN, duration, number, size
+from trainmark.report.text import amount, duration, number, scale_of
 
 INTERVALS = {"within_run": "within the run", "between_runs": "between processes"}
 
 
-def amount(value: float | None, unit: str) -> str:
-    if value is None:
-        return UNKNOWN
-    if unit == "s":
-        return duration(value)
-    if unit == "fraction":
-        return f"{number(100.0 * value)}%"
-    return size(value) if unit == "bytes" and value >= 2**20 else f"{number(value)} {unit}"
+def bounds_text(metric: Metric) -> str:
+    """In the unit that its value is shown in."""
+    if metric.value is None or metric.low is None or metric.high is None:
+        return ""
+    factor, unit = scale_of(metric.value, metric.unit)
+    low = number(metric.low * factor) + ("%" if unit == "%" else "")
+    return f"{low} to {number(metric.high * factor)}{unit}"
 
 
 def interval_text(metric: Metric) -> str:
-    if metric.low is None or metric.high is None or not metric.interval:
+    bounds = bounds_text(metric)
+    return f"{bounds}, {INTERVALS[metric.interval]}" if bounds and metric.interval else ""
+
+
+def coverage_text(result: Result) -> str:
+    """How much the throughput's interval has seen. Empty without one, or if a log does not say."""
+    steps, seconds = result.value("steps"), result.value("seconds")
+    parts = [steps and counted(round(steps), "step"), seconds and duration(seconds)]
+    extent = " and ".join(part for part in parts if isinstance(part, str))
+    if not (extent and result.value("throughput") and result.metrics["throughput"].interval):
         return ""
-    return (
-        f"{number(metric.low)} to {amount(metric.high, metric.unit)}, {INTERVALS[metric.interval]}"
-    )
+    return f"The interval speaks for the {extent} measured, not for rarer stalls or later changes."
 
 
 def metric_rows(result: Result) -> list[tuple[str, str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainmark.core.result import Result
-from trainmark.report.text import duration, number
+from trainmark.report.text import amount, duration, number
 
 HARDWARE = ("bandwidth", "matmul", "stencil2d", "hpcg")
 
@@ -37,11 +37,20 @@ def hardware_work(result: Result, whole_sweep: bool) -> str:
     return ", ".join(filter(None, parts))
 
 
+def peak_text(result: Result) -> str | None:
+    """The peak behind `mfu` or `bandwidth_share`, if the Result has one and records it."""
+    peak = result.diagnosis.get("peak")
+    if not (peak and (result.value("mfu") or result.value("bandwidth_share"))):
+        return None
+    benchmark = "matmul" if result.value("mfu") else "bandwidth"
+    when = peak["measured"][:16].replace("T", " ")
+    return f"{amount(peak['value'], peak['unit'])}, the peak of `run {benchmark}` on {when} UTC"
+
+
 def hardware_lines(result: Result) -> Iterator[tuple[str, str]]:
-    value = result.value
+    value, peak = result.value, peak_text(result) or "a peak that this run did not record"
     if share := value("mfu"):
-        again = "; measure the peak again on an idle machine" if share > 1 else ""
-        yield "MFU", f"{share:.1%} of the peak that `run matmul` measured{again}"
+        yield "MFU", f"{share:.1%} of {peak}"
     if result.benchmark not in HARDWARE:
         return
     for name, title in FIGURES.items():
@@ -53,7 +62,7 @@ def hardware_lines(result: Result) -> Iterator[tuple[str, str]]:
         yield "Raw", f"{number(raw)} GFLOP/s, before the penalties for {penalties}"
     if traffic := value("bandwidth"):
         share = value("bandwidth_share")
-        against = f"{share:.0%} of the measured copy" if share else "`run bandwidth` gives its peak"
+        against = f"{share:.0%} of {peak}" if share else "`run bandwidth` gives its peak"
         yield "Traffic", f"{number(traffic)} GB/s; {against}"
 
 
@@ -70,4 +79,4 @@ def _figure(result: Result, name: str) -> Iterator[str]:
     if side := value(f"size{precision}"):
         yield f"{side:.0f}×{side:.0f}"
     if share := value(f"bandwidth_share{precision}"):
-        yield f"{share:.0%} of the measured copy"
+        yield f"{share:.0%} of the peak bandwidth"

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from trainmark.core.result import Result
-from trainmark.report.rates import rate_text
+from trainmark.report.rates import figure_heading, figure_text, main_figure
 from trainmark.report.text import UNKNOWN, console, printable
 from trainmark.report.titles import subject
 
-_HEADERS = "Run Status Model Framework Device Precision Batch Throughput Host Labels"
-_RIGHT = ("Batch", "Throughput")
-_KEPT = ("Run", "Status", "Model", "Throughput")
+_HEADERS = "Run Status Model Framework Device Precision Batch {} Host Labels"
+_RIGHT = ("Batch", "Throughput", "Result")
+_KEPT = ("Run", "Status", "Model", "Throughput", "Result")
 _WIDEST_PADDING = 60
 
 
@@ -18,7 +18,12 @@ def listing(results: Iterable[Result]) -> str:
 
     Where it is wider than the terminal, what all the runs share moves to a line below.
     """
-    columns = list(zip(_HEADERS.split(), *map(_row, results), strict=True))
+    rows, examples = [], {}  # a large store's Results are not all kept
+    for result in results:
+        rows.append(_row(result))
+        examples[main_figure(result)] = result
+    headers = _HEADERS.format(figure_heading(examples.values())).split()
+    columns = list(zip(headers, *rows, strict=True))
     if len(columns[0]) == 1:
         return ""
     shared = []
@@ -46,7 +51,7 @@ def _row(result: Result) -> list[str]:
         result.status,
         subject(result),
         *map(result.spec.get, ("framework", "device", "precision", "batch_size")),
-        rate_text(result) if result.status == "ok" and result.value("throughput") else None,
+        figure_text(result, margin=False) if result.status == "ok" else None,
         result.machine.get("hostname"),
         " ".join(f"{key}={value}" for key, value in result.labels.items()),
     ]

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from trainmark.report.entries import Entry
 from trainmark.report.figures import counted
-from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.rates import figure_heading, figure_text
 from trainmark.report.text import UNKNOWN, markdown_text
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _LONGEST_TEXT = 300
-_HEADING = "| Status | Run | Where | Throughput | Remarks |\n|---|---|---|--:|---|"
+_HEADING = "| Status | Run | Where | {} | Remarks |\n|---|---|---|--:|---|"
 
 
 def markdown(entries: Sequence[Entry], problems: Sequence[str]) -> str:
@@ -17,7 +17,7 @@ def markdown(entries: Sequence[Entry], problems: Sequence[str]) -> str:
     lines = [f"### trainmark: {_totals(entries)}", ""]
     if problems:
         lines += [f"Not everything could be read ({len(problems)}): {_text(problems[0])}", ""]
-    lines.append(_HEADING)
+    lines.append(_HEADING.format(figure_heading(entry.result for entry in entries)))
     room = MOST_CHARACTERS - sum(map(len, lines))
     ordered = sorted(entries, key=lambda entry: (-entry.urgency, entry.result.id), reverse=True)
     for listed, entry in enumerate(ordered):
@@ -45,11 +45,12 @@ def _row(entry: Entry) -> str:
     if entry.verdict:
         status += ", gate: pass" if entry.verdict == "pass" else f", **gate: {entry.verdict}**"
     labels = " ".join(f"{key}={value}" for key, value in result.labels.items())
+    figure = figure_text(result) if result.status == "ok" else None
     cells = [
         status,
         "<br>".join(map(_text, filter(None, [entry.work, labels, result.id]))),
         _text(entry.where),
-        _text(rate_text(result) + margin_text(result)) if entry.rate else UNKNOWN,
+        _text(figure) if figure else UNKNOWN,
         "<br>".join(map(_text, _remarks(entry))),
     ]
     return f"| {' | '.join(cells)} |"

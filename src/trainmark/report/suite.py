@@ -10,7 +10,7 @@ from trainmark.core.command_line import command_for
 from trainmark.core.result import Result
 from trainmark.launch.link import Listener
 from trainmark.report.progress import showing_progress
-from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.rates import figure_heading, figure_text
 from trainmark.report.text import console, duration, printable, table
 from trainmark.workflows.suites.entries import Suite, brief
 from trainmark.workflows.suites.running import POINT_OPTIONS, Row
@@ -59,7 +59,7 @@ class SuiteProgress:
 
 
 def _figure(result: Result) -> str:
-    return rate_text(result) + margin_text(result) if result.value("throughput") else "no rate"
+    return figure_text(result) or "no figure"
 
 
 def expansion(suite: Suite) -> list[dict[str, object]]:
@@ -97,7 +97,8 @@ def print_rows(out: Console, rows: Sequence[Row]) -> None:
         for result in row.results
     ]
     if cells:
-        out.print(table(["Run", "Status", "Throughput", "Id"], cells, right=("Throughput",)))
+        heading = figure_heading(result for row in rows for result in row.results)
+        out.print(table(["Run", "Status", heading, "Id"], cells, right=(heading,)))
     problems = [
         (row, text) for row in rows for text in (*(r.error for r in row.results), row.error)
     ]

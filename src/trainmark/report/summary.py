@@ -1,6 +1,6 @@
 """A Result in a few lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -8,11 +8,15 @@ from rich.console import Console
 from trainmark.analysis.diagnosis import findings_of
 from trainmark.core.result import Result
 from trainmark.report.diagnosis import diagnosis_lines
+from trainmark.report.figures import bounds_text, coverage_text
 from trainmark.report.hardware import hardware_lines
 from trainmark.report.monitors import usage_lines
-from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.rates import figure_text, main_figure, named_amount, own_figures
 from trainmark.report.text import duration, number, print_line, printable, size
-from trainmark.report.titles import where, work
+from trainmark.report.titles import is_foreign, where, work
+
+_MOST_LISTED = 8  # shapes, classes or figures; `results show --json` has them all
+_OPTIMIZERS = {"momentum": "SGD with momentum", "sgd": "plain SGD"}
 
 
 def print_summary(out: Console, result: Result, folder: Path) -> None:
@@ -24,11 +28,13 @@ def print_summary(out: Console, result: Result, folder: Path) -> None:
     if not ok:
         print_line(out, f"{result.status.upper().replace('_', ' ')}: {result.error}", "bold red")
         out.print()
-    if result.value("throughput"):
+    if main_figure(result):
         text = headline(result) + ("" if ok else "; not a valid result")
         print_line(out, text, "bold green" if ok else "dim", "  ")
+        if coverage := coverage_text(result):
+            print_line(out, coverage, "dim", "  ")
         out.print()
-    for name, text in _details(result):
+    for name, text in (*_workload(result), *_details(result)):
         print_line(out, text, lead=f"  {name:<12}")
     findings = findings_of(result)
     for note in result.notes:
@@ -46,17 +52,39 @@ def print_stored(out: Console, folder: Path) -> None:
 
 
 def headline(result: Result) -> str:
-    rate = result.metrics["throughput"]
-    if rate.value is None or rate.low is None or rate.high is None:
-        return f"{rate_text(result)}   no interval"
-    within = rate.interval == "within_run"
+    name = main_figure(result) or "throughput"
+    figure, text = result.metrics[name], figure_text(result)
+    if not (bounds := bounds_text(figure)):
+        return f"{text}   no interval"
+    within = figure.interval == "within_run"
     kind = "within this run" if within else f"between {len(result.repeats)} processes"
-    bounds = f"{number(rate.low)} to {number(rate.high)}"
-    return f"{rate_text(result)}{margin_text(result)}   95% interval {kind}: {bounds}"
+    return f"{text}   95% interval {kind}: {bounds}"
+
+
+def _workload(result: Result) -> Iterator[tuple[str, str]]:
+    """What trainmark took the model and the data to be, so that a user can see a mistake."""
+    spec, shapes = result.spec, result.model.get("input_shapes") or {}
+    if shapes:
+        sides = ("×".join(map(str, shape)) or "scalar" for shape in shapes.values())
+        yield "Shapes", _listed([" ".join(pair) for pair in zip(shapes, sides, strict=True)])
+    if classes := result.data.get("classes"):
+        names = result.data.get("class_names")
+        yield "Classes", f"{classes:,}" + (f": {_listed(names, classes)}" if names else "")
+    is_our_model = result.benchmark == "train" and not is_foreign(result)
+    if is_our_model and not (spec["forward_only"] or spec["eval"]):
+        yield "Optimizer", _OPTIMIZERS.get(spec["optimizer"], spec["optimizer"])
+
+
+def _listed(items: Sequence[object], total: int | None = None) -> str:
+    shown = items[:_MOST_LISTED]
+    more = (total or len(items)) - len(shown)
+    return ", ".join(map(str, shown)) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
     value, is_broken_down = result.value, bool(result.diagnosis.get("time"))
+    if not value("throughput") and main_figure(result) and (more := own_figures(result)[1:]):
+        yield "Also", _listed([named_amount(name, result.metrics[name]) for name in more])
     if value("steps") and value("samples"):
         done = f"{number(value('samples'))} {result.metrics['samples'].unit}"
         steps = f"{number(value('steps'))} steps after {number(value('warmup_steps'))} of warm-up"
@@ -84,9 +112,13 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         share = None if is_broken_down else value("input_wait")
         wait = "" if share is None else f"{share:.1%} of the time waiting; "
         yield "Input", f"{wait}{number(passes)} passes, {size(value('storage_bytes'))} from storage"
+    kind = result.model.get("loss")
     if "loss" in result.metrics:
         skipped = f"; {number(count)} steps skipped" if (count := value("skipped_steps")) else ""
-        yield "Loss", ("not finite" if value("loss") is None else number(value("loss"))) + skipped
+        loss = "not finite" if value("loss") is None else number(value("loss"))
+        yield "Loss", loss + (f" ({kind})" if kind else "") + skipped
+    elif kind:
+        yield "Loss", kind
     for name, prefix in (("On training", "train_"), ("Accuracy", "")):
         if (top_1 := value(f"{prefix}top_1_accuracy")) is not None:
             top_5 = value(f"{prefix}top_5_accuracy")

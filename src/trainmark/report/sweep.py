@@ -8,9 +8,9 @@ from rich.console import Console
 
 from trainmark.core.result import Result
 from trainmark.report.hardware import FIGURES
-from trainmark.report.rates import margin_text, rate_text
+from trainmark.report.rates import figure_heading, figure_text
 from trainmark.report.summary import print_stored
-from trainmark.report.text import duration, number, print_line, table
+from trainmark.report.text import amount, number, print_line, table
 from trainmark.report.titles import where, work
 
 _BESIDE = {"bus_bandwidth": "Bus"} | FIGURES
@@ -46,17 +46,13 @@ def print_sweep(out: Console, results: Sequence[Result], store: Path) -> None:
 
 def _figures(done: Sequence[Result]) -> dict[str, Reader]:
     """By heading, those that any point has."""
-    readers: dict[str, tuple[str, Reader]] = {
-        "step_time_mean": ("Step", lambda result: duration(result.value("step_time_mean"))),
-        "throughput": ("Throughput", _rate),
-        _COST: ("Cost a million", lambda result: number(result.value(_COST))),
-        **{name: (title, partial(_with_unit, name=name)) for name, title in _BESIDE.items()},
+    readers: dict[str, Reader] = {
+        "Step": partial(_with_unit, name="step_time_mean"),
+        figure_heading(done): figure_text,
+        "Cost a million": lambda result: number(cost) if (cost := result.value(_COST)) else None,
+        **{title: partial(_with_unit, name=name) for name, title in _BESIDE.items()},
     }
-    return dict(each for name, each in readers.items() if any(r.value(name) for r in done))
-
-
-def _rate(result: Result) -> str | None:
-    return rate_text(result) + margin_text(result) if result.value("throughput") else None
+    return {heading: read for heading, read in readers.items() if any(map(read, done))}
 
 
 def _doubts(result: Result) -> str:
@@ -87,5 +83,4 @@ def _size(result: Result) -> str:
 
 
 def _with_unit(result: Result, name: str) -> str | None:
-    metric = result.metrics.get(name)
-    return f"{number(metric.value)} {metric.unit}" if metric else None
+    return amount(value, result.metrics[name].unit) if (value := result.value(name)) else None

@@ -84,17 +84,30 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
+def scale_of(value: float, unit: str) -> tuple[float, str]:
+    """The factor and the unit in which such a value reads best."""
+    if unit == "fraction":
+        return 100.0, "%"
+    if unit == "s":
+        if value >= 1 or value <= 0:
+            return 1.0, " s"
+        return (1e3, " ms") if value >= 1e-3 else (1e6, " µs")
+    if unit == "bytes" and value >= 2**20:
+        return (2**-30, " GiB") if value >= 2**30 else (2**-20, " MiB")
+    return 1, f" {unit}".rstrip()
+
+
+def amount(value: float | None, unit: str, like: float | None = None) -> str:
+    """With its unit, which is the one that suits `like` if that is given."""
+    if value is None:
         return UNKNOWN
-    scale, unit = (
-        (1, "s") if seconds >= 1 or not seconds else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    )
-    return f"{number(float(seconds * scale))} {unit}"
+    factor, shown = scale_of(value if like is None else like, unit)
+    return number(value * factor) + shown
+
+
+def duration(seconds: float | None) -> str:
+    return amount(seconds, "s")
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return UNKNOWN
-    scale, unit = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB")
-    return f"{number(count / scale)} {unit}"
+    return amount(count, "bytes", like=max(count or 0, 2**20))

@@ -53,7 +53,7 @@ class _Brief(msgspec.Struct):
     status: Status
     spec: _BriefSpec
     labels: dict[str, str]
-    metrics: _BriefMetrics
+    metrics: msgspec.Raw
     machine: _BriefMachine
     invocation: str | None = None
     suite: dict[str, Any] | None = None
@@ -62,17 +62,24 @@ class _Brief(msgspec.Struct):
 class Decoding:
     def __init__(self) -> None:
         self._whole, self._brief = msgspec.json.Decoder(Result), msgspec.json.Decoder(_Brief)
+        self._rate = msgspec.json.Decoder(_BriefMetrics)
+        self._metrics = msgspec.json.Decoder(dict[str, Metric])
 
     def decode(self, content: bytes, brief: bool) -> Result:
         try:
-            if brief:
-                result = Result(**msgspec.structs.asdict(self._brief.decode(content)), requested={})
-            else:
-                result = self._whole.decode(content)
+            result = self._decode_brief(content) if brief else self._whole.decode(content)
         except msgspec.DecodeError:  # a newer schema, a BOM, or a file name's lone surrogate
             return self.check(json.loads(content))
         require_known_schema(result.schema_version)
         return result if brief else _well_shaped(result)
+
+    def _decode_brief(self, content: bytes) -> Result:
+        """With the throughput alone, or with every metric where another must stand in for it."""
+        fields = msgspec.structs.asdict(self._brief.decode(content))
+        only_rate = self._rate.decode(fields["metrics"])
+        has_rate = "throughput" in only_rate and only_rate["throughput"].value
+        fields["metrics"] = only_rate if has_rate else self._metrics.decode(fields["metrics"])
+        return Result(**fields, requested={})
 
     def check(self, data: dict[str, Any]) -> Result:
         require_known_schema(data["schema_version"])

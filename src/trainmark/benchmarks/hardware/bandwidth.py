@@ -37,7 +37,7 @@ def run(spec: BandwidthSpec, report: Reporter, team: Team = SOLO) -> None:
     if bench.gpu:
         spec = dataclasses.replace(spec, memory=spec.memory or "pinned")
     agree_and_report(spec, bench.gpu, report, team, **{"the kinds of --memory": 1 + both})
-    figures = Figures("GB", plan_iterations(spec), report, team)
+    figures = Figures("GB", plan_iterations(spec), report, team, bench.disturbances())
     copies = min(MOST_COPIES, max(1, ITERATION_BYTES[spec.device] // size))
     report.metric("bytes", size, "bytes")
     if bench.gpu:
@@ -47,7 +47,7 @@ def run(spec: BandwidthSpec, report: Reporter, team: Team = SOLO) -> None:
     else:
         copy = _stream(size // 8, copies, figures, bench)
     if size >= (past_caches or least):
-        bench.peaks.remember(COPY, copy.rank_rates)
+        bench.keep_peaks({COPY: copy}, [figures.headline or copy])
     else:
         report.note("The arrays may fit partly in the caches, so this is not kept as a peak.")
 

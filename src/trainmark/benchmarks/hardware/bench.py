@@ -3,9 +3,12 @@
 import dataclasses
 import importlib
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from trainmark.benchmarks.hardware.disturbances import Disturbances
+from trainmark.benchmarks.hardware.figures import Figure
 from trainmark.benchmarks.peaks import COPY, Peaks
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
@@ -82,9 +85,29 @@ class Bench:
         self.report.emit("facts", software={"triton": triton.__version__})
         return GpuKernels()
 
+    def disturbances(self) -> Disturbances:
+        return Disturbances(self.gpu, self.team, self.peaks.ranks_here)
+
+    def keep_peaks(self, peaks: Mapping[str, Figure], others: Sequence[Figure] = ()) -> None:
+        """Keep them all, or none if any of these figures is in doubt."""
+        causes = [doubt.text for figure in (*others, *peaks.values()) for doubt in figure.doubts]
+        if causes:
+            advice = "Measure it again on an idle machine, with the default length."
+            self.report.note(f"No peak was kept. {causes[0]} {advice}")
+            return
+        failure = None
+        try:
+            for what, figure in peaks.items():
+                self.peaks.remember(what, figure.rank_rates)
+        except OSError as error:
+            failure = str(error)
+        if failure := next(filter(None, self.team.exchange(failure)), None):
+            advice = "Set TRAINMARK_CACHE to a folder that you can write."
+            self.report.note(f"The peak could not be stored: {failure}. {advice}")
+
     def report_traffic(self, rate: float, suffix: str = "") -> None:
         """The whole job's GB/s, and its share of what `run bandwidth` measured."""
-        peak = self.peaks.of_job(COPY)
+        peak = self.peaks.of_job(COPY, self.report)
         self.report.metric(f"bandwidth{suffix}", rate, "GB/s", "higher")
         self.report.metric(f"bandwidth_share{suffix}", peak and rate / peak, "fraction", "higher")
 

@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from trainmark.benchmarks.hardware.disturbances import Disturbances
 from trainmark.benchmarks.plans import plan_for, with_time_limits
 from trainmark.core.events import Event, Reporter
 from trainmark.core.specs.base import Spec
+from trainmark.machine.doubts import Doubt, timing_doubts
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.meter import Meter
 from trainmark.timing.pacer import Plan
@@ -37,6 +39,7 @@ class Figure(NamedTuple):
     interval: list[float] | None
     block_rates: list[float]
     rank_rates: list[float]  # each rank's share of the work, over its own time
+    doubts: list[Doubt]
 
 
 def with_iterations(spec: S, default: int) -> S:
@@ -60,27 +63,46 @@ def fixed_plan(spec: Spec, count: int) -> Plan:
 
 
 class Figures:
-    def __init__(self, unit: str, plan: Plan, report: Reporter, team: Team) -> None:
+    def __init__(
+        self,
+        unit: str,
+        plan: Plan,
+        report: Reporter,
+        team: Team,
+        disturbances: Disturbances | None = None,
+    ) -> None:
         self._unit, self._plan, self._report, self._team = unit, plan, report, team
-        self._has_headline = False
+        self._disturbances = disturbances
+        self.headline: Figure | None = None
 
     def measure(self, title: str, task: Task) -> Figure:
         """A wrong output raises FloatingPointError, which makes the run invalid."""
-        if not self._has_headline:
+        if not self.headline:
             self._report.emit("work", unit=self._unit)
-        listener = _Listener(self._report, title if self._has_headline else None)
+        listener = _Listener(self._report, title if self.headline else None)
+        sample = self._disturbances.sample if self._disturbances else lambda: None
+
+        def check() -> Check:
+            sample()
+            return Check({}, task.fault())
+
         workload = Workload(
             step=task.step,
             wait=task.wait,
-            check=lambda: Check({}, task.fault()),
+            check=check,
             work_per_step=task.work_per_step,
             untimed_check=True,
         )
+        sample()
         run_loop(workload, self._plan, listener, team=self._team)
-        self._has_headline, self._report.phase = True, "finish"
+        self._report.phase = "finish"
         if listener.fault:
             raise FloatingPointError(f"{title}: {listener.fault}")
-        return Figure(*self._team.exchange(listener.figure() if listener.blocks else None)[0])
+        figure = Figure(*self._team.exchange(listener.figure() if listener.blocks else None)[0])
+        disturbed = self._disturbances.during(len(figure.block_rates)) if self._disturbances else []
+        figure = figure._replace(doubts=[*disturbed, *map(Doubt._make, figure.doubts)])
+        self.headline = self.headline or figure
+        return figure
 
     def add(self, name: str, task: Task) -> Figure:
         """Measure it, and report it as a metric with its spread."""
@@ -134,4 +156,5 @@ class _Listener(Reporter):
             list(reading.interval) if reading.interval else None,
             [block["work"] / block["seconds"] for block in blocks],
             [reading.work / len(times[0]) / sum(own) for own in zip(*times, strict=True)],
+            list(timing_doubts(reading, needs_interval=True, has_warmup=self._warmup_steps > 0)),
         )

@@ -19,6 +19,7 @@ from trainmark.timing.team import SOLO, Team
 
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
 TRIAL_SECONDS = 0.1  # of each side; and no larger one is tried once a product takes this long
+LONGEST_PRODUCT = 0.4  # seconds; longer ones would give too few blocks to show a steady rate
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
 
@@ -34,18 +35,19 @@ def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
         spec = dataclasses.replace(spec, max_time=2 * MIN_TIME[spec.device])
     spec = dataclasses.replace(with_time_limits(spec), precision=precisions[0])
     agree_and_report(spec, bench.gpu, report, team, **{"the list of precisions": precisions})
-    figures = Figures("GFLOP", plan_for(spec), report, team)
+    figures = Figures("GFLOP", plan_for(spec), report, team, bench.disturbances())
     device = "cuda" if bench.gpu else "cpu"
+    found = {}
     for precision in precisions:
         task_for = partial(product, precision=precision, device=device, ranks=team.size)
         report.progress(f"Preparing {precision}")
         side = spec.size[0] if spec.size else _fastest_side(sides, task_for, team)
-        figure = figures.add(f"throughput_{precision}", task_for(side))
+        found[peaks.matmul(precision)] = figures.add(f"throughput_{precision}", task_for(side))
         report.metric(f"size_{precision}", side, "rows")
-        if side >= SIDES[spec.device][-1] or not spec.size:
-            bench.peaks.remember(peaks.matmul(precision), figure.rank_rates)
-        else:
-            report.note("Matrices this small may fall short of the peak, so `mfu` will not use it.")
+    if not spec.size or spec.size[0] >= SIDES[spec.device][-1]:
+        bench.keep_peaks(found)
+    else:
+        report.note("Matrices this small may fall short of the peak, so `mfu` will not use it.")
 
 
 def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[Any]:
@@ -63,10 +65,11 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
 
 
 def _fastest_side(sides: tuple[int, ...], task_for: Callable[[int], Task], team: Team) -> int:
-    rates = {}
+    rates: dict[int, float] = {}
     for side in sides:
         seconds = max(team.exchange(_seconds_of(task_for(side))))
-        rates[side] = side**3 / seconds
+        if seconds <= LONGEST_PRODUCT or not rates:
+            rates[side] = side**3 / seconds
         if seconds > TRIAL_SECONDS:
             break
     return max(rates, key=rates.__getitem__)

@@ -20,6 +20,7 @@ from trainmark.report.html.history import over_time
 from trainmark.report.html.points import points_of
 from trainmark.report.html.runs import details, row
 from trainmark.report.html.templating import render
+from trainmark.report.rates import figure_heading
 
 BUNDLE_SIZE = 20  # runs that are packed together, since they have so much in common
 MOST_RUNS_WITH_CURVES = 1_000  # the newest
@@ -34,6 +35,7 @@ def page(entries: Sequence[Entry], problems: list[str]) -> str:
     points = points_of(entries)
     index = {
         "runs": [row(entry) for entry in entries],
+        "figure_heading": figure_heading(entry.result for entry in entries),
         "bars": {"setups": charts.across_setups(points), "work": charts.across_work(points)},
         "scaling": charts.scaling(points),
         "bandwidth": charts.bandwidth(points),

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from trainmark.analysis.comparable import HARDWARE, comparison_key, is_ours
 from trainmark.core.result import Metric, Result
 from trainmark.report.entries import Entry
-from trainmark.report.figures import amount, interval_text
-from trainmark.report.text import number
+from trainmark.report.figures import interval_text
+from trainmark.report.text import amount, number
 from trainmark.report.titles import work
 
 T = TypeVar("T")

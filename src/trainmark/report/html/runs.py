@@ -9,28 +9,22 @@ from trainmark.core.command_line import reproducing
 from trainmark.core.events import encode
 from trainmark.core.result import Result
 from trainmark.report.entries import Entry
-from trainmark.report.figures import amount, interval_text, metric_rows
+from trainmark.report.figures import coverage_text, interval_text, metric_rows
+from trainmark.report.hardware import peak_text
 from trainmark.report.html.curves import timelines
 from trainmark.report.html.points import work_of, work_title
-from trainmark.report.rates import margin_text, rate_text
-from trainmark.report.text import duration
+from trainmark.report.rates import figure_text, main_figure, margin_text
+from trainmark.report.text import amount, duration
 from trainmark.report.titles import is_foreign
 from trainmark.results.store import DAMAGE
 
 
 def row(entry: Entry) -> dict[str, Any]:
     result, machine = entry.result, entry.result.machine
-    rate = entry.rate and {
-        "value": entry.rate.value,
-        "unit": entry.rate.unit,
-        "text": rate_text(result),
-        "margin": margin_text(result).strip(),
-        "interval": interval_text(entry.rate),
-    }
     return {
         **{key: getattr(result, key) for key in ("id", "started", "benchmark", "status", "error")},
         **{key: getattr(entry, key) for key in ("work", "where", "verdict", "urgency", "doubts")},
-        "rate": rate,
+        "figure": _figure(result),
         "gates": [vars(gate) for gate in entry.gates],
         "labels": [f"{key}={value}" for key, value in result.labels.items()],
         "model": result.spec.get("model"),
@@ -40,9 +34,25 @@ def row(entry: Entry) -> dict[str, Any]:
     }
 
 
+def _figure(result: Result) -> dict[str, Any] | None:
+    if result.status != "ok" or (name := main_figure(result)) is None:
+        return None
+    metric = result.metrics[name]
+    return {
+        "name": name,
+        "value": metric.value,
+        "unit": metric.unit,
+        "text": figure_text(result, margin=False),
+        "margin": margin_text(result).strip(),
+        "interval": interval_text(metric),
+    }
+
+
 def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict[str, Any]:
     result, explained, curves = entry.result, [], []
+    coverage, peak = coverage_text(result), None
     try:
+        peak = peak_text(result)
         explained = list(_explained(result))
         curves = timelines(entry.folder, most_points) if entry.folder and most_points else []
     except (OSError, msgspec.DecodeError, *DAMAGE) as error:
@@ -50,6 +60,8 @@ def details(entry: Entry, most_points: int, warn: Callable[[str], None]) -> dict
     about = {
         "result": vars(result) | {"metrics": None},
         "metrics": metric_rows(result),
+        "coverage": coverage,
+        "peak": peak,
         "work": (work_title(result), work_of(result)),
         "explained": explained,
         "command": reproducing(result),

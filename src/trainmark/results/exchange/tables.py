@@ -14,7 +14,17 @@ MOST_COLUMNS = 16_384  # Excel's limit. It also keeps a label for each run from 
 
 OWN = ("id", "started", "benchmark", "status", "error")
 HEADLINE = ("throughput", *(f"throughput.{key}" for key in ("unit", "low", "high", "interval")))
-_SECTIONS = ("labels", "suite", "spec", "data", "settings", "machine", "software")
+_SECTIONS = (
+    "labels",
+    "suite",
+    "spec",
+    "model",
+    "data",
+    "source",
+    "settings",
+    "machine",
+    "software",
+)
 
 
 def write_table(out: IO[str], rows: Callable[[], Iterable[Row]], first: Sequence[str]) -> None:

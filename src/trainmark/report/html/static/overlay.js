@@ -1,6 +1,6 @@
 // Several runs' curves in the same panels, and what differs between the runs.
 
-const COMPARED = ["spec", "machine", "software", "settings", "data", "labels"];
+const COMPARED = ["spec", "machine", "software", "settings", "model", "data", "source", "labels"];
 
 const letter = (number) => String.fromCharCode(65 + number);
 
@@ -41,7 +41,7 @@ async function overlayPage(...some) {
   const rows = some.map((run, number) => [
     mark(number),
     [link(run, run.work), " ", badges(run), h("small", `${run.where} · ${when(run)}`)],
-    rateCell(run.rate),
+    figureCell(run.figure),
   ]);
   const control = choice({ time: "By time", step: "By step" }, state.axis, (chosen) => {
     state.axis = chosen;

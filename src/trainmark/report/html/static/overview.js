@@ -3,7 +3,8 @@
 const FIRST_ROWS = 100;
 const MOST_OVERLAID = 8; // as many as there are colours
 
-const rateCell = (rate) => (rate ? [rate.text, h("small", rate.margin || "no interval")] : "–");
+const figureCell = (figure) =>
+  figure ? [figure.text, h("small", figure.margin || "no interval")] : "–";
 
 const placeCell = (software, hardware) => [software, h("small", hardware)];
 
@@ -15,7 +16,7 @@ const remarks = (run) => [
   run.doubts.map((doubt) => h("small.warn", prose(doubt))),
 ];
 
-// Rates sort within their unit, and a run without one comes last either way.
+// Figures sort within their metric and unit, and a run without one comes last either way.
 const COLUMNS = {
   status: { title: "Status", order: (run) => [run.urgency], cell: badges },
   work: {
@@ -29,9 +30,9 @@ const COLUMNS = {
     cell: (run) => placeCell(...run.where.split(/ on (.*)/)),
   },
   figure: {
-    title: "Throughput",
-    order: (run) => run.rate && [run.rate.unit, run.rate.value],
-    cell: (run) => rateCell(run.rate),
+    title: index.figure_heading,
+    order: ({ figure }) => figure && [figure.name, figure.unit, figure.value],
+    cell: (run) => figureCell(run.figure),
   },
   started: { title: "Started", order: (run) => [run.started], cell: when },
 };

@@ -7,7 +7,9 @@ const SECTIONS = {
   machine: "Machine",
   software: "Software",
   settings: "What trainmark set",
+  model: "Model",
   data: "Data",
+  source: "Source",
   repeats: "Processes",
   ranks: "Ranks",
   evaluations: "Evaluations",
@@ -23,19 +25,26 @@ const TILES = {
   gpu_peak_memory: "Peak GPU memory",
 };
 
-function headline(run, metrics) {
+function headline(run, metrics, coverage) {
   if (run.status !== "ok") {
     const status = h("strong", `Not a valid result (${words(run.status)}). `);
     return h("p.notice.bad", status, run.error);
   }
   const known = metrics.filter(([name, value]) => Object.hasOwn(TILES, name) && value !== "-");
-  const { rate } = run;
-  return h(
+  const { figure } = run;
+  const title = figure?.name === "throughput" ? "Throughput" : "Result";
+  const tiles = h(
     "div.tiles",
-    rate &&
-      tile("Throughput", `${rate.text} ${rate.margin}`, rate.interval || "no interval", "headline"),
+    figure &&
+      tile(title, `${figure.text} ${figure.margin}`, figure.interval || "no interval", "headline"),
     known.map(([name, value]) => tile(TILES[name], value)),
   );
+  return [tiles, coverage && h("small", coverage)];
+}
+
+function commitText({ commit, branch, dirty }) {
+  const parts = [branch && `on ${branch}`, dirty && "with uncommitted changes"];
+  return commit && [`commit ${String(commit).slice(0, 12)}`, ...parts.filter(Boolean)].join(" ");
 }
 
 const findings = (run, { advice }) => [
@@ -81,12 +90,14 @@ function commandCard(command) {
   return card("To run it again", null, h("div.row", code, copy));
 }
 
-function metricsCard(run, metrics) {
+function metricsCard(run, metrics, peak) {
   const cell = (value, interval) => [value, interval && h("small", interval)];
   const rows = metrics.map(([name, value, interval]) => [words(name), cell(value, interval)]);
   const made = table(null, rows, [1]);
   made.classList.toggle("void", run.status !== "ok");
-  return card("Metrics", run.status !== "ok" && "Struck out, because the run is not ok.", made);
+  const shares = peak && h("small", `Shares are of ${peak}.`);
+  const subtitle = run.status !== "ok" && "Struck out, because the run is not ok.";
+  return card("Metrics", subtitle, made, shares);
 }
 
 function metadata(result) {
@@ -100,13 +111,13 @@ function metadata(result) {
 }
 
 async function runPage(run) {
-  const { result, metrics, explained, command, timelines } = await detailsOf(run);
-  const identity = [when(run), run.id, ...run.labels].join(" · ");
+  const { result, metrics, coverage, peak, explained, command, timelines } = await detailsOf(run);
+  const identity = [when(run), run.id, commitText(result.source), ...run.labels];
   const found = [...run.doubts, result.diagnosis.advice];
   const notes = result.notes.filter((note) => !found.includes(note));
   return [
-    h("div", h("h2", run.work), h("p", run.where), h("small", identity)),
-    headline(run, metrics),
+    h("div", h("h2", run.work), h("p", run.where), h("small", identity.filter(Boolean).join(" · "))),
+    headline(run, metrics, coverage),
     findings(run, result.diagnosis),
     h(
       "div.columns",
@@ -123,7 +134,7 @@ async function runPage(run) {
         "div.stack",
         breakdown(result.diagnosis),
         notes.length > 0 && card("Notes", null, bullets(notes)),
-        metrics.length > 0 && metricsCard(run, metrics),
+        metrics.length > 0 && metricsCard(run, metrics, peak),
       ),
     ),
   ];
