@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from trainmark.core.result import Result
+from trainmark.report.rates import main_figure
 from trainmark.report.text import duration, number, print_line, size, table
 from trainmark.results.monitors import channels_of
 from trainmark.results.phases import MEASURE
@@ -15,7 +16,8 @@ _STATISTICS = ("mean", "p95", "peak")
 
 def usage_lines(result: Result) -> Iterator[tuple[str, str]]:
     value = result.value
-    if result.benchmark in ("watch", "monitor") and value("wall_time"):
+    is_headline = main_figure(result) == "wall_time" and not result.repeats[1:]
+    if result.benchmark in ("watch", "monitor") and value("wall_time") and not is_headline:
         yield "Duration", duration(value("wall_time")) + (" each" if result.repeats[1:] else "")
     if (seconds := value("cpu_time")) is not None:
         busy = _mean(result, "cpu", "cores", "{:.2f} cores").values()
