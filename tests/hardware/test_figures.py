@@ -64,9 +64,12 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
     assert {"link", "link_stddev", "link_rank_0", "link_rank_1"} <= names
 
 
-@pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16", "fp16"])
-def test_a_product_is_checked(precision):
-    task = products.product(64, precision, "cpu", 1)
+@pytest.mark.parametrize(
+    ("precision", "onednn"),
+    [(each, False) for each in ("fp64", "fp32", "bf16", "fp16")] + [("fp32", True)],
+)
+def test_a_product_is_checked(precision, onednn):
+    task = products.product(64, precision, "cpu", 1, onednn)
     task.step()
     assert task.fault() is None
     assert task.fault()

@@ -75,12 +75,22 @@ def test_a_quiet_steady_run_leaves_a_peak_with_its_date(machine):
     assert time.strptime(told["measured"], "%Y-%m-%dT%H:%M:%SZ")
 
 
+@pytest.mark.parametrize(("seconds", "kept"), [(0.05, 20), (0.098, 10), (0.2, 10)])
+def test_the_peak_is_that_of_the_faster_library(machine, monkeypatch, seconds, kept):
+    def product(side, onednn=False, **_):
+        return machine.task()._replace(step=lambda: machine.pass_time(seconds if onednn else 0.1))
+
+    monkeypatch.setattr(products, "product", product)
+    assert ("uses oneDNN" in notes_of("matmul")) == (kept == 20)
+    assert peak() == pytest.approx(kept)
+
+
 @pytest.mark.parametrize(
     ("state", "options", "cause"),
     [
         ({"others": 0.8}, {}, "Other processes used 0.8"),
         ({"steal": 0.2}, {}, "The hypervisor took 0.20"),
-        ({"lengths": iter([0.1] * 15 + [0.2] * 99)}, {}, "Not steady: the speed fell"),
+        ({"lengths": iter([0.1] * 19 + [0.2] * 99)}, {}, "Not steady: the speed fell"),
         ({}, {"steps": 2}, "Too few steps"),
         ({}, {"warmup": 0}, "There was no warm-up"),
     ],

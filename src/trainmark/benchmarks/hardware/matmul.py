@@ -20,12 +20,13 @@ from trainmark.timing.team import SOLO, Team
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
 TRIAL_SECONDS = 0.1  # of each side; and no larger one is tried once a product takes this long
 LONGEST_PRODUCT = 0.4  # seconds; longer ones would give too few blocks to show a steady rate
+TRIAL_SIDE, CLEARLY_FASTER = 512, 1.1  # for the choice between two libraries
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
 
 def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
     runtime, spec = start_runtime(spec, report, team)
-    from trainmark.benchmarks.hardware.products import product  # once PyTorch is known to be here
+    from trainmark.benchmarks.hardware import products  # once PyTorch is known to be here
 
     bench = bench_for(spec, runtime.gpu, report, team)
     precisions, sides = _precisions(spec, runtime, report), spec.size or SIDES[spec.device]
@@ -39,8 +40,15 @@ def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
     device = "cuda" if bench.gpu else "cpu"
     found = {}
     for precision in precisions:
-        task_for = partial(product, precision=precision, device=device, ranks=team.size)
+        task_for = partial(products.product, precision=precision, device=device, ranks=team.size)
         report.progress(f"Preparing {precision}")
+        with_onednn = partial(task_for, onednn=True)
+        # Every rank makes the trial or none does, even where hosts have different builds.
+        can_choose = all(team.exchange(products.has_onednn_route(precision, device)))
+        trial_side = min(spec.size[0], TRIAL_SIDE) if spec.size else TRIAL_SIDE
+        if can_choose and _is_clearly_faster(with_onednn(trial_side), task_for(trial_side), team):
+            task_for = with_onednn
+            report.note(f"{precision} uses oneDNN, which is faster here than `torch.mm`.")
         side = spec.size[0] if spec.size else _fastest_side(sides, task_for, team)
         found[peaks.matmul(precision)] = figures.add(f"throughput_{precision}", task_for(side))
         report.metric(f"size_{precision}", side, "rows")
@@ -62,6 +70,11 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
                 raise
             report.note(f"{precision} is left out: {error}")
     return usable
+
+
+def _is_clearly_faster(task: Task, other: Task, team: Team) -> bool:
+    own, others = (max(team.exchange(_seconds_of(each))) for each in (task, other))
+    return bool(own * CLEARLY_FASTER < others)
 
 
 def _fastest_side(sides: tuple[int, ...], task_for: Callable[[int], Task], team: Team) -> int:

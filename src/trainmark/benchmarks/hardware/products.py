@@ -14,7 +14,13 @@ FORMATS = {
 }
 
 
-def product(side: int, precision: str, device: str, ranks: int) -> Task:
+def has_onednn_route(precision: str, device: str) -> bool:
+    """Convolutions use oneDNN, while `torch.mm` gives fp32 to a BLAS: on AMD, at half the speed."""
+    is_built_in: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return is_built_in and (precision, device) == ("fp32", "cpu")
+
+
+def product(side: int, precision: str, device: str, ranks: int, onednn: bool = False) -> Task:
     """Of random matrices, since zeros would spare the device power and flatter it."""
     dtype, tolerance = FORMATS[precision]
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -24,10 +30,19 @@ def product(side: int, precision: str, device: str, ranks: int) -> Task:
     wanted = a.double() @ (probe @ b.double())
     transposed = b.t()  # as a dense layer's weights are
 
+    factors = (a.to_mkldnn(), b.to_mkldnn()) if onednn else None
+
+    def step() -> None:
+        nonlocal out
+        if factors:
+            out = torch.nn.functional.linear(*factors)
+        else:
+            torch.mm(a, transposed, out=out)
+
     def fault() -> str | None:
-        error = float((out.double() @ probe - wanted).norm() / wanted.norm())
+        error = float((out.to_dense().double() @ probe - wanted).norm() / wanted.norm())
         out.zero_()
         return None if error <= tolerance else f"The product is off by {error:.2g} of its size."
 
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return Task(lambda: torch.mm(a, transposed, out=out), wait, fault, 2 * side**3 * ranks / 1e9)
+    return Task(step, wait, fault, 2 * side**3 * ranks / 1e9)
