@@ -53,6 +53,17 @@ def write(tmp_path):
 
 
 @pytest.fixture
+def two_classes(write):
+    """The smallest data set that holds this image."""
+
+    def two_classes(content):
+        write("set/a/x.jpg", content)
+        return write("set/b/x.jpg", content).parents[1]
+
+    return two_classes
+
+
+@pytest.fixture
 def photos(tmp_path, write, encode, picture):
     """Eleven photographs, each a class of its own, so that a label tells which it is."""
     for number in range(11):

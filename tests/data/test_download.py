@@ -1,11 +1,13 @@
 """Downloads, from a server on the loopback interface."""
 
+import base64
 import gzip
 import hashlib
 import io
 import pickle
 import tarfile
 import threading
+import traceback
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -17,14 +19,32 @@ from trainmark.data import download_dataset, open_dataset
 from trainmark.data.download import SOURCES
 
 
+class Handler(SimpleHTTPRequestHandler):
+    """Asks for a password under /private, and sends /moved there by another host name."""
+
+    def do_GET(self):
+        login = base64.b64encode(b"me:s3cret/@").decode()
+        if self.path.startswith("/moved"):
+            self.send_response(302)
+            there = f"http://localhost:{self.server.server_port}"
+            self.send_header("Location", there + self.path.replace("moved", "private"))
+            self.end_headers()
+        elif self.path.startswith("/private") and not (
+            self.headers["Authorization"] == f"Basic {login}" or self.path.endswith("?sig=s3cret")
+        ):
+            self.send_error(401)
+        else:
+            super().do_GET()
+
+
 @pytest.fixture(autouse=True)
 def mirror(tmp_path, monkeypatch):
     """Serves `served/`, and stands in for the real addresses too."""
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    handler = partial(Handler, directory=tmp_path / "served")
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
         for name, source in SOURCES.items():
             monkeypatch.setitem(SOURCES, name, source._replace(url=f"{url}/", md5=dict(source.md5)))
         yield url
@@ -89,3 +109,37 @@ def test_a_different_file_of_the_same_name_is_kept(tmp_path, write):
 def test_bad_arguments(tmp_path, name, url, message):
     with pytest.raises(UsageError, match=message):
         download_dataset(name, tmp_path, mirror=url)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:s3cret%2F@@{}/private", "http://{}/private/?sig=s3cret"]
+)
+def test_a_mirrors_credentials_work(tmp_path, mirror, publish, url):
+    for file in SOURCES["mnist"].md5:
+        publish("mnist", file, b"12345", "private/")
+    reports, url = [], url.format(mirror.removeprefix("http://"))
+    summary = download_dataset(
+        "mnist", tmp_path / "out", mirror=url, progress=lambda *report: reports.append(report)
+    )
+    assert summary["downloaded_bytes"] == 20
+    assert "s3cret" not in str([summary, reports])
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("http://me:s3cret%2F@@{}/private", "checksum"),
+        ("http://{}/private?sig=s3cret", "checksum"),
+        ("http://me:s3cret%2F@@{}/moved", "401"),
+        ("http://me:s3cret@{}/private", "401"),
+        ("http://{}/no such?sig=s3cret x", "404"),
+        ("http://me:s3cret/@{}", "%2F"),
+        ("http://s3cret/x@{}", "%2F"),
+        ("me:s3cret@{}", "must be an http"),
+    ],
+)
+def test_no_error_shows_a_mirrors_credentials(tmp_path, mirror, write, url, message):
+    write("served/private/cifar-10-python.tar.gz", b"something else")
+    with pytest.raises(UsageError, match=message) as caught:
+        download_dataset("cifar10", tmp_path, mirror=url.format(mirror.removeprefix("http://")))
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value))

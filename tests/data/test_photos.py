@@ -59,23 +59,23 @@ def test_stopping_below_the_crop_changes_no_pixel(encode, picture, kind):
 
 @pytest.mark.parametrize("side", [110, 150, 500])
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_fine_detail_does_not_alias(write, encode, drain, side, format):
+def test_fine_detail_does_not_alias(two_classes, encode, drain, side, format):
     stripes = np.tile(np.array([0, 255], np.uint8), (side, side // 2))
-    root = write("set/a/x.jpg", encode(stripes, format)).parents[1]
+    root = two_classes(encode(stripes, format))
     assert drain(open_dataset(root), image_size=56).images.std() < 12
 
 
-def test_evaluation_is_resize_then_centre_crop(write, encode, picture, drain):
+def test_evaluation_is_resize_then_centre_crop(two_classes, encode, picture, drain):
     pixels = picture(384, 576)
-    root = write("set/a/x.jpg", encode(pixels)).parents[1]
+    root = two_classes(encode(pixels))
     expected = Image.fromarray(pixels).resize((384, 256), Image.BILINEAR).crop((80, 16, 304, 240))
     assert difference(drain(open_dataset(root), image_size=224).images[0], expected) < 2.5
 
 
-def test_training_crops_vary_and_half_are_mirrored(write, encode, drain):
+def test_training_crops_vary_and_half_are_mirrored(two_classes, encode, drain):
     ramp = np.tile(np.arange(256, dtype=np.uint8), (256, 1))
-    root = write("set/a/x.jpg", encode(ramp)).parents[1]
-    images = drain(open_dataset(root), training=True, epochs=200, batch_size=50).images
+    root = two_classes(encode(ramp))
+    images = drain(open_dataset(root), training=True, epochs=100, batch_size=50).images
     spans = images[:, 0, -1, 0].astype(int) - images[:, 0, 0, 0]
     assert 0.38 < (spans < 0).mean() < 0.62
     assert 55 < abs(spans).min() < 95 < 230 < abs(spans).max()
@@ -115,10 +115,10 @@ def test_colour_changes(picture, photos, drain):
     ],
 )
 @pytest.mark.parametrize("size", [(1, 1), (300, 2), (90, 70)])
-def test_odd_images(write, encode, drain, mode, colour, format, expected, size):
-    root = write("set/a/x.JPEG", encode(Image.new(mode, size, colour), format)).parents[1]
+def test_odd_images(two_classes, encode, drain, mode, colour, format, expected, size):
+    root = two_classes(encode(Image.new(mode, size, colour), format))
     assert difference(drain(open_dataset(root)).images, expected) < 2
-    assert difference(drain(open_dataset(root), training=True, epochs=1).images, expected) < 2
+    assert difference(drain(open_dataset(root), training=True, epochs=2).images, expected) < 2
 
 
 @pytest.mark.parametrize("kind", JPEG_KINDS, ids=str)
@@ -153,12 +153,12 @@ def test_a_hole_within_the_crop_is_found(encode, picture):
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
 @pytest.mark.parametrize("side", [9000, 65000])
-def test_the_pixel_limit_is_applied_to_the_header(write, encode, drain, mode, side):
+def test_the_pixel_limit_is_applied_to_the_header(two_classes, encode, drain, mode, side):
     jpeg = bytearray(encode(Image.new(mode, (8, 8))))
     at = jpeg.index(b"\xff\xc0") + 5
     jpeg[at : at + 4] = side.to_bytes(2, "big") * 2
-    with pytest.raises(UsageError, match=r"huge\.jpg.*80,000,000 pixels"):
-        drain(open_dataset(write("set/a/huge.jpg", jpeg).parents[1]))
+    with pytest.raises(UsageError, match=r"x\.jpg.*80,000,000 pixels"):
+        drain(open_dataset(two_classes(jpeg)))
 
 
 @pytest.fixture
@@ -192,7 +192,7 @@ def test_training_replaces_bad_images_reproducibly(two_bad, drain):
     assert_array_equal(one.labels, other.labels)
 
 
-def test_nothing_to_replace_with_is_an_error(write, drain):
-    root = write("set/a/x.jpg", b"").parents[1]
+def test_nothing_to_replace_with_is_an_error(two_classes, drain):
+    root = two_classes(b"")
     with pytest.raises(UsageError, match=r"Too few.*x\.jpg"):
         drain(open_dataset(root), training=True, skip_bad=True)

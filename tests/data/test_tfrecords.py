@@ -136,3 +136,25 @@ def test_tensorflow_and_we_read_each_other(tmp_path, photos, shard):
         for index in range(11):
             pixels = decode(dataset.read(index)[0], whole, None).pixels
             assert_array_equal(pixels, read[str(index)])
+
+
+def test_shards_by_other_names(tmp_path, shard):
+    train = shard("Training/flowers-train.tfrecord-00000-of-00001", [0, 2, 2])
+    shard("valid-00000-of-00001", [5])
+    dataset = open_dataset(tmp_path)
+    assert (dataset.classes, dataset.classes_found, dataset.class_names) == (6, 3, None)
+    assert dataset.file_bytes == train.stat().st_size
+    assert open_dataset(tmp_path, "val").labels.tolist() == [5]
+
+
+def test_one_label_is_refused(tmp_path, shard):
+    shard("train-00000-of-00001", [3, 3])
+    with pytest.raises(UsageError, match="only one class"):
+        open_dataset(tmp_path, classes=10)
+
+
+def test_the_offset_is_not_guessed_for_another_sets_checkpoint(tmp_path, shard):
+    shard("validation-00000-of-00001", [1, 9])
+    with pytest.raises(UsageError, match="--label-offset 0 or 1"):
+        open_dataset(tmp_path, "val", classes=10)
+    assert open_dataset(tmp_path, "val", classes=10, label_offset=0).labels.tolist() == [1, 9]

@@ -99,7 +99,7 @@ def test_data_that_does_not_fit_leaves_nothing(disk, photo_folder, photo_records
     with pytest.raises(UsageError, match=r"use the cache in .*No space left"):
         Pipeline(open_dataset(photo_folder), options, progress=fill_meanwhile)
     with pytest.raises(UsageError, match=r"has 0\.0 MB free"):
-        make_dataset(disk.path / "set", format="folder", images=2, validation_images=0, classes=1)
+        make_dataset(disk.path / "set", format="folder", images=2, validation_images=0, classes=2)
     monkeypatch.setenv("TRAINMARK_CACHE", str(disk.path))
     with pytest.raises(UsageError, match=r"TRAINMARK_CACHE.*No space left"):
         open_dataset(photo_records)

@@ -13,6 +13,7 @@ import pytest
 from trainmark.core.specs.train import TrainSpec
 from trainmark.tf_cnn import all_reduce_benchmark, benchmark_cnn, mlperf, rates
 from trainmark.tf_cnn.flags import FLAGS
+from trainmark.tf_cnn.header import header_lines
 from trainmark.tf_cnn.models import model_config
 from trainmark.tf_cnn.reference import flags_page
 from trainmark.training.schedule import make_schedule
@@ -165,9 +166,30 @@ def test_wrong_params_raise_value_error(flags):
         bench(**flags)
 
 
-def test_the_default_framework_is_tensorflow_where_it_is_installed(monkeypatch):
+README_COMMAND = {"variable_update": "replicated", "gradient_repacking": 8, "use_fp16": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "installed", "title"),
+    [
+        ({}, "tensorflow torch jax", "TensorFlow"),
+        ({"num_gpus": 2, "variable_update": "replicated"}, "tensorflow torch", "TensorFlow"),
+        ({"num_gpus": 8, **README_COMMAND}, "tensorflow torch", "PyTorch"),
+        ({"num_gpus": 2, "xla": True}, "tensorflow torch", "PyTorch"),
+        ({"staged_vars": True}, "tensorflow jax", "PyTorch"),
+        ({}, "jax", "JAX"),
+    ],
+)
+def test_the_default_framework_can_run_the_flags(monkeypatch, flags, installed, title):
     monkeypatch.delenv("TRAINMARK_FRAMEWORK")
-    assert bench().framework == "tensorflow"
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name in installed.split())
+    assert next(header_lines(bench(**flags))).startswith(f"{title}:")
+
+
+def test_a_chosen_framework_is_never_replaced(monkeypatch):
+    monkeypatch.setenv("TRAINMARK_FRAMEWORK", "tensorflow")
+    with pytest.raises(ValueError, match="needs --framework=torch"):
+        bench(num_gpus=8, **README_COMMAND)
 
 
 @pytest.mark.parametrize(

@@ -17,16 +17,21 @@ from trainmark.timing.team import SOLO, Team
 
 S = TypeVar("S", TrainSpec, InputSpec)
 
+RECORDED_CLASS_NAMES = 20
+
 
 def open_split(spec: TrainSpec | InputSpec, split: str, report: Reporter) -> Dataset:
     assert spec.data
     path, classes = Path(spec.data).expanduser(), spec.classes
     report.progress(f"Counting the examples in {path}")
-    return supplying_packages(
+    dataset = supplying_packages(
         lambda: open_dataset(
             path, split, label_offset=spec.label_offset, classes=classes, skip_bad=spec.skip_bad
         )
     )
+    for note in dataset.notes:
+        report.note(note)
+    return dataset
 
 
 def open_held_out(
@@ -39,7 +44,14 @@ def open_held_out(
 
 
 def with_data_resolved(spec: S, dataset: Dataset, report: Reporter) -> S:
-    facts = {"format": dataset.format, "examples": dataset.size, "channels": dataset.channels}
+    facts = {
+        "format": dataset.format,
+        "examples": dataset.size,
+        "channels": dataset.channels,
+        "bytes": dataset.file_bytes,
+        "classes": dataset.classes_found,
+        "class_names": dataset.class_names and dataset.class_names[:RECORDED_CLASS_NAMES],
+    }
     report.emit("facts", data=facts)
     assert spec.data
     return dataclasses.replace(

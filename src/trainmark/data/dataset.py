@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,10 @@ class Dataset:
     labels: Integers  # from 0
     classes: int
     label_offset: int
+    classes_found: int  # in all splits, whatever `classes` was set to
+    class_names: list[str] | None = None
+    file_bytes: int  # the size of this split's files
+    notes: list[str] = field(default_factory=list)  # on what was left out
     channels: int = 3
     image_size: int | None = None
     skipped: int = 0  # bad shards and records that were left out when it was opened

@@ -3,13 +3,15 @@
 import hashlib
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data.progress import Progress, Tally
 from trainmark.data.storage import explained, staging
 
-_TIMEOUT_SECONDS = 30
+if TYPE_CHECKING:
+    from trainmark.data.mirror import Mirror
+
 _BLOCK_BYTES = 2**16
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
 
@@ -48,17 +50,18 @@ def download_dataset(
     if name not in SOURCES:
         raise unknown_name("data set", name, SOURCES)
     source, folder = SOURCES[name], Path(path).expanduser().absolute()
-    base = source.url if mirror is None else mirror.rstrip("/") + "/"
-    if not base.startswith(("http://", "https://", "file://")):
-        raise UsageError(f"--mirror must be an http, https or file URL, not {mirror!r}.")
+    # Imported here because every training worker imports this module.
+    from trainmark.data.mirror import Mirror
+
+    origin = Mirror(source.url if mirror is None else mirror)
     downloaded = 0
     with explained(f"write to {folder}"):
         for file, md5 in source.md5.items():
             target = folder / file
             if not target.exists():
                 with staging(folder) as stage:
-                    downloaded += _fetch(base + file, stage / file, progress)
-                    _verify(stage / file, md5, base + file, "Nothing was kept of it.")
+                    downloaded += _fetch(origin, stage / file, progress)
+                    _verify(stage / file, md5, origin.shown(file), "Nothing was kept of it.")
             else:
                 _verify(target, md5, str(target), "Delete it to download it again.")
             if source.members:
@@ -71,13 +74,11 @@ def download_dataset(
     }
 
 
-def _fetch(url: str, target: Path, progress: Progress | None) -> int:
-    # Imported here because every training worker imports this module.
+def _fetch(origin: "Mirror", target: Path, progress: Progress | None) -> int:
     from http.client import HTTPException
-    from urllib.request import urlopen
 
     try:
-        with urlopen(url, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as file:
+        with origin.open(target.name) as response, target.open("wb") as file:
             total = int(response.headers.get("Content-Length") or 0)
             tally = Tally(progress, f"Downloading {target.name}", total)
             while block := response.read(_BLOCK_BYTES):
@@ -89,8 +90,9 @@ def _fetch(url: str, target: Path, progress: Progress | None) -> int:
             return file.tell()
     except (OSError, ValueError, HTTPException) as error:
         raise UsageError(
-            f"Cannot download {url}: {error}. --mirror names another source."
-        ) from error
+            f"Cannot download {origin.shown(target.name)}: {origin.masked(str(error))}. "
+            "--mirror names another source."
+        ) from None  # a traceback would show the cause unmasked
 
 
 def _verify(path: Path, expected: str, origin: str, advice: str) -> None:

@@ -32,8 +32,8 @@ def make_dataset(
     """Both formats get the same images and labels from the same seed."""
     if format not in _WRITERS:
         raise unknown_name("format", format, _WRITERS)
-    if not 1 <= classes <= MAX_CLASSES:
-        raise UsageError(f"--classes must be from 1 to {MAX_CLASSES:,}, not {classes}.")
+    if not 2 <= classes <= MAX_CLASSES:
+        raise UsageError(f"--classes must be from 2 to {MAX_CLASSES:,}, not {classes}.")
     if images < classes:
         raise UsageError(f"--images ({images}) must be at least --classes ({classes}).")
     if validation_images < 0 or seed < 0:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
@@ -79,6 +79,14 @@ def fingerprint(files: Iterable[str | Path], root: Path, tally: Tally | None = N
         if tally:
             tally.add()
     return state.hexdigest()[:16]
+
+
+def total_size(files: Iterable[str | Path]) -> int:
+    total = 0
+    for file in files:
+        with suppress(OSError):  # reported, or skipped and counted, when it is read
+            total += Path(file).stat().st_size
+    return total
 
 
 def size_in_words(size: float) -> str:

@@ -5,12 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import psutil
-
 from trainmark.core.errors import UsageError
 from trainmark.core.specs.distributed import MAX_DEVICES, DistributedSpec
 from trainmark.host.cores import share_of_cores
-from trainmark.machine.limits import usable_physical_cores
+from trainmark.host.launcher_defaults import launcher_cpus, mpirun_bound_unasked
+from trainmark.machine.limits import allowed_cpus, cpu_quota, physical_cores, usable_physical_cores
 
 
 class Placement(NamedTuple):
@@ -22,6 +21,10 @@ class Placement(NamedTuple):
 def place(
     spec: DistributedSpec, on_gpu: bool, machine: Mapping[str, Any], inherited: Mapping[str, str]
 ) -> Placement:
+    if mpirun_bound_unasked(inherited) and len(physical_cores()) < _share_of_launcher(
+        spec, inherited
+    ):
+        os.sched_setaffinity(0, launcher_cpus(inherited))
     links_devices = spec.benchmark == "allreduce" or (spec.benchmark == "bandwidth" and on_gpu)
     wants_all = spec.each_device or (links_devices and spec.hosts_count == 1)
     asked = len(spec.gpus) or spec.devices or ("all" if wants_all else 1)
@@ -32,7 +35,8 @@ def place(
         chosen = chosen if spec.device_index is None else [chosen[spec.device_index]]
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
     else:
-        turns = asked if isinstance(asked, int) else min(cores_of_this_task(spec), MAX_DEVICES)
+        most = min(cores_of_this_task(spec, inherited), MAX_DEVICES)
+        turns = asked if isinstance(asked, int) else most
         if asked == "all" and spec.benchmark == "allreduce":
             turns = max(turns, 2)
     placed = dataclasses.replace(
@@ -50,14 +54,15 @@ def place(
     return Placement(placed, variables, turns)
 
 
-def cores_of_this_task(spec: DistributedSpec) -> int:
-    """Another launcher's tasks share the machine, whether or not it has bound them to cores."""
-    share = (psutil.cpu_count(logical=False) or os.cpu_count() or 1) // spec.local_size
-    return (
-        max(1, min(usable_physical_cores(), share))
-        if spec.local_size > 1
-        else usable_physical_cores()
-    )
+def cores_of_this_task(spec: DistributedSpec, inherited: Mapping[str, str]) -> int:
+    """Another launcher's tasks share its cores, whether or not it has bound them to some."""
+    own = usable_physical_cores()
+    return min(own, _share_of_launcher(spec, inherited)) if spec.local_size > 1 else own
+
+
+def _share_of_launcher(spec: DistributedSpec, inherited: Mapping[str, str]) -> int:
+    physical = len(launcher_cpus(inherited)) * len(physical_cores()) / len(allowed_cpus())
+    return max(1, int(min(physical, cpu_quota() or physical) // spec.local_size))
 
 
 def visible_gpus(machine: Mapping[str, Any], inherited: Mapping[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.host.devices import cores_of_this_task
+from trainmark.host.launcher_defaults import launcher_set_one_thread
 from trainmark.machine.limits import usable_physical_cores
 
 # A model frees and takes back the same large arrays in every step. By default glibc returns
@@ -24,7 +25,10 @@ SPIN_BRIEFLY = {"GOMP_SPINCOUNT": "10000"}
 def added_variables(spec: Spec, inherited: Mapping[str, str], on_gpu: bool) -> dict[str, str]:
     """What trainmark sets. Options override the environment; the tuned preset never does."""
     framework, tuned = FRAMEWORKS[spec.framework], dict[str, str]()
-    threads, shared = _threads_of_a_rank(spec)
+    threads, shared = _threads_of_a_rank(spec, inherited)
+    if "OMP_NUM_THREADS" not in spec.env and launcher_set_one_thread(inherited):
+        inherited = {name: value for name, value in inherited.items() if name != "OMP_NUM_THREADS"}
+        tuned["OMP_NUM_THREADS"] = str(threads)
     named = any(name in inherited for name in framework.thread_variables)
     if (spec.preset == "tuned" or shared) and not named:
         tuned.update(dict.fromkeys(framework.thread_variables, str(threads)))
@@ -51,9 +55,9 @@ def _loads_beside_openmp(spec: Spec) -> bool:
     return spec.framework == "torch" and spec.runs_model and bool(getattr(spec, "data", None))
 
 
-def _threads_of_a_rank(spec: Spec) -> tuple[int, bool]:
+def _threads_of_a_rank(spec: Spec, inherited: Mapping[str, str]) -> tuple[int, bool]:
     """And whether it shares the cores with other ranks."""
     if not isinstance(spec, DistributedSpec):
         return usable_physical_cores(), False
     ranks = spec.device_count if FRAMEWORKS[spec.framework].threads_per_device else 1
-    return max(1, cores_of_this_task(spec) // ranks), ranks * spec.local_size > 1
+    return max(1, cores_of_this_task(spec, inherited) // ranks), ranks * spec.local_size > 1

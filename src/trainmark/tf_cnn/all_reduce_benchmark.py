@@ -4,6 +4,8 @@ from trainmark.core.errors import UsageError
 from trainmark.core.specs.allreduce import AllReduceSpec
 from trainmark.tf_cnn import benchmark_cnn
 from trainmark.tf_cnn.cluster import reduction_options
+from trainmark.tf_cnn.params import note
+from trainmark.tf_cnn.translate import named_framework
 
 
 def run_benchmark(bench_cnn: benchmark_cnn.BenchmarkCNN, num_iters: int) -> None:
@@ -13,8 +15,10 @@ def run_benchmark(bench_cnn: benchmark_cnn.BenchmarkCNN, num_iters: int) -> None
         raise UsageError(
             "This benchmark needs --variable_update=replicated, with strong consistency."
         )
-    if bench_cnn.framework != "torch":
+    if named_framework(params) not in (None, "torch"):
         raise UsageError("This benchmark needs --framework=torch.")
+    if bench_cnn.framework != "torch":
+        note("This benchmark runs on PyTorch.")
     graph, _ = bench_cnn.model.build(bench_cnn.dataset.num_classes)
     spec = AllReduceSpec(
         model=bench_cnn.model.get_model_name(),

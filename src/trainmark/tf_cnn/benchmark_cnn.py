@@ -2,12 +2,12 @@
 
 import json
 import math
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.errors import NO_CHECKPOINT, RunError, UsageError
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.events import Event
 from trainmark.core.result import Result
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.train import TrainSpec
@@ -15,7 +15,7 @@ from trainmark.launch.link import Listener
 from trainmark.models import Graph
 from trainmark.results.store import Store
 from trainmark.tf_cnn import mlperf, rates, translate
-from trainmark.tf_cnn.cluster import Cluster, strategy_options
+from trainmark.tf_cnn.cluster import Cluster, check_strategy, strategy_options
 from trainmark.tf_cnn.datasets import Dataset, create_dataset
 from trainmark.tf_cnn.header import header_lines
 from trainmark.tf_cnn.lines import Lines
@@ -27,6 +27,7 @@ from trainmark.tf_cnn.params import (
     judge_flags,
     make_params,
     make_params_from_flags,
+    note,
     validate_params,
 )
 from trainmark.workflows.measure import measure
@@ -64,14 +65,15 @@ class BenchmarkCNN:
         translate.check_combinations(params)
         self.params, self.cluster = params, Cluster.of(params)
         self.num_workers, self.init_global_step = self.cluster.workers, 0
-        self.framework = translate.choose_framework(params)
         self._helps = params.job_name in (
             "ps",
             "controller",
         )  # it has no devices, and reads no data
         self.device = "cpu" if self._helps else translate.choose_device(params)
-        self.data_format = translate.choose_data_format(params, self.framework)
         self._trains = not (params.eval or params.forward_only)
+        check_strategy(params)
+        self.framework = translate.choose_framework(params, self.cluster, self.device, self._trains)
+        self.data_format = translate.choose_data_format(params, self.framework)
         self._strategy = strategy_options(params, self.cluster, self.framework, self._trains)
         self.result: Result | None = None
         subset = "validation" if params.eval else "train"
@@ -134,10 +136,18 @@ class BenchmarkCNN:
             for line in ["Generating evaluation model"] if params.eval else opening:
                 log_fn(line)
             mlperf.log_start(spec, graph, self.dataset)
+        heard = set()
+
+        def listen(event: Event) -> None:
+            heard.add(event["event"])
+            if not silent:
+                lines.hear(event)
+
         try:
-            self.result = run_spec(spec, (lambda event: None) if silent else lines.hear)
-        except UsageError as error:
-            if not str(error).startswith(NO_CHECKPOINT):
+            self.result = run_spec(spec, listen)
+        except UsageError:
+            # A worker announces its work once all else is in order, and then looks for weights.
+            if not (params.eval and "work" in heard) or _has_checkpoint(params.train_dir):
                 raise
             log_fn(f"Checkpoint not found in {params.train_dir}")
             return {}
@@ -212,16 +222,28 @@ class BenchmarkCNN:
 
 def run_spec(spec: Spec, listen: Listener) -> Result:
     """Store an ordinary Result, and raise unless it is ok."""
-    result = measure(spec, Store(), listen)
+    notes = []
+
+    def hear(event: Event) -> None:
+        if event["event"] == "note":
+            notes.append(event["text"])
+        listen(event)
+
+    result = measure(spec, Store(), hear)
     if result.status == "interrupted":
         raise KeyboardInterrupt
     if result.status != "ok":
         raise RunError(f"{result.status}: {result.error}")
-    advice = result.diagnosis.get("advice")  # which names trainmark's flags, and not these
-    for note in result.notes:
-        if note != advice and not note.startswith(("Stopped", "Too few steps")):
-            print(f"NOTE: {note}", file=sys.stderr)
+    # The Result's other notes concern trainmark's own flags and intervals, which are not shown.
+    doubts = result.diagnosis.get("doubts", [])
+    for text in dict.fromkeys(notes + [d["text"] for d in doubts if d["kind"] != "too_short"]):
+        note(text)
     return result
+
+
+def _has_checkpoint(train_dir: str) -> bool:
+    path = Path(train_dir).expanduser()
+    return path.is_file() or any(path.glob("step-*.safetensors"))
 
 
 def _write_benchmark_log(folder: Path, result: Result, stats: dict[str, Any]) -> None:

@@ -67,7 +67,6 @@ def _listed(hosts: str | None) -> list[str]:
 def strategy_options(params: Any, cluster: Cluster, framework: str, trains: bool) -> dict[str, Any]:
     """The original averages over a worker's devices or sums, by mode, and always sums workers."""
     mode, devices, workers = params.variable_update, params.num_gpus, cluster.workers
-    _check(params, cluster)
     options: dict[str, Any] = {}
     if mode in ("parameter_server", "distributed_replicated") and params.job_name:
         strategy = "parameter_server" if mode == "parameter_server" else "replicated_server"
@@ -87,12 +86,22 @@ def strategy_options(params: Any, cluster: Cluster, framework: str, trains: bool
         options["late_gradients"] = (
             mode == "replicated" and params.variable_consistency == "relaxed"
         )
-    options = {key: value for key, value in options.items() if value and trains}
+    return {key: value for key, value in options.items() if value and trains}
+
+
+def torch_only_flags(params: Any, cluster: Cluster, framework: str, trains: bool) -> str | None:
+    """What, if anything, PyTorch can run and this framework cannot."""
+    if framework == "torch":
+        return None
+    options = strategy_options(params, cluster, framework, trains)
     shared = {"gradient_scale", "strategy", "parameter_device"}
-    local_server = options.get("strategy") == "parameter_server" and framework != "tensorflow"
-    if framework != "torch" and (cluster.placement or options.keys() - shared or local_server):
-        raise UsageError(f"This use of --variable_update={mode} needs --framework=torch.")
-    return options
+    local_server = options.get("strategy") == "parameter_server"
+    mode = f"--variable_update={params.variable_update}"
+    if cluster.placement or options.keys() - shared or (local_server and framework != "tensorflow"):
+        return f"This use of {mode}"
+    if local_server and (params.xla or params.xla_compile):  # XLA cannot use remote variables
+        return f"--xla with {mode} on several devices"
+    return None
 
 
 def reduction_options(params: Any, cluster: Cluster, framework: str) -> dict[str, Any]:
@@ -111,7 +120,7 @@ def reduction_options(params: Any, cluster: Cluster, framework: str) -> dict[str
     return {key: value for key, value in options.items() if value}
 
 
-def _check(params: Any, cluster: Cluster) -> None:
+def check_strategy(params: Any) -> None:
     mode = params.variable_update
     if params.staged_vars and mode != "parameter_server":
         raise UsageError("--staged_vars needs --variable_update=parameter_server.")

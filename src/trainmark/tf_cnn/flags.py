@@ -203,7 +203,8 @@ OWN_FLAGS = {
     "framework": Flag(
         ("torch", "jax", "tensorflow", "mxnet"),
         None,
-        "Ours. Else $TRAINMARK_FRAMEWORK; else TensorFlow if it is installed, or PyTorch",
+        "Ours. Else $TRAINMARK_FRAMEWORK; else the first of TensorFlow, PyTorch and JAX that is "
+        "installed and can run the flags",
     ),
 }
 COMMAND_LINE_FLAGS = {

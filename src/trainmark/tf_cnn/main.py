@@ -10,6 +10,7 @@ from trainmark.cli.exits import run_and_exit
 from trainmark.core.errors import UsageError
 from trainmark.tf_cnn import benchmark_cnn, mlperf
 from trainmark.tf_cnn.benchmark_cnn import BenchmarkCNN
+from trainmark.tf_cnn.translate import named_framework
 
 _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _USAGE = """usage: tf_cnn_benchmarks [flags]
@@ -40,6 +41,8 @@ def _run(other_benchmark: Benchmark | None) -> None:
     if positional := values(sys.argv)[1:]:
         raise UsageError(f"Unknown positional arguments: {positional}. Write --flag=value.")
     params = benchmark_cnn.make_params_from_flags(values)
+    if other_benchmark and not named_framework(params):
+        params = params._replace(framework="torch")  # the only one with an all-reduce benchmark
     if values.ml_perf_compliance_logging:
         mlperf.mlperf_log.LOGGER.addHandler(logging.StreamHandler(sys.stdout))
     with mlperf.mlperf_logger(values.ml_perf_compliance_logging, params.model):

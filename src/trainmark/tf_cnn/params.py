@@ -59,6 +59,10 @@ def warn(text: str) -> None:
     print(f"WARNING: {text}", file=sys.stderr, flush=True)
 
 
+def note(text: str) -> None:
+    print(f"NOTE: {text}", file=sys.stderr, flush=True)
+
+
 def is_given(params: Any, name: str) -> bool:
     return bool(getattr(params, name) != FLAGS[name].default)
 

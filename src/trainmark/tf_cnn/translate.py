@@ -1,5 +1,6 @@
 """Params as the options of a Spec, part by part."""
 
+import importlib.metadata
 import importlib.util
 import math
 import os
@@ -8,9 +9,10 @@ from typing import Any
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine.nvml import gpu_facts, offers_gpu
+from trainmark.tf_cnn.cluster import Cluster, torch_only_flags
 from trainmark.tf_cnn.datasets import ArrayDataset
 from trainmark.tf_cnn.flags import Unset
-from trainmark.tf_cnn.params import is_given, refuse_both, warn
+from trainmark.tf_cnn.params import is_given, note, refuse_both, warn
 
 MLPERF_MEANS = [123.68, 116.78, 103.94]
 DURING_TRAINING = [
@@ -19,14 +21,37 @@ DURING_TRAINING = [
 ]
 _LAYOUTS = {"NHWC": "channels_last", "NCHW": "channels_first"}
 _FOR_EVER = 1e9
+_PREFERRED_FRAMEWORKS = ("tensorflow", "torch", "jax")
 
 
-def choose_framework(params: Any) -> str:
-    installed = "tensorflow" if importlib.util.find_spec("tensorflow") else "torch"
-    name: str = params.framework or os.environ.get("TRAINMARK_FRAMEWORK", "").lower() or installed
-    if name not in FRAMEWORKS:
+def named_framework(params: Any) -> str | None:
+    name: str = params.framework or os.environ.get("TRAINMARK_FRAMEWORK", "").lower()
+    if name and name not in FRAMEWORKS:
         raise unknown_name("framework", name, FRAMEWORKS)
-    return name
+    return name or None
+
+
+def choose_framework(params: Any, cluster: Cluster, device: str, trains: bool) -> str:
+    """The user's choice, or else the first installed one that can run these flags."""
+    if named := named_framework(params):
+        if flags := torch_only_flags(params, cluster, named, trains):
+            raise UsageError(f"{flags} needs --framework=torch.")
+        return named
+    for name in filter(importlib.util.find_spec, _PREFERRED_FRAMEWORKS):
+        if flags := torch_only_flags(params, cluster, name, trains):
+            note(f"{flags} needs PyTorch, so {FRAMEWORKS[name].title} is not used.")
+        elif name == "tensorflow" and device == "gpu" and _has_tensorflow_cpu():
+            note("tensorflow-cpu cannot use a GPU, so TensorFlow is not used.")
+        else:
+            return name
+    return "torch"  # whose worker says how to install it
+
+
+def _has_tensorflow_cpu() -> bool:
+    """And no other build: the packages overwrite each other's files."""
+    builds = ("tensorflow", "tensorflow-cpu", "tensorflow-rocm")
+    installed = [name for name in builds if list(importlib.metadata.distributions(name=name))]
+    return installed == ["tensorflow-cpu"]
 
 
 def choose_device(params: Any) -> str:

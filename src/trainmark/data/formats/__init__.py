@@ -11,7 +11,8 @@ from types import ModuleType
 
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data.dataset import Dataset
-from trainmark.data.formats.request import SPLITS, Request
+from trainmark.data.formats.request import Request
+from trainmark.data.formats.splits import SPLITS
 from trainmark.data.progress import Progress
 from trainmark.data.storage import explained
 

@@ -12,6 +12,7 @@ import numpy as np
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import MAX_ENCODED_BYTES, ArrayDataset, Integers, Pixels
 from trainmark.data.formats.request import Request
+from trainmark.data.storage import total_size
 
 DESCRIPTION = "CIFAR-10 (data_batch_1 or data_batch_1.bin)"
 
@@ -52,9 +53,25 @@ def load(request: Request, files: dict[str, list[Path]]) -> ArrayDataset:
         image_size=_SIDE,
         images=np.stack([planes[:, channel] for channel in range(3)], axis=-1),
         mirrorable=True,
+        classes_found=10,
+        class_names=_class_names(files[split][0].parent),
+        file_bytes=total_size(batches),
         skipped=len(files[split]) - len(batches),
         **request.label(labels, range(10), sources.__getitem__),
     )
+
+
+def _class_names(folder: Path) -> list[str] | None:
+    """None unless the archive's list of names is there and whole: no figure depends on it."""
+    try:
+        if (text := folder / "batches.meta.txt").is_file():
+            names = text.read_text().split()
+        else:
+            names = _load_pickle((folder / "batches.meta").read_bytes())["label_names"]
+        names = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+    except Exception:  # a damaged pickle can raise nearly anything
+        return None
+    return names if len(names) == 10 else None
 
 
 def _read(path: Path) -> tuple[Pixels, Integers]:
@@ -78,13 +95,17 @@ def _unpack(content: bytes) -> tuple[Pixels, Integers]:
     return rows[:, 1:].ravel(), rows[:, 0].astype(np.int64)
 
 
-def _unpickle(content: bytes) -> tuple[Pixels, Integers]:
+def _load_pickle(content: bytes) -> dict[str, Any]:
     # The unpickler allocates whatever a damaged length or memo number asks for; this does not.
     for opcode, argument, _ in pickletools.genops(content):
         if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
             raise ValueError("it numbers more objects than it can hold")
     loaded = _InertUnpickler(io.BytesIO(content), encoding="latin1").load()
-    batch = {key.decode() if isinstance(key, bytes) else key: loaded[key] for key in loaded}
+    return {key.decode() if isinstance(key, bytes) else key: loaded[key] for key in loaded}
+
+
+def _unpickle(content: bytes) -> tuple[Pixels, Integers]:
+    batch = _load_pickle(content)
     labels = batch["labels"]
     if isinstance(labels, _Call):
         labels = labels.integers().tolist()

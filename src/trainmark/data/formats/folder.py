@@ -4,24 +4,28 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.core.errors import UsageError
-from trainmark.data.dataset import MAX_ENCODED_BYTES, Integers, PhotoDataset
-from trainmark.data.formats.request import SPLITS, Request
+from trainmark.data.dataset import MAX_ENCODED_BYTES, BadExampleError, Integers, PhotoDataset
+from trainmark.data.formats.folder_layout import (
+    Layout,
+    SplitFolder,
+    check_classes_are_not_splits,
+    check_several_classes,
+    layout_of,
+    listed,
+)
+from trainmark.data.formats.image_files import UNREADABLE, image_folders, images_under
+from trainmark.data.formats.request import Request
 from trainmark.data.progress import Tally
-from trainmark.data.storage import descriptor
+from trainmark.data.storage import descriptor, total_size
 
 DESCRIPTION = "image folders (CLASS/x.jpg, or train/CLASS/x.jpg and val/CLASS/x.jpg)"
-
-_EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".ppm", ".pgm"),
-)
-_STRAY_PREFIXES = (".", "__MACOSX", "@eaDir", "lost+found")
+# Asking for the size of every file of ImageNet would take several times as long as listing them.
+MOST_SIZED_FILES = 5000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -44,89 +48,108 @@ class FolderDataset(PhotoDataset):
         return map(self.name, range(self.size))
 
 
-class _Layout(NamedTuple):
-    folders: dict[str, Path]  # of the splits that may be opened
-    classes: dict[str, set[str]]  # of the splits that share their numbering
+def find(root: Path) -> set[str]:
+    return image_folders(root)
 
 
-def find(root: Path) -> _Layout | None:
-    if splits := _splits_under(root):
-        return _Layout({name: root / name for name in splits}, splits)
-    own = _classes(root)
-    if not own:
-        return None
-    if own <= set(SPLITS):
-        raise UsageError(f"The images in {root / min(own)} must be in a folder for each class.")
-    # Given one split's own folder, number the classes as its parent would.
-    named = root if root.name in SPLITS else root.resolve()
-    splits = _splits_under(named.parent) if named.name in SPLITS else {}
-    # Any folder may be called test; it is held out only beside a training split.
-    if named.name in splits and (named.name != "test" or "train" in splits):
-        return _Layout({named.name: root}, splits)
-    return _Layout({"train": root}, {"train": own})
+def load(request: Request, names: set[str]) -> FolderDataset:
+    layout = layout_of(request, names)
+    chosen = _choose(request, layout.offered)
+    classes = _numbered_classes(chosen, layout)
+    check_several_classes(chosen, chosen.classes if chosen.split == "train" else classes)
+    dataset = _list_images(request, chosen, classes, layout.has_splits)
+    if layout.unused:
+        dataset.notes.append(f"Not read, as no split has such a name: {listed(layout.unused)}.")
+    if not chosen.annotated and (loose := list(images_under(str(chosen.folder), deep=False))):
+        dataset.notes.append(
+            f"Left out {len(loose):,} image(s) in no class folder, such as {min(loose)}."
+        )
+    return dataset
 
 
-def load(request: Request, layout: _Layout) -> FolderDataset:
-    split = request.choose_split(layout.folders)
-    folder, splits = layout.folders[split], layout.classes
-    training = splits.get("train")
-    related = [found for found in splits.values() if not training or found & training]
-    if splits[split] not in related:
-        raise UsageError(f"{folder} has no class folder in common with the training split.")
-    return _list_images(request, split, folder, sorted(set().union(*related)), splits[split])
+def _choose(request: Request, offered: list[SplitFolder]) -> SplitFolder:
+    labelled = {each.split for each in offered if each.classes}
+    unlabelled = [each for each in offered if each.split not in labelled]
+    wanted = [each for each in unlabelled if each.split == request.split]
+    # `val` is also what a run asks for when any held-out split will do.
+    if not labelled or (wanted and (request.split != "val" or labelled == {"train"})):
+        folder = (wanted or unlabelled)[0].folder
+        raise UsageError(f"The images in {folder} must be in a folder for each class.")
+    split = request.choose_split(labelled)
+    found = _folders_of(split, offered)
+    if len(found) > 1:
+        raise UsageError(
+            f"{listed([each.name for each in found])} in {request.path} could each be the {split} "
+            f"split. Rename one to {split}, or pass it alone, as in --data {found[0].folder}."
+        )
+    return found[0]
+
+
+def _folders_of(split: str, folders: list[SplitFolder]) -> list[SplitFolder]:
+    """`train` itself wins over train_extra."""
+    found = [each for each in folders if each.split == split and each.classes]
+    return [each for each in found if each.name == split] or found
+
+
+def _numbered_classes(chosen: SplitFolder, layout: Layout) -> list[str]:
+    folders = [
+        each
+        for split in {each.split for each in layout.numbered}
+        for each in _folders_of(split, layout.numbered)
+    ]
+    training = {name for each in folders if each.split == "train" for name in each.classes}
+    if training and not chosen.classes & training:
+        raise UsageError(f"{chosen.folder} has no class folder in common with the training split.")
+    spelled = {name.casefold(): name for name in training - chosen.classes}
+    for name in sorted(chosen.classes - training):
+        if trained := spelled.get(name.casefold()):
+            raise UsageError(f"Rename {chosen.folder / name}: the training split has {trained}.")
+    related = (each.classes for each in folders if not training or each.classes & training)
+    return sorted(chosen.classes.union(*related))
 
 
 def _list_images(
-    request: Request, split: str, folder: Path, classes: list[str], present: set[str]
+    request: Request, chosen: SplitFolder, classes: list[str], has_splits: bool
 ) -> FolderDataset:
     tally = Tally(request.progress, "Listing images", len(classes))
-    folders = [str(folder / name) for name in classes]
-    by_class = []
+    folders = [str(chosen.folder / ("" if chosen.annotated else name)) for name in classes]
+    by_class, subfolders, skipped = [], {}, 0
     for name, path in zip(classes, folders, strict=True):
-        found = sorted(map(os.fsencode, _images(path))) if name in present else []
-        by_class.append(np.array(found, np.bytes_))
+        found = chosen.annotated.get(name) or (
+            list(images_under(path)) if name in chosen.classes else []
+        )
+        readable = _readable(path, found, request.skip_bad)
+        skipped += len(found) - len(readable)
+        by_class.append(np.array(sorted(map(os.fsencode, readable)), np.bytes_))
+        if not has_splits:
+            subfolders[name] = {file.partition("/")[0] for file in found if "/" in file}
         tally.add()
+    check_classes_are_not_splits(request, subfolders)
     stored = np.repeat(np.arange(len(classes), dtype=np.int64), [len(part) for part in by_class])
-    return FolderDataset(
+    dataset = FolderDataset(
         format="folder",
-        split=split,
+        split=chosen.split,
         folders=folders,
         folder_of=stored,
         names=np.concatenate(by_class),
+        file_bytes=0,
+        classes_found=len(classes),
+        class_names=classes,
+        skipped=skipped,
         **request.label(stored, range(len(classes)), lambda index: folders[stored[index]]),
     )
+    count = min(dataset.size, MOST_SIZED_FILES)
+    sample = (dataset.name(at * dataset.size // count) for at in range(count))
+    dataset.file_bytes = total_size(sample) * dataset.size // count
+    return dataset
 
 
-def _splits_under(root: Path) -> dict[str, set[str]]:
-    """The classes of each split. A `train` with no folders in it may just be a class of vehicle."""
-    found = {name: _classes(root / name) for name in SPLITS if (root / name).is_dir()}
-    return {name: classes for name, classes in found.items() if classes}
-
-
-def _classes(folder: Path) -> set[str]:
-    return {
-        entry.name
-        for entry in folder.iterdir()
-        if not entry.name.startswith(_STRAY_PREFIXES)
-        and entry.is_dir()
-        and any(_images(str(entry)))
-    }
-
-
-def _images(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Relative paths of the images at any depth."""
-    real = os.path.realpath(folder)
-    if real in above:  # a link back up the tree
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            name = entry.name
-            if name.startswith(_STRAY_PREFIXES):
-                continue
-            if entry.is_dir():
-                yield from _images(entry.path, f"{prefix}{name}/", (*above, real))
-            # A broken link stays in, to be reported; a pipe would block its reader for ever.
-            elif name.lower().endswith(_EXTENSIONS) and (
-                entry.is_file() or not Path(entry.path).exists()
-            ):
-                yield prefix + name
+def _readable(folder: str, names: list[str], skip_bad: bool) -> list[str]:
+    # One search of all the names costs a fraction of a test of each.
+    text = "\0".join([*names, ""]).lower()
+    if not any(f"{extension}\0" in text for extension in UNREADABLE):
+        return names
+    if skip_bad:
+        return [name for name in names if not name.lower().endswith(UNREADABLE)]
+    first = min(name for name in names if name.lower().endswith(UNREADABLE))
+    raise BadExampleError(f"{folder}/{first}", "its format is not supported, unlike JPEG or PNG")

@@ -11,6 +11,7 @@ import numpy as np
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import ArrayDataset, Pixels
 from trainmark.data.formats.request import Request
+from trainmark.data.storage import total_size
 
 DESCRIPTION = "MNIST (train-images-idx3-ubyte)"
 MAX_EXAMPLES = 1_000_000
@@ -56,6 +57,8 @@ def load(request: Request, files: _Splits) -> ArrayDataset:
         image_size=_SIDE,
         images=images[..., np.newaxis],
         mirrorable=False,
+        classes_found=10,
+        file_bytes=total_size([image_file, label_file]),
         **request.label(labels.astype(np.int64), range(10), lambda _: label_file),
     )
 

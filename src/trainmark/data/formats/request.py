@@ -9,10 +9,9 @@ import numpy as np
 
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import Integers
+from trainmark.data.formats.splits import HELD_OUT
 from trainmark.data.progress import Progress
 
-HELD_OUT = ("val", "validation", "test")
-SPLITS = ("train", *HELD_OUT)
 MAX_CLASSES = 1_000_000
 
 

@@ -11,11 +11,13 @@ import numpy as np
 
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import BadExampleError, Integers, PhotoDataset
-from trainmark.data.formats.request import SPLITS, Request
+from trainmark.data.formats.request import Request
+from trainmark.data.formats.splits import SPLITS, split_of
+from trainmark.data.storage import total_size
 
 DESCRIPTION = "ImageNet TFRecords (train-00000-of-01024)"
 
-_SHARD = re.compile(rf"({'|'.join(SPLITS)})(?:\.tfrecords?)?-(\d+)-of-(\d+)(?:\.tfrecords?)?")
+_SHARD = re.compile(r"([^.].*?)(?:\.tfrecords?)?-(\d+)-of-(\d+)(?:\.tfrecords?)?")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -40,12 +42,15 @@ class RecordDataset(PhotoDataset):
 
 
 def find(root: Path) -> dict[str, list[Path]]:
-    found = defaultdict(list)
-    for folder in (root, *(root / split for split in SPLITS)):
+    found, exact = defaultdict(list), defaultdict(list)
+    for folder in (root, *sorted(path for path in root.iterdir() if split_of(path.name))):
         for path in sorted(folder.glob("*-of-*")):
-            if match := _SHARD.fullmatch(path.name):
-                found[match[1]].append(path)
-    return found
+            match = _SHARD.fullmatch(path.name)
+            if match and (split := split_of(match[1]) or "") in SPLITS:
+                found[split].append(path)
+                if match[1] == split and (folder == root or folder.name in SPLITS):
+                    exact[split].append(path)
+    return found | exact  # train-00000 wins over train_extra-00000
 
 
 def load(request: Request, found: dict[str, list[Path]]) -> RecordDataset:
@@ -62,12 +67,26 @@ def load(request: Request, found: dict[str, list[Path]]) -> RecordDataset:
         raise BadExampleError(*faults[0])
     everywhere = np.concatenate([index.records[:, 3] for index in indexes.values()])
     span = range(int(everywhere.min(initial=1) > 0), int(everywhere.max(initial=0)) + 1)
+    distinct = len(np.unique(everywhere))
+    if len(records) and distinct == 1:
+        raise UsageError(
+            f"{request.path} has only one class: every record has the label {everywhere[0]}."
+        )
+    # Training learns either numbering, but a checkpoint from other shards knows only one.
+    fits_both = span.start == 1 and span.stop <= (request.classes or 0)
+    if fits_both and request.label_offset is None and "train" not in found:
+        raise UsageError(
+            f"The labels in {request.path} run from {everywhere.min()} to {everywhere.max()}, so "
+            f"the {request.classes} classes could count from 0 or 1. Pass --label-offset 0 or 1."
+        )
     shards = [str(shard) for shard in found[split]]
     return RecordDataset(
         format="tfrecords",
         split=split,
         shards=shards,
         records=records,
+        classes_found=distinct,
+        file_bytes=total_size(shards),
         skipped=missing + len(faults),
         **request.label(records[:, 3], span, lambda index: _record_name(shards, records, index)),
     )
@@ -86,7 +105,8 @@ def _missing_shards(shards: list[Path]) -> tuple[int, Path]:
     seen = set()
     for shard, match in zip(shards, matches, strict=True):
         number = int(match[2])
-        if int(match[3]) != total or number in seen or not base <= number < base + total:
+        alike = match[1] == first[1] and int(match[3]) == total
+        if not alike or number in seen or not base <= number < base + total:
             raise UsageError(f"{shards[0]} and {shard} are not shards of one set.")
         seen.add(number)
     absent = str(next(number for number in count(base) if number not in numbers))

@@ -32,7 +32,7 @@ from trainmark.data.storage import (
 )
 from trainmark.data.workers import in_parallel
 
-_VERSION = 1  # raise it when the layout or the stored pixels change
+_VERSION = 2  # raise it when the layout or the stored pixels change
 _IMAGES_PER_TASK = 16
 _DIMENSION = np.dtype("<i4")
 

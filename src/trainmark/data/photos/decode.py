@@ -1,6 +1,5 @@
 """Encoded bytes to the RGB pixels of one region, doing no more work than that takes."""
 
-import io
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,17 +7,14 @@ import numpy as np
 import simplejpeg
 
 from trainmark.data.dataset import Pixels
+from trainmark.data.photos.convert import check_size, open_rgb
 from trainmark.data.photos.crops import Box
-
-MAX_PIXELS = 80_000_000
 
 _END_OF_IMAGE = b"\xff\xd9"
 _SEQUENTIAL, _PROGRESSIVE, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
 # libjpeg's words for a scan that has bytes to spare, and for one that has lost pixels.
 _SURPLUS = "extraneous bytes before marker 0xd9"
 _LOSSES = ("premature end", "bad huffman code", "instead of rst")
-# Not all that Pillow knows: some of its readers start other programs.
-_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 
 
 class Region(NamedTuple):
@@ -45,7 +41,7 @@ def decode(
     """
     frame = _read_frame(encoded)
     if frame:
-        _check_size(frame.height, frame.width)
+        check_size(frame.height, frame.width)
         box = choose(frame.height, frame.width)
         try:
             pixels = _decode_jpeg(encoded, frame, box, least, hurry)
@@ -54,14 +50,9 @@ def decode(
             # Pillow would paint some of these losses grey. It is the judge of mere oddities.
             if any(words in str(error).lower() for words in _LOSSES):
                 raise ValueError(f"the image is truncated or damaged ({error})") from error
-    pixels = _decode_with_pillow(encoded)
+    pixels = np.asarray(open_rgb(encoded))
     height, width = pixels.shape[:2]
     return Region(pixels[choose(height, width).scaled(1, 1)], height, width)
-
-
-def _check_size(height: int, width: int) -> None:
-    if not 0 < height * width <= MAX_PIXELS:
-        raise ValueError(f"it measures {width} by {height}; the limit is {MAX_PIXELS:,} pixels")
 
 
 def _read_frame(encoded: bytes) -> _Frame | None:
@@ -116,22 +107,3 @@ def _decode_jpeg(encoded: bytes, frame: _Frame, box: Box, least: int | None, hur
         if not (frame.single_scan and _SURPLUS in str(error)):
             raise
     return pixels[box.scaled(1 / shrink, 1 / shrink)]
-
-
-def _decode_with_pillow(encoded: bytes) -> Pixels:
-    from PIL import Image, UnidentifiedImageError
-
-    try:
-        with Image.open(io.BytesIO(encoded), formats=_PILLOW_FORMATS) as image:
-            _check_size(image.height, image.width)
-            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-                grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
-                return np.stack([grey] * 3, axis=-1)
-            image.info.pop("transparency", None)  # alpha is dropped; Pillow would warn of it
-            return np.asarray(image.convert("RGB"))
-    except UnidentifiedImageError as error:
-        raise ValueError("it is not an image, or its header is damaged") from error
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
-    except Exception as error:  # Pillow's readers raise many kinds
-        raise ValueError(str(error)) from error

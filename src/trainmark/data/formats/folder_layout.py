@@ -1,0 +1,185 @@
+"""Telling the split folders of an image data set from its class folders."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.data.formats.image_files import image_folders
+from trainmark.data.formats.request import Request
+from trainmark.data.formats.splits import SPLITS, UNLABELLED, split_of, without_split
+
+# Between a split and its classes, as in Final_Training/Images/00001.
+_WRAPPERS = ("images", "imgs", "data")
+_MOST_WRAPPERS = 8
+_MOST_SPLITS = 10  # as in ten-fold cross-validation
+_ANNOTATIONS = "val_annotations.txt"  # Tiny ImageNet's
+
+
+@dataclass(frozen=True)
+class SplitFolder:
+    split: str
+    name: str  # as the user spelled it
+    folder: Path  # the one that holds the class folders
+    classes: set[str]  # none if it is unlabelled
+    annotated: dict[str, list[str]] = field(default_factory=dict)  # image names, by class
+
+
+@dataclass(frozen=True)
+class Layout:
+    offered: list[SplitFolder]
+    numbered: list[SplitFolder]  # the splits that share their class numbers
+    unused: list[str] = field(default_factory=list)  # image folders beside the splits
+    has_splits: bool = True
+
+
+def layout_of(request: Request, names: set[str]) -> Layout:
+    """`names` are the subfolders with images. Raises if they could be splits or classes."""
+    root = request.path
+    splits = [_split_folder(root / name) for name in sorted(names) if split_of(name)]
+    others = sorted(names - {each.name for each in splits})
+    if _are_splits(request, splits, others):
+        return Layout(splits, splits, others)
+    return _as_one_split(root, names)
+
+
+def _are_splits(request: Request, splits: list[SplitFolder], others: list[str]) -> bool:
+    root, names = request.path, [*(each.name for each in splits), *others]
+    labelled = [each for each in splits if len(each.classes) > 1]
+    if _named_like_splits(names) or len(_shared([each.classes for each in labelled])) > 1:
+        return True
+    if not labelled:  # `train` beside `truck`
+        return len(names) == 1 and bool(splits and splits[0].classes)
+    first = labelled[0]
+    rest = (image_folders(root / name) for name in names if name != first.name)
+    if all(classes & first.classes for classes in rest):
+        return True
+    problem = f"{root / first.name} could be a split, or a class like the folders beside it."
+    _refuse_unless_counted(request, problem, first.folder, len(names), len(first.classes))
+    return False
+
+
+def check_classes_are_not_splits(request: Request, subfolders: Mapping[str, set[str]]) -> None:
+    """For a set with no split that we know by name. `subfolders` are those of each class."""
+    root, count = request.path, len(subfolders)
+    for name, inner in subfolders.items():
+        if _named_like_splits(inner):
+            problem = f"{root / name} seems to hold splits ({listed(inner)}), and not one class."
+            _refuse_unless_counted(request, problem, root / name, count, None)
+    shared = _shared(subfolders.values())
+    if count <= _MOST_SPLITS and len(shared) > 1:
+        alike = [name for name, inner in subfolders.items() if inner & shared]
+        problem = (
+            f"In {root}, {listed(alike)} hold folders of the same names ({listed(shared)}), "
+            "so they could be splits or classes."
+        )
+        _refuse_unless_counted(request, problem, root / alike[0], count, len(shared))
+
+
+def check_several_classes(split: SplitFolder, classes: Collection[str]) -> None:
+    """One class gives a loss of 0 and an accuracy of 100%."""
+    if _named_like_splits(classes):
+        raise UsageError(
+            f"{split.folder} holds splits ({listed(classes)}), not classes. "
+            f"Pass --data {split.folder}."
+        )
+    if len(classes) > 1:
+        return
+    inner, below = split.folder, classes
+    for _ in range(_MOST_WRAPPERS):  # links may form a loop
+        if len(below) == 1:
+            inner /= min(below)
+            below = image_folders(inner)
+    advice = f"Pass --data {inner}." if len(below) > 1 else "Put each class in a folder of its own."
+    raise UsageError(f"{split.folder} has only one class, {min(classes)}. {advice}")
+
+
+def listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
+
+
+def _refuse_unless_counted(
+    request: Request, problem: str, inner: Path, outer_count: int, inner_count: int | None
+) -> None:
+    """`--classes` settles an ambiguity if it fits the outer folders alone."""
+    if outer_count == inner_count:
+        advice = "move each class's images directly into its folder"
+    elif request.classes == outer_count:
+        return
+    else:
+        advice = f"pass --classes {outer_count}"
+    raise UsageError(
+        f"{problem} Pass --data {inner} to read that folder alone. If the {outer_count} folders "
+        f"in {request.path} are the classes, {advice}."
+    )
+
+
+def _named_like_splits(names: Collection[str]) -> bool:
+    """As seg_train and seg_test are, but not bullet_train and test_tube."""
+    by_other_words = defaultdict(set)
+    for name in names:
+        if split := split_of(name):
+            by_other_words[tuple(without_split(name))].add(split)
+    paired = sum(len(splits) for splits in by_other_words.values() if len(splits) > 1)
+    return paired > 0 and (len(names) <= _MOST_SPLITS or 2 * paired > len(names))
+
+
+def _shared(groups: Collection[set[str]]) -> set[str]:
+    counts = Counter(name for group in groups for name in group)
+    return {name for name, count in counts.items() if count > 1}
+
+
+def _split_folder(path: Path) -> SplitFolder:
+    split, folder = split_of(path.name) or UNLABELLED, path
+    if (path / _ANNOTATIONS).is_file() and image_folders(path) == {"images"}:
+        annotated = _read_annotations(path / _ANNOTATIONS)
+        if not image_folders(path / "images"):  # or a script has sorted them into classes
+            return SplitFolder(split, path.name, path / "images", set(annotated), annotated)
+    classes = image_folders(path)
+    for _ in range(2):  # Kaggle's archives unpack to seg_train/seg_train/CLASS
+        only = min(classes) if len(classes) == 1 else ""
+        if only.lower() in _WRAPPERS or split_of(only) == split:
+            folder /= only
+            classes = image_folders(folder)
+    return SplitFolder(split, path.name, folder, set() if split == UNLABELLED else classes)
+
+
+def _read_annotations(path: Path) -> dict[str, list[str]]:
+    annotated: dict[str, list[str]] = {}
+    for number, line in enumerate(path.read_text(errors="surrogateescape").splitlines(), 1):
+        if len(words := line.split()) == 1:
+            raise UsageError(f"Line {number} of {path} does not name an image and its class.")
+        if words:
+            annotated.setdefault(words[1], []).append(words[0])
+    return annotated
+
+
+def _as_one_split(root: Path, classes: set[str]) -> Layout:
+    """Given one split's own folder, number the classes as its parent would."""
+    named = root if split_of(root.name) else root.resolve()
+    while named.name == named.parent.name != "":
+        named = named.parent
+    split = split_of(named.name)
+    beside = _splits_beside(named) if split in SPLITS else []
+    trains = any(each.split == "train" and each.classes & classes for each in beside)
+    # Any folder may be called test or my_eval; it is held out only beside a training split.
+    if split in SPLITS and (trains or split == "train" or named.name in ("val", "validation")):
+        own = SplitFolder(split, named.name, root, classes)
+        return Layout([own], [own, *beside], has_splits=bool(beside))
+    own = SplitFolder("train", root.name, root, classes)
+    return Layout([own], [own], has_splits=False)
+
+
+def _splits_beside(named: Path) -> list[SplitFolder]:
+    try:
+        paths = sorted(named.parent.iterdir())
+    except PermissionError:  # a shared folder may let us pass, but not list
+        paths = [named.parent / split for split in SPLITS]
+    return [
+        _split_folder(path)
+        for path in paths
+        if split_of(path.name) not in (None, split_of(named.name))
+        and without_split(path.name) == without_split(named.name)
+        and path.is_dir()
+    ]
