@@ -193,8 +193,6 @@ def test_a_sampled_size_tells_a_copy_from_a_replacement(tmp_path, write, monkeyp
     for name, scale, order in (("one", 10, 1), ("copy", 10, -1), ("thumbnails", 1, 1)):
         for number in range(40)[::order]:
             write(f"{name}/{number // 20}/{number}.jpg", bytes(scale * (100 + number)))
-    one, copy, small = (
-        open_dataset(tmp_path / n).file_bytes for n in ("one", "copy", "thumbnails")
-    )
+    copy, one, small = (open_dataset(path).file_bytes for path in sorted(tmp_path.iterdir()))
     assert one == copy == 10 * small
     assert one == pytest.approx(47_800, rel=0.03)

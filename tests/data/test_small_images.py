@@ -85,6 +85,16 @@ def test_cifar_layouts(tmp_path, write, drain, name, content):
     assert batch.labels.tolist() == LABELS
 
 
+def test_the_sizes_and_class_names_of_small_images(digits, write):
+    mnist = open_dataset(digits)
+    assert (mnist.file_bytes, mnist.class_names) == (16 + 10 * 28 * 28 + 8 + 10, None)
+    root = write("cifar/test_batch.bin", BINARY).parent
+    assert open_dataset(root, "test").class_names is None
+    write("cifar/batches.meta", pickle.dumps({"label_names": list("abcdefghij")}))
+    cifar = open_dataset(root, "test")
+    assert (cifar.file_bytes, cifar.class_names) == (len(BINARY), list("abcdefghij"))
+
+
 def test_a_pickle_runs_no_code(tmp_path, write):
     class MakesFolder:
         def __reduce__(self):

@@ -98,8 +98,8 @@ def test_the_index_reads_little_and_is_kept(tmp_path, write, private_cache, monk
     assert (open_dataset(tmp_path).size, sizes) == (100, [])
     os.truncate(next(private_cache.glob("*.npz")), 200)
     assert open_dataset(tmp_path).size == 100
-    path.write_bytes(records[0])
-    assert open_dataset(tmp_path).size == 1
+    path.write_bytes(records[0] + records[1])
+    assert open_dataset(tmp_path).size == 2
 
 
 WRITE_WITH_TENSORFLOW = """

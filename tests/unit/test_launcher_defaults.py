@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from trainmark.core.specs.train import TrainSpec
-from trainmark.host import devices
+from trainmark.host import devices, launcher_defaults
 from trainmark.host.variables import added_variables
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
@@ -78,3 +79,13 @@ def test_who_set_one_thread(sets, user_sets, flags, is_default):
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | user_sets
     printed = subprocess.check_output([sys.executable, "-c", launcher, *flags], env=environment)
     assert printed.decode().strip() == str(is_default)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_default"),
+    [("prterun -n 2 x", True), ("prterun --bind-to core -n 2 x", False), ("prted", False)],
+)
+def test_who_bound_the_tasks_of_open_mpi_5(monkeypatch, command, is_default):
+    launcher = SimpleNamespace(cmdline=command.split, name=lambda: command.split()[0])
+    monkeypatch.setattr(launcher_defaults, "_launcher", lambda _: launcher)
+    assert launcher_defaults.mpirun_bound_unasked({"PRTE_LAUNCHED": "1"}) == is_default

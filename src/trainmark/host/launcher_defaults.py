@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 
 import psutil
@@ -12,14 +13,9 @@ _TORCHRUN, _ACCELERATE = "TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_BACKEND"
 _OPEN_MPI = "OMPI_COMM_WORLD_RANK"
 # A launcher gives its tasks one of these. Innermost first, since srun may start the others.
 _TASK_VARIABLES = (_TORCHRUN, _OPEN_MPI, "PMI_RANK", "SLURM_STEP_ID")
-# Open MPI 4 passes --bind-to, --map-by, --cpu-set and the like on under these names.
-_BINDING_VARIABLES = (
-    "OMPI_MCA_hwloc_base_binding_policy",
-    "OMPI_MCA_hwloc_base_bind_to_",
-    "OMPI_MCA_hwloc_base_cpu_",
-    "OMPI_MCA_rmaps_",
-    "OMPI_MCA_orte_rankfile",
-)
+# In a variable's name or on mpirun's command line, these say that the user placed the tasks.
+_PLACING_VARIABLE = re.compile(r"(OMPI|PRTE)_MCA_(hwloc|rmaps|orte_rankfile)(?!.*oversubscribe)")
+_PLACING_FLAG = re.compile(r"--?(bind-?to|map-?by|cpu-(set|list)|cpus-per|rankfile)|hwloc_|rmaps_")
 
 
 def launcher_set_one_thread(environment: Mapping[str, str]) -> bool:
@@ -42,8 +38,14 @@ def launcher_set_one_thread(environment: Mapping[str, str]) -> bool:
 
 def mpirun_bound_unasked(environment: Mapping[str, str]) -> bool:
     """By default Open MPI binds each of one or two tasks to a single core."""
-    asked = (n for n in environment if n.startswith(_BINDING_VARIABLES) and "oversub" not in n)
-    return "OMPI_MCA_orte_bound_at_launch" in environment and not any(asked)
+    if any(map(_PLACING_VARIABLE.match, environment)):
+        return False
+    with contextlib.suppress(psutil.Error):
+        # Version 5 passes no options on, and its daemons on other machines do not show them.
+        if "PRTE_LAUNCHED" in environment and (launcher := _launcher(_OPEN_MPI)):
+            flags = launcher.cmdline()
+            return launcher.name() == "prterun" and not any(map(_PLACING_FLAG.match, flags))
+    return "OMPI_MCA_orte_bound_at_launch" in environment
 
 
 def launcher_cpus(environment: Mapping[str, str]) -> set[int]:

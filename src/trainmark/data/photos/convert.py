@@ -17,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _BITS_PER_SAMPLE, _MAX_SAMPLE_VALUE = 258, 281  # TIFF tags
 _DARK = 16  # of 255. The most that 12 bits reach when they are read as 16
-_ADVICE = "Convert it to 8 bits"
+_UNKNOWN_SCALE = "so the value of white is unknown, unlike in an 8-bit image"
 
 
 def check_size(height: int, width: int) -> None:
@@ -53,10 +53,7 @@ def _grey_in_8_bits(image: "Image") -> NDArray[np.uint8]:
     white = _white_level(image, values, high)
     if not (white and 0 <= low <= high <= white):  # false for NaN too
         kind = "float" if image.mode == "F" else "integer"
-        raise ValueError(
-            f"its {kind} values run from {low:g} to {high:g}, so the value of white is unknown. "
-            f"{_ADVICE}"
-        )
+        raise ValueError(f"its {kind} values run from {low:g} to {high:g}, {_UNKNOWN_SCALE}")
     return np.asarray(np.rint(values * np.float32(255 / white)), np.uint8)
 
 
@@ -84,9 +81,7 @@ def _colour_in_8_bits(image: "ImageFile") -> "Image":
     rgba = image.convert("RGBA") if has_alpha else None
     rgb = (rgba or image).convert("RGB")
     if deep and np.asarray(rgb).max() < _DARK:
-        raise ValueError(
-            f"its 16-bit values are all below 4096, so the value of white is unknown. {_ADVICE}"
-        )
+        raise ValueError(f"its 16-bit values are all below 4096, {_UNKNOWN_SCALE}")
     if rgba and rgb.getcolors(1) and not rgba.getcolors(1):
-        raise ValueError("its picture is all in its transparency. Flatten it onto a background")
+        raise ValueError("its picture is all in its transparency, with no background")
     return rgb
