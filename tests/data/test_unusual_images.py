@@ -1,5 +1,7 @@
 """Images of more than 8 bits, and with transparency."""
 
+import importlib
+
 import cv2
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from trainmark.core.errors import UsageError
-from trainmark.data import open_dataset
+from trainmark.data import PipelineOptions, open_dataset
 from trainmark.data.photos.convert import open_rgb
 
 RAMP = np.arange(256).reshape(16, 16)
@@ -68,3 +70,17 @@ def test_a_palette_with_transparency_keeps_its_colours(encode, format, transpare
 def test_a_picture_drawn_in_alpha_alone_is_refused(encode):
     with pytest.raises(ValueError, match="transparency"):
         open_rgb(encode(np.uint8(np.dstack([0 * COLOUR, RAMP])), "PNG"))
+
+
+@pytest.mark.parametrize("loader", ["dataloader", pytest.param("tfdata", marks=pytest.mark.slow)])
+def test_the_other_loaders_agree(two_classes, encode, loader):
+    load = importlib.import_module(f"trainmark.benchmarks.input.{loader}").load
+    options = PipelineOptions(batch_size=2, image_size=8, training=False)
+    workers = int(loader == "tfdata")
+    for values, format in ((np.float32(0.4), "TIFF"), (np.uint8(102), "PNG")):
+        root = two_classes(encode(np.full((16, 16), values), format))
+        assert next(load(open_dataset(root), options, workers)).images.mean() == pytest.approx(
+            102, abs=1
+        )
+    with pytest.raises(UsageError, match="white is unknown"):
+        next(load(open_dataset(two_classes(encode(TWELVE_BITS, "PNG"))), options, workers))

@@ -12,7 +12,7 @@ from trainmark.results.store import RESULT_FILE, Store, read_result, read_result
 
 RUNS_HELP = "Ids or parts of them, latest, paths, or filters such as model=resnet50."
 
-_SECTIONS = ("labels", "spec", "machine", "software", "data", "settings", "source")
+_SECTIONS = ("labels", "spec", "machine", "software", "data", "settings", "model", "source")
 _OWN_FIELDS = ("id", "benchmark", "status", "invocation")
 _ALIASES = {"label": "labels", "host": "machine.hostname", "gpu": "machine.gpu.name"}
 

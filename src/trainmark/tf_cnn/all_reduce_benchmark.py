@@ -8,6 +8,7 @@ from trainmark.tf_cnn.params import note
 from trainmark.tf_cnn.translate import named_framework
 
 
+@benchmark_cnn.as_command()
 def run_benchmark(bench_cnn: benchmark_cnn.BenchmarkCNN, num_iters: int) -> None:
     """Time steps of `num_iters` reductions of tensors shaped like the model's weights."""
     params, log = bench_cnn.params, benchmark_cnn.log_fn

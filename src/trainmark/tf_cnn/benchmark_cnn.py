@@ -1,8 +1,10 @@
 """The original's Python API."""
 
+import contextlib
 import json
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +60,15 @@ def setup(params: Any) -> Any:
     return params._replace(num_intra_threads=params.num_intra_threads or 0)
 
 
+@contextlib.contextmanager
+def as_command() -> Iterator[None]:
+    """So that `trainmark check` knows of a refusal too."""
+    with Store().script_command():
+        yield
+
+
 class BenchmarkCNN:
+    @as_command()
     def __init__(self, params: Any, dataset: Any = None, model: CNNModel | None = None) -> None:
         validate_params(params)
         judge_flags(params)
@@ -111,6 +121,7 @@ class BenchmarkCNN:
         for line in header_lines(self):
             log_fn(line)
 
+    @as_command()
     def run(self) -> dict[str, Any]:
         params = self.params
         graph, loss = self._build()

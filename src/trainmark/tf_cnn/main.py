@@ -8,6 +8,7 @@ from absl import flags
 
 from trainmark.cli.exits import run_and_exit
 from trainmark.core.errors import UsageError
+from trainmark.results.store import Store
 from trainmark.tf_cnn import benchmark_cnn, mlperf
 from trainmark.tf_cnn.benchmark_cnn import BenchmarkCNN
 from trainmark.tf_cnn.translate import named_framework
@@ -38,6 +39,11 @@ def _run(other_benchmark: Benchmark | None) -> None:
     if _HELP & set(sys.argv):
         print(_USAGE, values.get_help().partition(":")[2], sep="")  # without our module's name
         return
+    with Store().command():
+        _benchmark(values, other_benchmark)
+
+
+def _benchmark(values: flags.FlagValues, other_benchmark: Benchmark | None) -> None:
     if positional := values(sys.argv)[1:]:
         raise UsageError(f"Unknown positional arguments: {positional}. Write --flag=value.")
     params = benchmark_cnn.make_params_from_flags(values)

@@ -1,19 +1,18 @@
 """PyTorch's DataLoader with torchvision's transforms, delivering bytes as ours does."""
 
-import io
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils import data as torch_data
 from torchvision import transforms
 
 from trainmark.core.errors import UsageError
 from trainmark.data import Batch, Dataset, PipelineOptions
 from trainmark.data.dataset import ArrayDataset, PhotoDataset
+from trainmark.data.photos.convert import open_rgb
 
 
 class Examples(torch_data.Dataset[Any]):
@@ -32,7 +31,7 @@ class Examples(torch_data.Dataset[Any]):
             return data.images[index].copy(), data.labels[index]
         assert isinstance(data, PhotoDataset)
         try:
-            image = Image.open(io.BytesIO(data.read(index)[0])).convert("RGB")
+            image = open_rgb(data.read(index)[0])
         except (OSError, ValueError) as error:
             raise UsageError(f"Cannot use {data.name(index)}: {error}") from None
         return np.array(self._transform(image)), data.labels[index]

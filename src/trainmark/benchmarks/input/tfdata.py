@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainmark.core.errors import UsageError
 from trainmark.data import Batch, Dataset, PipelineOptions
 from trainmark.data.dataset import ArrayDataset, PhotoDataset
+from trainmark.data.photos.convert import open_rgb
 
 SHUFFLED_RECORDS = 2048
+_PNG_DEPTH_AT, _PNG_COLOUR_TYPE_AT = 24, 25
 
 
 def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batch]:
@@ -26,7 +29,8 @@ def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batc
         yield from (Batch(*batch) for batch in iterator)
     except (tf.errors.InvalidArgumentError, tf.errors.DataLossError) as error:
         advice = "--loader trainmark names a bad file."
-        raise UsageError(f"tf.data cannot read {data.path}: {error.message}\n{advice}") from None
+        reason = error.message.partition("\nTraceback")[0]
+        raise UsageError(f"tf.data cannot read {data.path}: {reason}\n{advice}") from None
 
 
 def _slices(*columns: Any) -> Any:
@@ -62,7 +66,16 @@ def _photos(data: PhotoDataset, options: PipelineOptions, workers: int) -> Any:
 
 def _as_jpeg(encoded: Any) -> Any:
     """One of ImageNet's JPEG files is a PNG, which the fused operators refuse."""
-    return tf.io.encode_jpeg(tf.io.decode_image(encoded, 3, expand_animations=False))
+    head = tf.io.decode_raw(encoded, tf.uint8, fixed_length=32)
+    is_png = tf.strings.substr(encoded, 1, 3) == "PNG"
+    plain = is_png & (head[_PNG_DEPTH_AT] <= 8) & (head[_PNG_COLOUR_TYPE_AT] < 4)
+    # TensorFlow reads no TIFF, and would blacken 12 bits in 16 or a picture drawn in alpha.
+    pixels = tf.cond(
+        plain,
+        lambda: tf.io.decode_png(encoded, 3),
+        lambda: tf.numpy_function(lambda data: np.asarray(open_rgb(data)), [encoded], tf.uint8),
+    )
+    return tf.io.encode_jpeg(pixels)
 
 
 def _random_crop(encoded: Any, size: int) -> Any:
