@@ -296,3 +296,10 @@ def test_hardware_has_perfkits_names_and_reads_back_equal(stored, exported, run,
     run("results", "export", "--format", "perfkit", "--output", "pkb.json")
     (back,) = json.loads(run("import", "pkb.json", "--results", "other", "--json").out)
     assert (back["metrics"], back["labels"]) == (result.to_dict()["metrics"], {})
+
+
+def test_the_machines_size_is_where_our_own_runs_have_it(imported):
+    facts = {"machine_type": "n1-standard-8", "num_cpus": 8, "vm_count": 2}
+    (result,) = imported(("tensorflow", "Training synthetic data", 5.0, "images/sec", facts))
+    machine, hosts = result["machine"], result["spec"]["hosts_count"]
+    assert (machine["instance_type"], machine["usable_cores"], hosts) == ("n1-standard-8", 8, 2)

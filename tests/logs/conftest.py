@@ -151,8 +151,8 @@ def logs():
 def read():
     """The Results of a log that is given as one or more chunks."""
 
-    def results(*chunks, pattern=None):
-        reader = LogReader(pattern)
+    def results(*chunks, pattern=None, launched=1):
+        reader = LogReader(pattern, launched)
         for chunk in chunks:
             reader.feed(chunk if isinstance(chunk, bytes) else chunk.encode())
         runs = reader.finish_runs()

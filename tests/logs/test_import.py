@@ -39,7 +39,8 @@ def test_each_run_is_a_result_and_one_that_is_not_ok_is_exit_3(logs, run_import,
     (tmp_path / "a.log").write_text(logs["time_history"] + logs["nccl_tests"].replace("0 OK", "1"))
     status, (training, reduction) = run_import("a.log")
     assert (status, training["status"], reduction["status"]) == (3, "ok", "invalid")
-    assert (training["benchmark"], reduction["benchmark"]) == ("train", "allreduce")
+    assert (training["benchmark"], reduction["benchmark"]) == ("train", "collective")
+    assert reduction["spec"]["collective"] is None
     assert training["spec"]["model"] is None
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from trainmark import UsageError
 from trainmark.results.logs import LogReader
-from trainmark.results.logs.scanner import MOST_RUNS
+from trainmark.results.logs.reader import MOST_RUNS
 from trainmark.results.logs.windows import MOST_BLOCKS
 
 
@@ -42,7 +42,7 @@ def test_status(logs, read, name, old, new, status):
     [
         ("tf_cnn_benchmarks", "100.25", "100.50", 100.5),
         ("mxnet_speedometer", "3e+02", "100", 100),
-        ("horovod", "404.0", "808.0", 808),
+        ("horovod", "404.0", "405.0", 405),
         ("pytorch_imagenet", "batch_size=10", "batch_size=20", 20),
         ("time_history", "1.00 seconds, 300", "3.00 seconds, 100", 100),
         ("dlbs", "2.5e3", "7", 7),
@@ -77,10 +77,12 @@ def test_nothing_recognised(text):
 
 def test_workers_that_disagree(logs, read):
     text = logs["tf_cnn_benchmarks"].replace("/gpu:0", "/job:worker/gpu:0")
-    lagging = "1\timages/sec: 90.0 +/- 0.0 (jitter = 0.0)\t7.500\ntotal images/sec: 300\n"
+    lagging = "1\timages/sec: 90.0 +/- 0.0 (jitter = 0.0)\t7.500\ntotal images/sec: 105\n"
     (result,) = read(text.replace("100.25", "100"), lagging)
-    assert result.value("throughput") == pytest.approx(150)
-    assert any("100.0, 300.0" in note for note in result.notes)
+    assert result.value("throughput") == pytest.approx(2 / (1 / 100 + 1 / 105))
+    assert any("100.0, 105.0" in note for note in result.notes)
+    (result,) = read(text, lagging.replace("105", "120"))
+    assert (result.status, result.value("throughput")) == ("invalid", None)
 
 
 def test_bare_totals_that_differ_are_separate_runs(read):
@@ -131,7 +133,7 @@ def test_a_wrapped_run_is_one_result_and_keeps_its_nan(logs, read):
 
 def test_bandwidth_csv_and_nvidia_hpcg(read):
     bandwidth, hpcg = read(
-        "bandwidthTest-D2H-Paged, Bandwidth = 6.5 GB/s, Time = 0.1 s, Size = 1000 bytes, "
+        "bandwidthTest-D2H-Paged, Bandwidth = 6.5 GB/s, Time = 0.00000 s, Size = 1000 bytes, "
         "NumDevsUsed = 1\nResult = PASS\n8x8x8 local domain\n"
         "total =  9.0 GF (1.0 GB/s Effective)\nfinal =  7.5 GF (1.0 GB/s Effective)\n"
     )
@@ -147,9 +149,9 @@ def test_pattern(read, pattern):
 
 
 def test_pattern_names_what_is_not_a_number(read):
-    (result,) = read("5 it/s\n1,234 it/s\n5 it/s\n", pattern=r"(\S+) it/s")
+    (result,) = read("5 it/s\nfast it/s\n5 it/s\n", pattern=r"(\S+) it/s")
     assert result.status == "invalid"
-    assert "'1,234'" in result.error
+    assert "'fast'" in result.error
 
 
 @pytest.mark.parametrize(("pattern", "cause"), [("(", "not a regular"), ("x", "needs a group")])
@@ -176,8 +178,9 @@ def test_too_many_runs_are_owned_up_to(read):
 def test_a_last_line_without_its_end_matters_only_within_a_figure(logs, read):
     assert read(logs["mxnet_speedometer"].rstrip())[0].status == "ok"
     assert read(logs["tf_cnn_benchmarks"].rstrip())[0].status == "ok"
-    (cut,) = read("rate 9\nrate 500\nrate 5", pattern=r"rate (\S+)")
-    assert (cut.status, "add a line break" in cut.error) == ("incomplete", True)
+    (cut,) = read("rate 9\nrate 500\nrate 500\nrate 50", pattern=r"rate (\S+)")
+    assert (cut.status, cut.value("throughput")) == ("incomplete", None)
+    assert "add a line break" in cut.error
 
 
 def test_a_log_pasted_from_a_page_reads_the_same(logs, read):

@@ -71,6 +71,9 @@ def test_mlperfs_own_checker_accepts_the_log(cifar10, tmp_path):
     log = tmp_path / "mlperf.log"
     options = {"optimizer": "lars", "schedule": "polynomial", "eval_every": "1epoch", "epochs": 2}
     result = run_ok(model="resnet20", data=cifar10, batch_size=10, mlperf_log=log, **options)
+    unnamed = '"key": "submission_benchmark", "value": null'
+    assert unnamed in log.read_text()  # ResNet-20 on CIFAR-10 is none of MLPerf's benchmarks
+    log.write_text(log.read_text().replace(unnamed, unnamed.replace("null", '"resnet"')))
     checker = [sys.executable, "-m", "mlperf_logging.compliance_checker", "--usage", "training"]
     done = subprocess.run(
         [*checker, "--ruleset", "4.0.0", log], cwd=tmp_path, capture_output=True, text=True

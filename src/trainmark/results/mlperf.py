@@ -12,6 +12,9 @@ from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.core.spans import span_steps, whole_steps
 
+# MLPerf's names stand for one network on one dataset: `resnet` is ResNet-50 v1.5 on ImageNet.
+_BENCHMARKS = {("resnet50", "imagenet"): "resnet", ("torchvision:resnet50", "imagenet"): "resnet"}
+
 
 class Line(NamedTuple):
     time: float
@@ -68,7 +71,7 @@ def _settings(result: Result) -> dict[str, Any]:
     device = (result.machine["gpu"] or {}).get("name") or result.machine["cpu_model"]
     name = "sgd" if spec["optimizer"] == "momentum" else spec["optimizer"]
     settings = {
-        "submission_benchmark": "resnet" if "resnet" in spec["model"] else spec["model"],
+        "submission_benchmark": _BENCHMARKS.get((spec["model"], spec["dataset"])),
         "submission_org": spec["mlperf_org"],
         "submission_division": spec["mlperf_division"],
         "submission_status": spec["mlperf_status"],

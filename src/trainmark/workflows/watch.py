@@ -8,6 +8,7 @@ from trainmark.core.events import Event
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.link import Listener, run_agent
 from trainmark.results.logs import LogReader
+from trainmark.results.logs.ranks import launched_ranks
 
 _LONGEST_HELD = 2**16
 
@@ -15,10 +16,13 @@ _LONGEST_HELD = 2**16
 def run_watched(
     spec: WatchSpec, repeat: int, listen: Listener, stop: threading.Event | None
 ) -> None:
-    reader = LogReader(spec.pattern)
+    reader = LogReader(spec.pattern, launched_ranks(spec.command))
     unfinished: dict[str, bytes] = defaultdict(bytes)
+    ended_well = False
 
     def hear(event: Event) -> None:
+        nonlocal ended_well
+        ended_well |= event["event"] == "done"
         if event["event"] == "output":
             event["data"] = base64.b64decode(event["data"])
             # Whole lines only, or one stream could land in the middle of the other's number.
@@ -32,7 +36,8 @@ def run_watched(
     try:
         run_agent(spec, repeat, hear, stop)
     finally:
-        for text in filter(None, unfinished.values()):
+        # A program that was stopped may have been in the middle of a number.
+        for text in filter(None, unfinished.values() if ended_well else ()):
             reader.feed(text + b"\n")
         for event in _read(reader, spec):
             listen(event | {"repeat": repeat, "from_log": True})

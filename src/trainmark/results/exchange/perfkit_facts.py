@@ -72,6 +72,11 @@ def sort_metadata(sample: Sample, framework: str | None) -> dict[str, Any]:
             found[section][name] = text if is_text else typed(text)
         elif key not in _READ_ELSEWHERE:
             found["labels"][key.removeprefix("label_") if sample.is_ours else key] = text
+    # Also where our own runs have them, since they decide which runs are comparable.
+    if isinstance(hosts := found["machine"].get("vm_count"), int):
+        spec["hosts_count"] = hosts
+    if not sample.is_ours and isinstance(cpus := typed(sample.shared.get("num_cpus")), int):
+        found["machine"]["usable_cores"] = cpus
     if framework:
         spec["framework"] = framework
     if "precision" in spec:

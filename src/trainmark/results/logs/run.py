@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from trainmark.core.events import Event, Failure
-from trainmark.results.logs.batches import LONGEST_LINE
+from trainmark.results.logs.ranks import Ranks
+
+LONGEST_LINE = 1 << 12  # of an endless line, this much of its end is always read in one piece
+AGREEMENT = 0.1  # how far two routes to one rate may differ
 
 # It must end cleanly, so that 1,234.5 or 264,26 is not read as a smaller number.
 NUMBER = r"[-+]?(?:\d{1,20}\.?\d{0,20}(?:[eE][-+]?\d{1,3})?|nan|inf)(?![\d.eE]|,\d)"
@@ -19,6 +22,7 @@ GAP = r"[ \t]+"
 PAD = r"[ \t]*"
 
 PRECISIONS = {"float32": "fp32", "float16": "fp16"}
+_DIVERGED = "The loss is NaN or infinite."
 
 Match = re.Match[str]
 Handler = TypeVar("Handler", bound=Callable[..., None])
@@ -58,23 +62,38 @@ class Run:
     unit = "images"
 
     def __init__(self) -> None:
+        self.format = ""
+        self.position = 0  # in the log, of the line by which the run was recognised
+        self.ranks = Ranks()
         self.spec: dict[str, Any] = {}
         self.software: dict[str, Any] = {}
         self.metrics: dict[str, Event] = {}
         self.notes: list[str] = []
         self.failure: Failure | None = None
+        self.rate_withheld = False
+        self.diverged = False
         self.recognised = False  # more was seen than lines that any program might print
         self.measured = False  # so that another heading means another run
 
     def find_rows(self, text: str, start: int, end: int) -> list[Any]:
-        return self.row.findall(text, start, end) if self.row else []
+        matches = list(self.row.finditer(text, start, end)) if self.row else []
+        for match in ends_of(matches):
+            self.ranks.see(line_before(match))
+        return [match.groups() for match in matches]
 
     def rows(self, rows: list[Any]) -> int:
         """Take the groups of `row`'s matches. Return how many come before the next run."""
         return len(rows)
 
-    def conclude(self) -> None:
+    def close(self) -> None:
         """The run's lines have ended."""
+
+    def conclude(self) -> None:
+        """The whole log has ended."""
+
+    @property
+    def rate(self) -> float | None:
+        return None if self.rate_withheld else self.metrics.get("throughput", {}).get("value")
 
     def blocks(self) -> Iterator[Event]:
         return iter(())
@@ -112,9 +131,41 @@ class Run:
         """The first failure is the real one."""
         self.failure = self.failure or (status, message)
 
-    def events(self, format_name: str) -> list[Event]:
-        self.conclude()
-        spec = {"format": format_name, **self.spec}
+    def refuse(self, message: str) -> None:
+        """The right rate is not known, so the run gets none."""
+        self.rate_withheld = True
+        self.fail("invalid", message)
+
+    def check(
+        self, one: float | None, other: float | None, first: str, second: str, rounding: float = 0
+    ) -> None:
+        """Two routes to one rate must agree, where the log has both."""
+        if one and other and not math.isclose(one, other, rel_tol=AGREEMENT, abs_tol=rounding):
+            self.disagree(one, other, first, second)
+
+    def disagree(self, one: float, other: float, first: str, second: str) -> None:
+        self.refuse(
+            f"The log contradicts itself, so it gives no rate: {one:,.6g} by {first}, "
+            f"but {other:,.6g} by {second}."
+        )
+
+    def absorb(self, inner: "Run") -> None:
+        """Take in this same run as another format tells it."""
+        self.notes.append(f"The log's {inner.format} lines were taken to describe this same run.")
+        if inner.diverged:
+            self.failure = "invalid", _DIVERGED
+        self.check_inner(inner)
+
+    def check_inner(self, inner: "Run") -> None:
+        if inner.failure and inner.failure[0] == "invalid":  # its figure came from those lines
+            self.refuse(inner.failure[1])
+        self.check(self.rate, inner.rate, f"its {self.format} lines", f"its {inner.format} lines")
+
+    def events(self) -> list[Event]:
+        spec = {"format": self.format, **self.spec}
+        for metric in self.metrics.values() if self.rate_withheld else ():
+            if metric["unit"].endswith("/s"):
+                metric["value"] = None
         found: list[Event] = [
             {
                 "event": "facts",
@@ -123,7 +174,7 @@ class Run:
                 "software": self.software,
             },
             {"event": "work", "unit": self.unit},
-            *self.blocks(),
+            *(() if self.rate_withheld else self.blocks()),
             *({"event": "metric", **metric} for metric in self.metrics.values()),
             *({"event": "note", "text": text} for text in self.notes),
         ]
@@ -139,7 +190,13 @@ class Run:
 class TrainingRun(Run):
     @on(rf"oss['\"]?(?<=[Ll]oss|oss['\"])(?:{PAD}[:=]{PAD}|{GAP})-?(?i:nan|inf)\b")
     def loss_not_finite(self, _: Match) -> None:
-        self.fail("invalid", "The loss is NaN or infinite.")
+        self.diverged = True
+        self.fail("invalid", _DIVERGED)
+
+
+def ends_of(matches: list[Match]) -> list[Match]:
+    """Enough of a batch's rows to show whether several ranks printed them."""
+    return matches[:64] + matches[64:][-64:]
 
 
 def line_before(match: Match) -> str:

@@ -12,20 +12,15 @@ from trainmark.timing.intervals import Series
 from trainmark.timing.meter import MEASURE, WARMUP
 
 MOST_BLOCKS = 1024
-_OVERFLOWED = np.iinfo(np.int64).max
 STEPS_PER_EPOCH = 2.0**32  # more than any epoch has, so that one number orders both
+OUTLIER = 4  # times the median rate, or that many times below it
+MOST_FAST = 1 / 3  # of the steps; with more, the log does not show which rate is the usual one
+START_UP = 2  # times slower than the rest
+_NEIGHBOURS = 1024  # the windows whose median a window is held against
 
 
 def columns(rows: list[tuple[str, ...]]) -> Series:
-    return np.array([_numbers(column) for column in zip(*rows, strict=True)], float)
-
-
-def _numbers(column: tuple[str, ...]) -> NDArray[Any]:
-    if (digits := "".join(column)).isascii() and digits.isdigit():
-        integers = np.fromstring(" ".join(column), np.int64, sep=" ")  # several times faster
-        if integers.max() < _OVERFLOWED:
-            return integers
-    return np.array(column, float)
+    return np.array(list(zip(*rows, strict=True)), float)
 
 
 class Progress:
@@ -33,20 +28,103 @@ class Progress:
 
     def __init__(self) -> None:
         self.first: float | None = None
-        self._furthest = -1.0
+        self.furthest = -1.0
         self.repeats = 0
+        self._rows = self._differing = 0
+        self._last_figure = np.nan
 
-    def advance(self, positions: Series) -> tuple[NDArray[np.intp], int]:
+    def advance(self, positions: Series, figures: Series) -> tuple[NDArray[np.intp], int]:
         """The indices of this run's new rows, and how many rows are this run's."""
         if self.first is None:
             self.first = float(positions[0])
-        reached = np.maximum.accumulate(np.concatenate([[self._furthest], positions]))
+        reached = np.maximum.accumulate(np.concatenate([[self.furthest], positions]))
         restarts = np.flatnonzero((positions <= self.first) & (positions < reached[:-1]))
         count = int(restarts[0]) if len(restarts) else len(positions)
-        new = np.flatnonzero(positions[:count] > reached[:count])
-        self._furthest = float(reached[count])
-        self.repeats += count - len(new)
-        return new, count
+        is_new = positions[:count] > reached[:count]
+        figures = np.concatenate([[self._last_figure], figures[:count]])
+        self.furthest, self._last_figure = float(reached[count]), figures[-1]
+        self.repeats += int((~is_new).sum())
+        self._differing += int((~is_new & (np.diff(figures) != 0)).sum())
+        self._rows += count
+        return np.flatnonzero(is_new), count
+
+    @property
+    def several_printed(self) -> bool:
+        """Two ranks repeat half of the rows. A job that resumes repeats only a few."""
+        return self._differing * 5 > self._rows
+
+
+class Windows:
+    """Sums of steps, work and seconds, without the start-up and the falsely fast windows."""
+
+    def __init__(self, *, long_start_up: bool = False) -> None:
+        self.start_up: Series | None = None
+        self.count = self.unusable = self.fast = self.slow = 0
+        self.first_slow: list[int] = []  # the indices of the slow ones among the first neighbours
+        self._long_start_up = long_start_up  # so slow windows right after the first belong to it
+        self._steps = self._fast_steps = 0.0
+        self._pending = np.zeros((3, 0))
+        self._blocks = np.zeros((3, MOST_BLOCKS))
+        self._per_block = 1
+
+    def add(self, steps: Any, work: Any, seconds: Any) -> None:
+        """The first is the start-up window, unless `start_up` has been set."""
+        table = np.array([steps, work, seconds], float).reshape(3, -1)
+        if self.start_up is None and table.size:
+            self.start_up, table = np.nan_to_num(table[:, 0], posinf=0), table[:, 1:]
+        usable = (np.isfinite(table) & (table > 0)).all(axis=0)
+        self.unusable += int((~usable).sum())
+        self._pending = np.hstack([self._pending, table[:, usable]])
+        while self._pending.shape[1] >= 2 * _NEIGHBOURS:
+            self._take(_NEIGHBOURS)
+
+    def close(self) -> None:
+        if self._pending.size:
+            self._take(self._pending.shape[1])
+
+    def _take(self, count: int) -> None:
+        table, self._pending = np.hsplit(self._pending, [count])
+        rates = table[1] / table[2]
+        order = np.argsort(rates)
+        steps = np.cumsum(table[0, order])
+        median = rates[order[np.searchsorted(steps, steps[-1] / 2)]]
+        fast, slow = rates > median * OUTLIER, rates * OUTLIER < median
+        first = 0
+        if not self._steps:
+            first = int(np.argmax(rates * START_UP >= median)) if self._long_start_up else 0
+            self.start_up = table[:, :first].sum(axis=1) + self.start_up
+            self.first_slow = (first + np.flatnonzero(slow[first:])).tolist()
+        self.fast += int(fast.sum())
+        self.slow += int(slow[first:].sum())
+        self._steps += steps[-1]
+        self._fast_steps += table[0, fast].sum()
+        self._sum(table[:, first:][:, ~fast[first:]])
+
+    def _sum(self, table: Series) -> None:
+        total = self.count + table.shape[1]
+        while total > self._per_block * MOST_BLOCKS:
+            pairs = self._blocks.reshape(3, -1, 2).sum(axis=2)
+            self._blocks = np.hstack([pairs, np.zeros_like(pairs)])
+            self._per_block *= 2
+        places = np.arange(self.count, total) // self._per_block
+        self._blocks += [np.bincount(places, row, MOST_BLOCKS) for row in table]
+        self.count = total
+
+    @property
+    def rate(self) -> float | None:
+        return float(self._blocks[1].sum() / self._blocks[2].sum()) if self.count else None
+
+    @property
+    def few_are_fast(self) -> bool:
+        return self._fast_steps <= self._steps * MOST_FAST
+
+    def blocks(self, scale: float) -> Iterator[Event]:
+        phases = [] if self.start_up is None else [(WARMUP, self.start_up)]
+        phases += [(MEASURE, block) for block in self._blocks.T[self._blocks[0] > 0]]
+        for phase, block in phases:
+            steps, work, seconds = block.tolist()
+            amounts = {"steps": int(steps), "work": work * scale, "seconds": seconds}
+            yield {"event": "block", "phase": phase, **amounts}
 
 
 class WindowedRun(TrainingRun):
@@ -55,32 +133,17 @@ class WindowedRun(TrainingRun):
     def __init__(self) -> None:
         super().__init__()
         self.progress = Progress()
-        self.start_up: Series | None = None  # steps, work and seconds, as in each block
-        self.windows = 0
-        self._blocks = np.zeros((3, MOST_BLOCKS))
-        self._per_block = 1
-        self._unusable = 0
+        self.windows = Windows()
+        self.scale = 1.0  # the job's work for each unit of the windows' work
 
-    def add_windows(self, steps: Series, work: Series, seconds: Series) -> None:
-        """The first is the start-up window, unless `start_up` has been set."""
-        table = np.array([steps, work, seconds])
-        if self.start_up is None and len(steps):
-            self.start_up, table = np.nan_to_num(table[:, 0], posinf=0), table[:, 1:]
-        usable = (np.isfinite(table) & (table > 0)).all(axis=0)
-        self._unusable += int((~usable).sum())
-        table = table[:, usable]
-        total = self.windows + table.shape[1]
-        while total > self._per_block * MOST_BLOCKS:
-            pairs = self._blocks.reshape(3, -1, 2).sum(axis=2)
-            self._blocks = np.hstack([pairs, np.zeros_like(pairs)])
-            self._per_block *= 2
-        places = np.arange(self.windows, total) // self._per_block
-        self._blocks += [np.bincount(places, row, MOST_BLOCKS) for row in table]
-        self.windows = total
+    def close(self) -> None:
+        self.windows.close()
+        self.ranks.steps_repeat |= self.progress.several_printed
 
-    def add_rates(self, steps: Series, rates: Series, batch: int | None) -> None:
-        work = steps * (batch or 1)
-        self.add_windows(steps, work, work / rates)
+    @property
+    def rate(self) -> float | None:
+        own = self.windows.rate
+        return own * self.scale if own and not self.rate_withheld else None
 
     def amounts_unknown(self) -> None:
         """Without the work in a step, the windows' weights are right but their sizes are not."""
@@ -93,22 +156,35 @@ class WindowedRun(TrainingRun):
         self.metric("warmup_steps", None, "steps")
         self.metric("step_time_mean", None, "s", "lower")
 
-    def conclude(self) -> None:
-        if self._unusable:
-            # Leaving out a stall would flatter the rest.
-            self.fail("invalid", f"{self._unusable:,} window(s) have no positive, finite rate.")
-        if not self.windows:
-            self.fail("incomplete", "The log has only the start-up window, which gives no rate.")
-        if self.progress.repeats:
-            self.notes.append(
-                f"{self.progress.repeats:,} window(s) printed again were counted once. If each "
-                "rank prints its own rate, this is one rank's rate and not the job's."
+    def refuse_several_ranks(self, pattern: str, evidence: str | None = None) -> None:
+        """For a format that does not say whose rate it prints. `pattern` would read its rows."""
+        if evidence := evidence or self.ranks.several_printed() or self.ranks.several_launched():
+            self.refuse(
+                f"{evidence} The log does not say whether a rate is one rank's or the whole job's. "
+                f"Read it with --pattern '{pattern}', or with job_rate in place of rank_rate."
             )
 
+    def check_windows(self, windows: Windows) -> None:
+        if windows.unusable:
+            # Leaving out a stall would flatter the rest.
+            self.refuse(f"{windows.unusable:,} window(s) have no positive, finite rate.")
+        if not windows.few_are_fast:
+            self.refuse(
+                f"{windows.fast:,} of {windows.fast + windows.count:,} windows are over {OUTLIER} "
+                "times as fast as the rest, so the log does not show which rate is right."
+            )
+        elif windows.fast:
+            self.notes.append(
+                f"{windows.fast:,} window(s) over {OUTLIER} times as fast as the median were "
+                "left out."
+            )
+
+    def conclude(self) -> None:
+        self.check_windows(self.windows)
+        if not self.windows.count:
+            self.fail("incomplete", "The log has only the start-up window, which gives no rate.")
+        if self.progress.repeats and not self.rate_withheld:
+            self.notes.append(f"{self.progress.repeats:,} window(s) printed again count once.")
+
     def blocks(self) -> Iterator[Event]:
-        phases = [] if self.start_up is None else [(WARMUP, self.start_up)]
-        phases += [(MEASURE, block) for block in self._blocks.T[self._blocks[0] > 0]]
-        for phase, block in phases:
-            steps, work, seconds = block.tolist()
-            amounts = {"steps": int(steps), "work": work, "seconds": seconds}
-            yield {"event": "block", "phase": phase, **amounts}
+        return self.windows.blocks(self.scale)

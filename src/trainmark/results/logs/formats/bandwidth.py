@@ -18,6 +18,7 @@ from trainmark.results.logs.run import (
 DIRECTIONS = {"H2D": "host_to_device", "D2H": "device_to_host", "D2D": "device_to_device"}
 # What each printed unit is, and its size in GB/s. The builds that print MB mean 2**20 bytes.
 UNITS = {"MB/s": ("MiB/s", 2**20 / 1e9), "GB/s": ("GB/s", 1.0)}
+SHORTEST_TIME = 1e-4  # seconds; a shorter one is printed with too few digits to check by
 
 
 @dataclass
@@ -74,16 +75,21 @@ class BandwidthTest(Run):
 
     @on(
         rf"bandwidthTest-(H2D|D2H|D2D)([-\w]{{0,40}}), Bandwidth = ({NUMBER}) ([MG]B/s), "
-        rf"Time = \S+ s, Size = ({COUNT}) bytes, NumDevsUsed = ({COUNT})"
+        rf"Time = (?P<time>{NUMBER}) s, Size = (?P<size>{COUNT}) bytes, "
+        rf"NumDevsUsed = (?P<devices>{COUNT})"
     )
     def csv_row(self, match: Match) -> None:
         self._refuse_after_end()
         self.recognised = self.measured = True
-        self.spec["devices"] = int(match[6])
+        self.spec["devices"] = int(match["devices"])
         if match[2]:
             self.spec["pinned"] = "Pinned" in match[2]
         sweep = self._sweeps.setdefault(DIRECTIONS[match[1]], Sweep(match[4]))
-        sweep.add(int(match[5]), float(match[3]))
+        size, seconds, bandwidth = int(match["size"]), float(match["time"]), float(match[3])
+        sweep.add(size, bandwidth)
+        if seconds >= SHORTEST_TIME:
+            by_time = size / seconds / 1e9 / UNITS[match[4]][1]
+            self.check(bandwidth, by_time, "a bandwidth", "its size and time", rounding=0.06)
 
     @on("Result = (PASS|FAIL)")
     def verdict(self, match: Match) -> None:

@@ -21,6 +21,7 @@ class Dlbs(TrainingRun):
     def __init__(self) -> None:
         super().__init__()
         self._total: float | None = None
+        self._milliseconds: float | None = None
         self._given: dict[str, str] = {}
 
     @on(rf"__exp\.(model|framework|phase|dtype|replica_batch|effective_batch|num_gpus){_TEXT}")
@@ -32,6 +33,12 @@ class Dlbs(TrainingRun):
     @on(rf"__results\.throughput__{PAD}={PAD}\"?({NUMBER})")
     def total(self, match: Match) -> None:
         self._total = self.only_total(self._total, float(match[1]))
+
+    @on(rf"__results\.time__{PAD}={PAD}\"?({NUMBER})")
+    def step_time(self, match: Match) -> None:
+        if self.measured and self._milliseconds not in (None, float(match[1])):
+            raise AnotherRun
+        self._milliseconds = float(match[1])
 
     @on(rf"status(?:(?<=__exp\.status)|(?<=__results\.status)){_TEXT}")
     def status(self, match: Match) -> None:
@@ -52,3 +59,6 @@ class Dlbs(TrainingRun):
             "forward_only": {"inference": True, "training": False}.get(given.get("phase", "")),
         }
         self.conclude_with(self._total, "__results.throughput__")
+        if self._milliseconds and (batch := self.spec["global_batch_size"]):
+            by_time = batch * 1000 / self._milliseconds
+            self.check(self.rate, by_time, "its throughput", "its batch and step time", rounding=1)

@@ -1,24 +1,27 @@
 """Horovod's synthetic benchmark: one device's rate for each iteration, then the job's total."""
 
-import math
 import re
+from collections.abc import Iterator
 
-from trainmark.results.logs.run import COUNT, FIGURE, GAP, NUMBER, Match, TrainingRun, on
-from trainmark.results.logs.windows import Progress, columns
+import numpy as np
 
-AGREEMENT = 0.01
+from trainmark.core.events import Event
+from trainmark.results.logs.run import COUNT, FIGURE, GAP, NUMBER, Match, on
+from trainmark.results.logs.windows import WindowedRun, columns
+
+ROUNDING = 0.05  # of an iteration's rate
+EVEN = 0.01  # within this, the plain mean of the rates is as good as work over time
 
 
-class Horovod(TrainingRun):
+class Horovod(WindowedRun):
     marks = ("Model: ", " img/sec ")
     row = re.compile(rf"Iter #({COUNT}): ({FIGURE}) img/sec per ")
 
     def __init__(self) -> None:
         super().__init__()
-        self._progress = Progress()
+        self.windows.start_up = np.zeros(3)  # which the program has left out already
         self._total: float | None = None
-        self._windows = 0
-        self._rates = self._paces = 0.0  # the sums of the rates, and of their reciprocals
+        self._iterations, self._sum = 0, 0.0
 
     @on(rf"Model:{GAP}(\S{{1,100}})", begins_run=True)
     def model(self, match: Match) -> None:
@@ -39,25 +42,29 @@ class Horovod(TrainingRun):
 
     def rows(self, rows: list[tuple[str, ...]]) -> int:
         iterations, rates = columns(rows)
-        new, count = self._progress.advance(iterations)
-        self._windows += len(new)
-        self._rates += float(rates[new].sum())
-        self._paces += float((1 / rates[new]).sum())
+        new, count = self.progress.advance(iterations, rates)
+        self._iterations += len(new)
+        self._sum += float(rates[new].sum())
+        self.windows.add(np.ones(len(new)), np.ones(len(new)), 1 / rates[new])
         return count
 
     def conclude(self) -> None:
         devices, total = self.spec.get("devices"), self._total
         self.conclude_with(total, "Total img/sec")
-        if not (devices and self._paces):
+        self.check_windows(self.windows)
+        if not (devices and self.windows.rate):
             return
-        rate = devices * self._windows / self._paces
-        plain_mean = devices * self._rates / self._windows
+        rate, plain_mean = devices * self.windows.rate, devices * self._sum / self._iterations
+        self.check(total, plain_mean, "its total", "its iterations", devices * ROUNDING)
         if total is None:
             self.throughput(rate)
         # The total is a plain mean of rates. It can be put right if all of them are in the log.
-        elif math.isclose(plain_mean, total, rel_tol=AGREEMENT) and rate < total * (1 - AGREEMENT):
+        elif abs(plain_mean - total) <= total * EVEN and rate < total * (1 - EVEN):
             self.throughput(rate)
             self.notes.append(
                 f"The log's total, {total:g}, is a plain mean of uneven rates. "
                 "This is total work over total time."
             )
+
+    def blocks(self) -> Iterator[Event]:
+        return iter(())

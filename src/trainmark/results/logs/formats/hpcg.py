@@ -1,5 +1,6 @@
 """HPCG: the reference code's report, and the output of NVIDIA's binary."""
 
+import math
 import re
 
 from trainmark.results.logs.run import COUNT, GAP, NUMBER, PAD, Match, Run, line_before, on
@@ -13,6 +14,8 @@ class Hpcg(Run):
     def __init__(self) -> None:
         super().__init__()
         self._rating: float | None = None
+        self._each: float | None = None  # process's share of it
+        self._processes: int | None = None
 
     @on(r"start of application \(\d+ OMP", begins_run=True)
     def nvidia_heading(self, _: Match) -> None:
@@ -27,13 +30,19 @@ class Hpcg(Run):
         if grid := re.search(r"\d+x\d+x\d+$", line_before(match)[-40:]):
             self.spec["local_grid"] = grid[0]
 
+    @on(" process grid")
+    def nvidia_processes(self, match: Match) -> None:
+        if grid := re.search(r"(\d+)x(\d+)x(\d+)$", line_before(match)[-40:]):
+            self._processes = math.prod(map(int, grid.groups()))
+
     @on(rf"Global n([xyz])[=:]{PAD}({COUNT})")
     def reference_domain(self, match: Match) -> None:
         self.spec[f"global_n{match[1]}"] = int(match[2])
 
-    @on(rf"final ={PAD}({NUMBER}){GAP}GF \(")
+    @on(rf"final ={PAD}({NUMBER}){GAP}GF \((?:[^)\n]*\){GAP}({NUMBER}) GF_per)?")
     def nvidia_rating(self, match: Match) -> None:
         self._rating = self.only_total(self._rating, float(match[1]))
+        self._each = float(match[2]) if match[2] else None
 
     @on(rf"HPCG result is VALID with a GFLOP/s rating of{PAD}[=:]?{PAD}({NUMBER})")
     def reference_rating(self, match: Match) -> None:
@@ -46,3 +55,5 @@ class Hpcg(Run):
 
     def conclude(self) -> None:
         self.conclude_with(self._rating, "rating")
+        if self._each and (count := self._processes):
+            self.check(self.rate, self._each * count, "its rating", "its processes", count * 0.05)

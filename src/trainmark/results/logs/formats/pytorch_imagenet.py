@@ -33,6 +33,7 @@ class PyTorchImageNet(WindowedRun):
         self._last = np.zeros(4)  # the latest row: epoch, steps done, steps in all, mean
         self._counted = np.zeros(2)  # the steps and seconds of its epoch that are in a window
         self._counts_from_zero = False
+        self._given: dict[str, str] = {}
         self._rounding = self._seconds = 0.0
 
     @on(r"Namespace\((.*)")
@@ -42,8 +43,7 @@ class PyTorchImageNet(WindowedRun):
             return
         self.begin_again()
         self.spec |= {"model": given["arch"], "batch_size": whole_number(given.get("batch_size"))}
-        if given.get("world_size", "1") not in ("-1", "1"):
-            self.notes = ["The job is distributed; the rate is that of the printed batch size."]
+        self._given = given
 
     @on(r"=> (?:creating|using pre-trained) model '(.{1,100}?)'", begins_run=True)
     def model(self, match: Match) -> None:
@@ -52,7 +52,7 @@ class PyTorchImageNet(WindowedRun):
     def rows(self, rows: list[tuple[str, ...]]) -> int:
         table = columns(rows)
         first = self.progress.first is None
-        new, count = self.progress.advance(table[0] * STEPS_PER_EPOCH + table[1])
+        new, count = self.progress.advance(table[0] * STEPS_PER_EPOCH + table[1], table[3])
         table = table[:, new]
         if first:
             self._counts_from_zero = table[1, 0] == 0
@@ -76,15 +76,29 @@ class PyTorchImageNet(WindowedRun):
         self._counted = reached
         if steps[0]:
             self._rounding += ROUNDING * done
-            self._seconds += 0 if self.start_up is None else seconds[0]
-            self.add_windows(steps, steps * (self.spec.get("batch_size") or 1), seconds)
+            self._seconds += 0 if self.windows.start_up is None else seconds[0]
+            self.windows.add(steps, steps, seconds)
+
+    def close(self) -> None:
+        self._close_window()
+        super().close()
+
+    def _job_batch(self) -> int | None:
+        """Ranks step together, so any one's steps/s are the job's. Only the batch is in doubt."""
+        batch, nodes = self.spec.get("batch_size"), whole_number(self._given.get("world_size"))
+        if self._given.get("multiprocessing_distributed") == "True":  # the batch is a node's
+            return batch and nodes and batch * nodes
+        several = self.ranks.several_printed() or self.ranks.several_launched()
+        from_environment = not nodes and self._given.get("dist_url") == "env://"
+        return None if several or from_environment or (nodes or 1) > 1 else batch
 
     def conclude(self) -> None:
-        self._close_window()
         self.spec["framework"] = "torch"
-        if not self.spec.get("batch_size"):
+        if batch := self._job_batch():
+            self.scale = batch
+        else:
             self.unit = "steps"
-            self.notes.append("The log does not give the batch size, so the rate is in steps/s.")
+            self.notes.append("The log does not give the job's batch, so the rate is in steps/s.")
         epoch, done, length, _ = self._last
         self.notes.append(
             f"The last step logged is {done:,.0f} of {length:,.0f} in epoch {epoch:.0f}."

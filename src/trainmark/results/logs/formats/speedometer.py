@@ -31,6 +31,7 @@ class Speedometer(WindowedRun):
         super().__init__()
         self._batch: int | None = None
         self._lengths_known = True
+        self._distributed: str | None = None
 
     @on(r"start with arguments Namespace\((.*)", begins_run=True)
     def heading(self, match: Match) -> None:
@@ -48,7 +49,7 @@ class Speedometer(WindowedRun):
         if given.get("network", "").startswith(("res", "vgg")):  # the others ignore the depth
             self.spec["layers"] = whole_number(given.get("num_layers"))
         if given.get("kv_store", "").startswith(("dist", "horovod")):
-            self.notes = ["The job is distributed, and Speedometer gives one worker's rate."]
+            self._distributed = f"The job is distributed, with kv_store {given['kv_store'][:40]}."
 
     @on(r"entropy=-?(?:nan|inf)\b")
     def cross_entropy_not_finite(self, match: Match) -> None:
@@ -56,12 +57,14 @@ class Speedometer(WindowedRun):
 
     def rows(self, rows: list[tuple[str, ...]]) -> int:
         epochs, starts, ends, rates = columns(rows)
-        new, count = self.progress.advance(epochs * STEPS_PER_EPOCH + starts)
+        new, count = self.progress.advance(epochs * STEPS_PER_EPOCH + starts, rates)
         steps = (ends - starts)[new]
-        if self.start_up is None and steps[0] and starts[0]:
-            self.start_up = np.array([starts[0], 0, 0])  # that window is not in the log
+        if self.windows.start_up is None and steps[0] and starts[0]:
+            self.windows.start_up = np.array([starts[0], 0, 0])  # that window is not in the log
         self._lengths_known &= bool(steps.all())
-        self.add_rates(np.maximum(steps, 1), rates[new], self._batch)
+        steps = np.maximum(steps, 1)
+        work = steps * (self._batch or 1)
+        self.windows.add(steps, work, work / rates[new])
         return count
 
     def conclude(self) -> None:
@@ -69,4 +72,5 @@ class Speedometer(WindowedRun):
             self.amounts_unknown()
         if not self._lengths_known:
             self.steps_unknown()
+        self.refuse_several_ranks(r"Speed: (?P<rank_rate>\S+)", self._distributed)
         super().conclude()

@@ -21,6 +21,8 @@ from trainmark.results.logs.windows import Progress
 
 MOST_TOTALS = 4096
 SAME_TOTAL = 0.01  # ranks time the same steps with their own clocks
+# The running mean leaves out checkpoints, which the total counts, and the last few steps.
+SLOWEST_TOTAL, FASTEST_TOTAL, UNPRINTED_STEPS = 0.5, 1.25, 9
 # `10 images/sec: 215.0 +/-` in reverse. The step comes before the words that can be found fast.
 _ROW_REVERSED = re.compile(r"-/\+ (\S{1,30}) :ces/segami[ \t]+(\d{1,15})")
 _LOSS = re.compile(rf"jitter = [^)\n]{{0,40}}\){GAP}({NUMBER})")
@@ -34,7 +36,7 @@ class TfCnn(TrainingRun):
         self._totals: list[float] = []
         self._running: float | None = None
         self._last_loss: Match | None = None
-        self._several_workers = False
+        self._several_workers = self._is_horovod = False
         self._ends_without_total = False
         self._progress = Progress()
 
@@ -73,7 +75,8 @@ class TfCnn(TrainingRun):
         self._heading(
             device="gpu" if "gpu" in match[1].lower() else "cpu", devices=match[1].count(",") + 1
         )
-        self._several_workers |= "job:" in match[1] or "horovod" in match[1]
+        self._is_horovod |= "horovod" in match[1]
+        self._several_workers |= "job:" in match[1] or self._is_horovod
 
     @on(rf"Data format:{GAP}(N[CHW]{{3}})")
     def layout(self, match: Match) -> None:
@@ -108,7 +111,8 @@ class TfCnn(TrainingRun):
         return _ROW_REVERSED.findall(text[start:end][::-1])[::-1]
 
     def rows(self, rows: list[tuple[str, str]]) -> int:
-        _, count = self._progress.advance(np.array([float(step[::-1]) for _, step in rows]))
+        steps = np.array([float(step[::-1]) for _, step in rows])
+        _, count = self._progress.advance(steps, np.array([hash(rate) for rate, _ in rows], float))
         if self._several_workers:  # one may lag behind; another run would have its own heading
             count = len(rows)
         if count and re.fullmatch(NUMBER, rate := rows[count - 1][0][::-1]):
@@ -119,14 +123,25 @@ class TfCnn(TrainingRun):
             self.metrics.pop("loss", None)
         return count
 
+    def _workers(self) -> int | None:
+        """How many share the job's batch. A running figure is one worker's."""
+        job, each, devices = map(self.spec.get, ("global_batch_size", "batch_size", "devices"))
+        if not (job and each and devices):
+            return None
+        return max(1, int(job // (each if self._is_horovod else each * devices)))
+
     def conclude(self) -> None:
+        workers = self._workers()
+        if workers == 1 and not self._several_workers and self._progress.several_printed:
+            self.refuse(
+                "Several independent copies of the benchmark printed these lines, so no total is "
+                "the job's. Save each copy's output in a file of its own."
+            )
         totals = [total for total in self._totals if not 0 < total < np.inf][:1] or self._totals
         if len(set(totals)) > 1:
             self.throughput(statistics.harmonic_mean(totals))
-            self.notes.append(
-                f"Workers disagree on the job's total: {', '.join(map(str, totals[:64]))}. "
-                "The rate is their harmonic mean."
-            )
+            self.check(min(totals), max(totals), "one worker's total", "another's")
+            self.notes.append(f"The workers' totals are {', '.join(map(str, totals[:64]))}.")
         elif totals:
             self.throughput(totals[0])
             if len(totals) > 1:
@@ -134,6 +149,19 @@ class TfCnn(TrainingRun):
         else:
             if not self._ends_without_total:
                 self.fail("incomplete", "The log ends without its `total images/sec` line.")
-            if self._running is not None:
-                self.throughput(self._running)
-                self.notes.append("The rate is the last running figure, which is one worker's.")
+            if self._running is not None and not workers and self._progress.repeats:
+                self.refuse("Several workers printed rates, and the log does not say how many.")
+            elif self._running is not None:
+                self.throughput(self._running * (workers or 1))
+                times = f", times {workers} workers" if workers and workers > 1 else ""
+                self.notes.append(f"The rate is the last running figure{times}.")
+        if totals and workers:
+            self._check_total(workers)
+
+    def _check_total(self, workers: int) -> None:
+        step = self._progress.furthest
+        if self.rate and self._running and step > UNPRINTED_STEPS:
+            running = self._running * workers
+            slack = 1 + UNPRINTED_STEPS / step
+            if not SLOWEST_TOTAL / slack < self.rate / running < FASTEST_TOTAL * slack:
+                self.disagree(self.rate, running, "its total", "its running figure")
