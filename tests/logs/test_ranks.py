@@ -75,6 +75,8 @@ def test_unlabelled_ranks(read):
     assert rate(read(text, pattern=PLAIN, launched=None)) is None
     assert rate(read(f"{TORCHRUN_BANNER}\n", text, pattern=PLAIN)) is None
     assert rate(read(printed(line="step {n} speed: {rate}"), pattern=PLAIN)) is None
+    assert rate(read("speed: 5speed: 5\n\n", pattern=r"speed: (\d+)", launched=2)) is None
+    assert rate(read("speed: 5\n", pattern=PLAIN, launched=2)) == 5
     assert rate(read(text, pattern=RANK, launched=None)) is None
     assert rate(read(text, pattern=RANK, launched=2)) == pytest.approx(200)
     assert rate(read(text, pattern=JOB, launched=2)) == pytest.approx(100)

@@ -180,3 +180,8 @@ def test_built_in_formats_leave_out_a_fast_window(read):
     assert outcome(read(speeds(10, 100, 1800, 100, line=line))) == ("ok", 100)
     text = speeds(100, 900, 100, 100, line="Iter #{n}: {rate} img/sec per GPU")
     assert outcome(read(text, "Total img/sec on 2 GPU(s): 600.0 +-1\n")) == ("ok", 200)
+
+
+def test_step_times_that_are_mostly_rounding_give_no_rate(read):
+    rows = (f"Epoch: [0][{step}/900]\tTime 0.002 (0.002)\n" for step in (1, 801))
+    assert outcome(read(*rows)) == ("invalid", None)

@@ -70,7 +70,8 @@ class Lines:
         known, rows = len(self._last), self._last + rows
         self._last = rows[-2:]
         rates = np.array([rate for _, rate in rows])
-        slower = 1 + np.flatnonzero((rates[1:] * START_UP < rates[:-1]) & (rates[1:] > 0))
+        halved = (rates[1:] * START_UP < rates[:-1]) & (rates[1:] > 0)
+        slower: list[int] = (1 + np.flatnonzero(halved)).tolist()
         start_ups = [i for i in slower if i >= known and _starts_epoch(rows[max(i - 2, 0) : i + 1])]
         self.start_ups += len(start_ups)
         rates = np.delete(rates, start_ups)[known:]
@@ -79,6 +80,9 @@ class Lines:
     @property
     def always_advance(self) -> bool:
         """Which several ranks' lines cannot do."""
+        if len(self.first) == 1:  # unless one wrote before the other had ended its line
+            found, _ = self._last[0]
+            return len(found.re.findall(found.string)) == 1
         return all(a < b for (a, _), (b, _) in pairwise(self.first))
 
     @property
@@ -246,7 +250,7 @@ class UserPattern(WindowedRun):
         if evidence:
             self.refuse(
                 f"{evidence} Say whose rate a line gives, by naming the pattern's group: "
-                r"(?P<rank_rate>\S+) for one rank's, or (?P<job_rate>\S+) for the whole job's."
+                r"(?P<rank_rate>[\d.]+) for one rank's, or (?P<job_rate>[\d.]+) for the job's."
             )
 
     def _add_up_ranks(self) -> None:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from trainmark.results.logs.run import (
+    AGREEMENT,
     COUNT,
     FIGURE,
     GAP,
@@ -105,5 +106,9 @@ class PyTorchImageNet(WindowedRun):
         )
         if 0 < self._seconds < 100 * self._rounding:
             error = self._rounding / self._seconds
-            self.notes.append(f"The log's rounded times may put the rate out by {error:.0%}.")
+            doubt = f"The log's rounded times may put the rate out by {error:.0%}."
+            if error > AGREEMENT:
+                self.refuse(doubt)
+            else:
+                self.notes.append(doubt)
         super().conclude()

@@ -72,5 +72,5 @@ class Speedometer(WindowedRun):
             self.amounts_unknown()
         if not self._lengths_known:
             self.steps_unknown()
-        self.refuse_several_ranks(r"Speed: (?P<rank_rate>\S+)", self._distributed)
+        self.refuse_several_ranks(r"Speed: (?P<rank_rate>[\d.]+)", self._distributed)
         super().conclude()

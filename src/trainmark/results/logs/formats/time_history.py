@@ -36,7 +36,7 @@ class TimeHistory(WindowedRun):
         return count
 
     def conclude(self) -> None:
-        self.refuse_several_ranks(r"(?P<rank_rate>\S+) examples/second")
+        self.refuse_several_ranks(r"(?P<rank_rate>[\d.]+) examples/second")
         super().conclude()
         least, most = self._batch
         if least > most * (1 + AGREEMENT):
