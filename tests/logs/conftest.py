@@ -151,7 +151,7 @@ def logs():
 def read():
     """The Results of a log that is given as one or more chunks."""
 
-    def results(*chunks, pattern=None, launched=1):
+    def results(*chunks, pattern=None, launched=0):
         reader = LogReader(pattern, launched)
         for chunk in chunks:
             reader.feed(chunk if isinstance(chunk, bytes) else chunk.encode())

@@ -29,7 +29,7 @@ def rate(results):
 @pytest.mark.parametrize(
     ("command", "count"),
     [
-        ("python train.py -n 4", 1),
+        ("python train.py -n 4", 0),
         ("torchrun train.py --nnodes 4", 1),
         ("/env/bin/torchrun --standalone --nproc-per-node 2 train.py", 2),
         ("python -m torch.distributed.run --nnodes=2 --nproc_per_node=8 -m train", 16),
@@ -77,6 +77,8 @@ def test_unlabelled_ranks(read):
     assert rate(read(printed(line="step {n} speed: {rate}"), pattern=PLAIN)) is None
     assert rate(read("speed: 5speed: 5\n\n", pattern=r"speed: (\d+)", launched=2)) is None
     assert rate(read("speed: 5\n", pattern=PLAIN, launched=2)) == 5
+    assert rate(read(text, pattern=RANK)) is None
+    assert rate(read(text, pattern=RANK, launched=1)) == pytest.approx(100)
     assert rate(read(text, pattern=RANK, launched=None)) is None
     assert rate(read(text, pattern=RANK, launched=2)) == pytest.approx(200)
     assert rate(read(text, pattern=JOB, launched=2)) == pytest.approx(100)

@@ -255,10 +255,9 @@ class UserPattern(WindowedRun):
 
     def _add_up_ranks(self) -> None:
         ranks, rates = self.ranks, [lines.windows.rate for lines in self._lines.values()]
-        count = max(ranks.launched or 1, ranks.labelled)
-        if ranks.launched != count and ranks.steps_repeat:  # the labels are those of hosts
-            count = 1
-        if count == 1:
+        count = max(ranks.launched or 0, ranks.labelled if ranks.labelled > 1 else 0)
+        # Steps that repeat under one label show that it is a host's, with several ranks.
+        if not count or (ranks.steps_repeat and (count == 1 or count != ranks.launched)):
             self.refuse(
                 "rank_rate needs the number of ranks, and neither the command nor the lines give "
                 "it. Start each line with its rank, as `[rank3]`, `srun --label` and "
@@ -266,7 +265,7 @@ class UserPattern(WindowedRun):
             )
         elif known := [rate for rate in rates if rate]:
             self.scale = count * sum(known) / len(known) / known[0]
-            self.notes.append(f"The rate is that of {count:,} ranks together.")
+            self.notes.append(f"The rate is that of {count:,} rank(s) together.")
 
     def _check_slow_lines(self, lines: Lines) -> None:
         windows = lines.windows

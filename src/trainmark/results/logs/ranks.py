@@ -30,9 +30,9 @@ _LABEL = (
 
 
 def launched_ranks(command: Sequence[str]) -> int | None:
-    """1 without a launcher, and None if a launcher's arguments do not say."""
+    """0 without a launcher, and None if a launcher's arguments do not say."""
     words = re.split(r"[\s;&|()'\"]+", " ".join(command))  # it may be inside `sh -c`
-    counts: list[int | None] = [1]
+    counts: list[int | None] = []
     for index, word in enumerate(words):
         name = word.rpartition("/")[2]
         if name not in _TORCHRUN and name not in _COUNT_FLAGS:
@@ -44,7 +44,7 @@ def launched_ranks(command: Sequence[str]) -> int | None:
             counts.append(nodes and each and nodes * each)
         else:
             counts.append(None if ":" in rest else _count(own, _COUNT_FLAGS[name], None))
-    return None if None in counts else max(filter(None, counts))
+    return None if None in counts else max(filter(None, counts), default=0)
 
 
 def _count(arguments: str, flags: str, default: int | None) -> int | None:
@@ -65,7 +65,7 @@ def rank_label(line: str) -> str:
 class Ranks:
     """What a whole log shows of the processes that printed one format's rates."""
 
-    def __init__(self, launched: int | None = 1) -> None:
+    def __init__(self, launched: int | None = 0) -> None:
         self.launched = launched
         self.steps_repeat = False  # with other figures, so not just through two log handlers
         self._labels: set[str] = set()

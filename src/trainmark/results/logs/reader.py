@@ -28,10 +28,10 @@ _CUT = "The log ends within a figure, which may be cut short. If it is whole, ad
 class LogReader:
     """Reads the registered formats, or else only the user's `pattern`, in constant memory.
 
-    `launched` is how many ranks the command started, or None if it may have been several.
+    `launched` is as `launched_ranks` gives it for the command that printed the log.
     """
 
-    def __init__(self, pattern: str | None = None, launched: int | None = 1) -> None:
+    def __init__(self, pattern: str | None = None, launched: int | None = 0) -> None:
         self._pattern = None if pattern is None else _compile(pattern)
         self._launched = launched
         self._batches = Batches()
@@ -80,7 +80,7 @@ class LogReader:
 
     def _scan(self, text: str) -> None:
         self._scanners = self._scanners or self._load_scanners()
-        is_torchrun = self._launched == 1 and TORCHRUN_BANNER in text
+        is_torchrun = self._launched == 0 and TORCHRUN_BANNER in text
         with _quiet_arithmetic():
             for scanner in self._scanners.values():
                 if is_torchrun:
