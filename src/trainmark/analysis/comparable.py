@@ -241,7 +241,9 @@ def _hardware(result: Result) -> dict[str, Any]:
             found[key] = _counted(each_rank)
     if not found["cpu_model"]:  # as in PerfKit's files, which name only the machine's type
         found["instance_type"] = machine.get("instance_type")
-    return found | {key: result.spec.get(key) or None for key in _COUNTED}
+        found["usable_cores"] = result.labels.get("num_cpus", found["usable_cores"])
+    counts = {key: result.spec.get(key) or None for key in _COUNTED}
+    return found | counts | {"hosts_count": counts["hosts_count"] or machine.get("vm_count")}
 
 
 def _hardware_of_ranks(result: Result) -> dict[str, list[Any]]:

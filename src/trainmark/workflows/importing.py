@@ -23,6 +23,7 @@ from trainmark.results.logs.formats import FORMATS
 from trainmark.results.store import EVENTS_FILE, RunFolder, Store, cannot_store, read_result
 
 LOG_FILE = "imported.log"
+_READER = 2  # raise it when logs are read otherwise, so that an earlier import is not reused
 _CHUNK_BYTES = 1 << 20
 # Always in a training run's spec, and null where the log does not say.
 _TRAINING_KEYS = ("model", "batch_size", "forward_only", "framework", "precision", "device")
@@ -93,7 +94,7 @@ def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[Entry]:
 
 def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | None) -> _Log:
     """In one pass, so that a pipe or a growing file is stored just as it was read."""
-    reader, digest = LogReader(pattern), hashlib.sha256(ascii(pattern).encode())
+    reader, digest = LogReader(pattern), hashlib.sha256(ascii([_READER, pattern]).encode())
     copy.touch(0o600)  # nobody has looked for secrets in it
     with copy.open("wb") as kept:
         for chunk in chunks:
