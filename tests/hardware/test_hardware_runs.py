@@ -61,17 +61,17 @@ def test_the_share_of_the_measured_bandwidth():
 def test_mfu_is_against_the_measured_peak_of_that_precision(model_file):
     peak = run_ok("matmul", precision="fp32", steps=2).value("throughput")
     result = run_ok(**TINY, steps=2, accumulate=2)
-    achieved = 3 * result.value("flops_per_sample") * result.value("throughput") / 1e9
+    achieved = result.value("training_flops_per_sample") * result.value("throughput") / 1e9
     assert result.value("mfu") == pytest.approx(achieved / peak)
     assert "MFU" in dict(hardware_lines(result))
     assert run_ok(**TINY, steps=2, precision="bf16").metrics["mfu"].value is None
 
     value = run_ok(model=model_file(module_with("pass")), batch_size=5, steps=2).value
     assert value("flops_per_sample") == 2 * 4 * 3
-    assert value("mfu") == pytest.approx(3 * 24 * value("throughput") / 1e9 / peak)
-    frozen = run_ok(model=model_file(module_with("self.bias.requires_grad = False")), steps=2)
-    assert frozen.value("mfu") is None
-    assert any("frozen weights" in note for note in frozen.notes)
+    assert value("mfu") == pytest.approx(2 * 24 * value("throughput") / 1e9 / peak)
+    unpriced = run_ok(model=model_file(module_with("x @ x[0]")), steps=2)
+    assert unpriced.value("mfu") is None
+    assert any("no formula" in note for note in unpriced.notes)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ def test_a_classifier_keeps_its_own_classes_and_may_use_view(model_file):
 def test_an_example_batch_is_stretched_to_the_batch_size(model_file):
     result = run_ok(model=model_file(OWN_LOSS), batch_size=5, steps=4, warmup=1)
     assert (result.value("samples"), result.metrics["throughput"].unit) == (20, "samples/s")
+    assert result.model == {"input_shapes": {"features": [5, 4]}, "loss": "the model's own loss"}
+    assert result.metrics["loss"].unit == "unitless"
 
 
 def test_a_function_that_returns_something_else_is_refused(model_file):

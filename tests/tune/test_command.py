@@ -7,7 +7,7 @@ import pytest
 import sshd
 from support import cli
 
-FIXED = ["--precision", "fp32", "--layout", "channels_last", "--no-compile", "--threads", 1]
+FIXED = ["--precision", "fp32", "--no-compile", "--threads", 1]
 
 # The default batch is 8. A step takes as long at any size, and 32 does not fit.
 MODEL = """

@@ -26,7 +26,9 @@ def command(*, json: Json = False) -> None:
     headers = ["Model", "Data set", "Input", "Parameters", "GFLOPs"]
     out = console()
     out.print(table(headers, rows, right=("Input", "Parameters", "GFLOPs")))
-    out.print("\nFLOPs are for one sample's forward pass; a multiply-add counts as two.")
+    out.print(
+        "\nFLOPs are for the forward pass of one image or token; a multiply-add counts as two."
+    )
     out.print("Your own: --model torchvision:NAME, timm:NAME or file.py:function.")
 
 
@@ -38,5 +40,5 @@ def _describe(model: Model) -> dict[str, Any]:
         "input_shape": graph.input_shape,
         "classes": graph.classes,
         "parameters": graph.parameter_count,
-        "flops_per_sample": graph.flops,
+        "flops_per_sample": graph.flops // graph.samples_per_input,
     }

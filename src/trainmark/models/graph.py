@@ -42,7 +42,8 @@ class Graph:
         self.data = data
         self.layers: list[Layer] = []
         self.parameters: dict[str, Parameter] = {}
-        self.flops = 0  # of one sample's forward pass
+        self.flops = self.backward_flops = 0  # for one image or one whole sequence
+        has_gradient: list[bool] = []  # of each layer's output: whether weights lead to it
         readers = collections.defaultdict(list)
         for index, (_, inputs, *_) in enumerate(data):
             for source in inputs:
@@ -59,6 +60,10 @@ class Graph:
             if tied is None:
                 self.parameters |= {weights[role]: each for role, each in parameters.items()}
             self.flops += flops
+            # A product's gradient for either factor costs as much as the product itself.
+            for_input = any(has_gradient[source] for source in inputs)
+            self.backward_flops += flops * (for_input + (bool(parameters) or for_input))
+            has_gradient.append(for_input or bool(parameters))
             first = inputs[0] if inputs else index
             layer = Layer(
                 name=name,
@@ -111,6 +116,11 @@ class Graph:
     @property
     def reads_tokens(self) -> bool:
         return bool(self.layers[0].options["tokens"])
+
+    @property
+    def samples_per_input(self) -> int:
+        """A language model's samples are its tokens."""
+        return self.input_shape[0] if self.reads_tokens else 1
 
     @property
     def classes(self) -> int:

@@ -162,7 +162,8 @@ class Process:
     def _learning(self) -> Iterator[tuple[str, Metric]]:
         trained = [block for block in self._blocks if "losses" in block]
         if trained:
-            yield "loss", Metric(trained[-1]["losses"][-1], "nats", "lower")
+            units = (event["loss_unit"] for event in self._events["facts"] if "loss_unit" in event)
+            yield "loss", Metric(trained[-1]["losses"][-1], next(units, "nats"), "lower")
         if trained and "loss_scale" in trained[-1]:
             yield "loss_scale", Metric(trained[-1]["loss_scale"], "factor")
             yield "skipped_steps", Metric(_total(trained, "skipped"), "steps", "lower")

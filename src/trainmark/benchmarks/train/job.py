@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.benchmarks.reading import open_split, with_data_resolved
-from trainmark.benchmarks.train.models import Chosen, choose_model
+from trainmark.benchmarks.train.models import Chosen, choose_model, refuse_unused_options
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
@@ -17,6 +18,7 @@ from trainmark.machine.cuda_driver import Gpu
 from trainmark.machine.limits import usable_cores
 from trainmark.models import Graph
 from trainmark.models.registry import Examples
+from trainmark.timing.meter import COMPILE
 from trainmark.timing.team import SOLO, Team
 from trainmark.training.rules import RULES
 from trainmark.training.trainer import Trainer
@@ -62,41 +64,74 @@ def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bo
         spec = dataclasses.replace(
             spec, loader_threads=spec.threads if team.size > 1 else usable_cores()
         )
+    asked = spec
     spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec.precision))
-    asked_layout, spec = spec.layout, runtime.resolve(spec, report)
+    spec = runtime.resolve(spec, report)
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, data)
+    refuse_unused_options(asked, chosen)
+    model, example_batch = chosen.model, None
+    if not isinstance(model, Graph):
+        spec, chosen = _probed(spec, asked, chosen, data, report)
+        runtime.choose_precision(spec.precision)  # the module may have brought its own
     spec = _with_model_resolved(spec, chosen, runtime)
-    terms = {"the count of examples": data and data.size, "the model": chosen.model.fingerprint}
+    terms = {"the count of examples": data and data.size, "the model": model.fingerprint}
     agree_and_report(spec, runtime.gpu, report, team, **terms)
-    if isinstance(chosen.model, Graph):
-        graph = chosen.model if dropout else chosen.model.without_dropout()
-        _check_batch_norm(graph, spec)
-        job = Job(
-            spec, graph, runtime.trainer(spec, graph), team, chosen.examples, data, runtime.gpu
-        )
-        report.metric("flops_per_sample", graph.flops, "FLOPs")
+    if isinstance(model, Graph):
+        model = model if dropout else model.without_dropout()
+        _check_batch_norm(model, spec)
+        trainer = runtime.trainer(spec, model)
+        report.metric("flops_per_sample", model.flops // model.samples_per_input, "FLOPs")
     else:
-        job = _user_job(spec, runtime, chosen.model, chosen.examples, data, report)
-        if job.spec.layout != spec.layout:
-            problem = f"{spec.model} calls .view() in a way that rules out channels_last"
-            if asked_layout != "auto":
-                raise UsageError(f"{problem}. Use .reshape() there.")
-            report.note(f"{problem}; with .reshape() it may run faster.")
-    report.metric("parameters", job.model.parameter_count, "parameters")
-    report.emit("facts", spec=job.spec.to_record(), settings=job.trainer.settings)
+        from trainmark.frameworks.torch.user_models import UserTrainer
+
+        trainer = UserTrainer(spec, team, model)
+        example_batch = trainer.example_batch() if chosen.has_own_batch else None
+    job = Job(spec, model, trainer, team, chosen.examples, data, runtime.gpu, example_batch)
+    report.metric("parameters", model.parameter_count, "parameters")
+    report.emit("facts", spec=spec.to_record(), settings=trainer.settings)
+    _report_model(job, report)
     return job
 
 
+def _probed(
+    spec: TrainSpec, asked: TrainSpec, chosen: Chosen, data: Dataset | None, report: Reporter
+) -> tuple[TrainSpec, Chosen]:
+    from trainmark.frameworks.torch.probing import probe
+
+    assert not isinstance(chosen.model, Graph)
+    known = {"batch_size": spec.batch_size or chosen.model.built_for}
+    report.emit("facts", spec=spec.to_record() | known)  # should a trial run out of memory
+    start = time.perf_counter()
+    spec = probe(chosen.model, spec, asked, chosen.examples, report)
+    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=time.perf_counter() - start)
+    if data and spec.classes and spec.classes < data.classes:
+        raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
+    examples = chosen.examples._replace(classes=spec.classes or chosen.examples.classes)
+    return spec, chosen._replace(examples=examples)
+
+
+def _report_model(job: Job, report: Reporter) -> None:
+    spec, model, (size, channels, *_) = job.spec, job.model, job.examples
+    count = spec.batch_size or 0
+    shapes = {"images": [count, channels, size, size]} if channels else {"tokens": [count, size]}
+    in_nats = spec.loss == "cross_entropy"
+    loss = "cross-entropy" if in_nats else "mean of the output"
+    if not isinstance(model, Graph):
+        shapes = model.input_shapes(count) if job.example_batch else shapes
+        if model.objective:
+            loss, in_nats = model.objective.description, model.objective.in_nats
+    facts = {"input_shapes": shapes, "loss": loss if spec.trains else None}
+    report.emit("facts", model=facts, loss_unit="nats" if in_nats else "unitless")
+
+
 def _with_model_resolved(spec: TrainSpec, chosen: Chosen, runtime: Runtime) -> TrainSpec:
-    examples, example_size = chosen.examples, getattr(chosen.model, "example_size", None)
-    batch = spec.batch_size or example_size or _suitable_batch(spec, chosen, runtime)
+    examples = chosen.examples
+    batch = spec.batch_size or _suitable_batch(spec, chosen, runtime)
     changes: dict[str, Any] = {"batch_size": batch, "model": chosen.defaults.name or spec.model}
-    if example_size is None:
+    if not chosen.has_own_batch:
         size = "image_size" if examples.channels else "sequence_length"
         changes |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
-    elif spec.data or spec.train_accuracy:
-        raise UsageError(f"{spec.model} has its own batch, so no --data or --train-accuracy.")
     if len(spec.pixel_mean) not in (0, 1, examples.channels):
         raise UsageError(
             f"--pixel-mean needs one number, or one for each of {examples.channels} channels."
@@ -126,22 +161,3 @@ def _check_batch_norm(graph: Graph, spec: TrainSpec) -> None:
     for layer in graph.layers if spec.trains and spec.batch_size == 1 else []:
         if layer.kind == "batch_norm" and math.prod(layer.shape[:-1]) == 1:
             raise UsageError(f"{layer.name} would see one value per channel. Raise --batch-size.")
-
-
-def _user_job(
-    spec: TrainSpec,
-    runtime: Runtime,
-    model: "UserModel",
-    examples: Examples,
-    data: Dataset | None,
-    report: Reporter,
-) -> Job:
-    from trainmark.frameworks.torch.user_models import UserTrainer, probe
-
-    spec = probe(model, spec, examples, report)
-    if data and spec.classes and spec.classes < data.classes:
-        raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
-    examples = examples._replace(classes=spec.classes or examples.classes)
-    trainer = UserTrainer(spec, runtime.team, model)
-    example_batch = trainer.example_batch() if model.example_size else None
-    return Job(spec, model, trainer, runtime.team, examples, data, runtime.gpu, example_batch)

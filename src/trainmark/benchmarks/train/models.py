@@ -1,5 +1,6 @@
 """From `--model` to a layer graph or a PyTorch module, shaped to fit the data."""
 
+import dataclasses
 import importlib.util
 import inspect
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainmark.core.errors import UsageError, unknown_name
+from trainmark.core.options import options_of
 from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset
 from trainmark.models import Graph, Node
@@ -27,6 +29,11 @@ class Chosen(NamedTuple):
     examples: Examples
     dataset: str | None
     defaults: Model
+    passed: frozenset[str] = frozenset()  # the parameters that the user's function was given
+
+    @property
+    def has_own_batch(self) -> bool:
+        return not isinstance(self.model, Graph) and self.model.batch is not None
 
 
 def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
@@ -48,21 +55,62 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
         own = dataset in (None, entry.dataset)
         examples = _fit(entry.examples if own else DATASETS[dataset or ""], spec, data)
         return Chosen(entry.graph(examples), examples, dataset or entry.dataset, entry)
-    examples = _fit(
-        DATASETS[dataset or ("text" if spec.sequence_length else "imagenet")], spec, data
-    )
+    # A function may take both sizes, as for images with captions.
+    reads_text = spec.sequence_length and source not in LIBRARIES
+    sized = dataclasses.replace(spec, image_size=None) if reads_text else spec
+    examples = _fit(DATASETS[dataset or ("text" if reads_text else "imagenet")], sized, data)
     if source in LIBRARIES:
+        if not examples.channels:
+            raise UsageError(f"{spec.model} cannot train on {dataset}.")
         model = _torch_models(spec).from_library(source, name, examples)
         if not (spec.image_size or dataset not in (None, "imagenet")):
             examples = examples._replace(size=model.image_size)
+        if spec.model.lower() == "torchvision:inception_v3" and spec.trains and examples.size < 299:
+            raise UsageError(
+                f"The auxiliary head of {spec.model} needs --image-size 299 or more. "
+                "timm:inception_v3 has no such head."
+            )
         return Chosen(model, examples, dataset or "imagenet", UNKNOWN)
-    returned = _call(_load_function(source, name), spec, examples, data, dataset)
+    function = _load_function(source, name)
+    passed, defaults = _arguments(function, spec, examples, data, dataset)
+    returned = function(**passed)
     if isinstance(returned, Node | Graph):
         graph = Graph.ending_in(returned) if isinstance(returned, Node) else returned
         return _own_graph(graph, spec, data, dataset)
-    return Chosen(
-        _torch_models(spec).from_function(returned, spec.model), examples, dataset, UNKNOWN
-    )
+    built_for = (defaults | passed).get("batch_size")
+    model = _torch_models(spec).from_function(returned, spec.model, built_for)
+    if examples.channels:  # a module is fed the images that it was built for
+        own_size = defaults.get("image_size") or model.image_size
+        examples = examples._replace(
+            size=own_size if own_size and not (spec.image_size or dataset) else examples.size,
+            channels=defaults.get("channels", examples.channels),
+        )
+    return Chosen(model, examples, dataset, UNKNOWN, frozenset(passed))
+
+
+def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
+    """An option that this model ignores would be stored as if it described the run."""
+    model, reasons = chosen.model, {}
+    if isinstance(model, Graph):
+        if model.reads_tokens:
+            reasons = dict.fromkeys(("pixel_mean", "pixel_std", "layout"), "it reads tokens")
+    elif not chosen.has_own_batch:
+        if not chosen.examples.channels:
+            why = "a module without an example batch is fed images"
+            reasons = dict.fromkeys(("sequence_length", "dataset"), why)
+    else:
+        why = "it has its own batch. Return the module alone to train it as an image classifier"
+        reasons = dict.fromkeys(("data", "train_accuracy", "pixel_mean", "pixel_std"), why)
+        passed = {name.removeprefix("num_") for name in chosen.passed} - {"batch_size"}
+        for name in {"image_size", "sequence_length", "classes"} - passed:
+            reasons[name] = f"its function has no `{name}` parameter"
+        if not passed:
+            reasons["dataset"] = "its function has no parameter for the data's shape"
+        if not model.has_layout:
+            reasons["layout"] = "it has no images or convolutions"
+    for each in options_of(TrainSpec):
+        if each.name in reasons and getattr(asked, each.name) != each.default:
+            raise UsageError(f"{each.flag} has no effect on {asked.model}: {reasons[each.name]}.")
 
 
 def _fit(examples: Examples, spec: TrainSpec, data: Dataset | None) -> Examples:
@@ -121,23 +169,26 @@ def _load_function(file: str, name: str) -> Callable[..., Any]:
     return functions[name]
 
 
-def _call(
+def _arguments(
     function: Callable[..., Any],
     spec: TrainSpec,
     examples: Examples,
     data: Dataset | None,
     dataset: str | None,
-) -> Any:
-    """Pass the shape by name. The function's own defaults stand unless the run says otherwise."""
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The shape to pass by name, and the function's own defaults that the run leaves standing."""
+    images, text = DATASETS["imagenet"], DATASETS["text"]
+    images, text = (examples, text) if examples.channels else (images, examples)
+    of_images, of_text = dataset not in (None, "text"), dataset == "text"
     offered = {
         "classes": (examples.classes, data or dataset or spec.classes),
         "num_classes": (examples.classes, data or dataset or spec.classes),
-        "channels": (examples.channels, data or dataset),
-        "image_size": (examples.size, dataset or spec.image_size),
-        "sequence_length": (examples.size, dataset or spec.sequence_length),
+        "channels": (images.channels, data or of_images),
+        "image_size": (spec.image_size or images.size, of_images or spec.image_size),
+        "sequence_length": (text.size, of_text or spec.sequence_length),
         "batch_size": (spec.batch_size or UNKNOWN.cpu_batch, spec.batch_size),
     }
-    arguments = {}
+    arguments, defaults = {}, {}
     for name, parameter in inspect.signature(function).parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         required = parameter.default is parameter.empty and not variadic
@@ -145,4 +196,6 @@ def _call(
             arguments[name] = offered[name][0]
         elif required:
             raise UsageError(f"{spec.model} needs {name!r}; trainmark passes {', '.join(offered)}.")
-    return function(**arguments)
+        elif name in offered and isinstance(parameter.default, int):
+            defaults[name] = parameter.default
+    return arguments, defaults

@@ -8,8 +8,6 @@ from trainmark.benchmarks.train.job import Job
 from trainmark.core.events import Reporter
 from trainmark.models import Graph
 
-PASSES_IN_TRAINING = 3  # the backward pass does twice the forward's products
-
 
 class Utilisation:
     """Reports what the throughput is multiplied by: None without a peak or a count of FLOPs."""
@@ -17,7 +15,10 @@ class Utilisation:
     def __init__(self, job: Job, report: Reporter) -> None:
         self._job, self._report, spec = job, report, job.spec
         self._peak = peaks.Peaks(spec, job.gpu, job.team).of_job(peaks.matmul(spec.precision))
-        self._tell(job.model.flops if isinstance(job.model, Graph) else None)
+        if isinstance(job.model, Graph):
+            self._tell(job.model.flops, job.model.backward_flops, job.model.samples_per_input)
+        else:
+            report.emit("shares", factors={"mfu": None})
 
     def finish(self) -> None:
         """Counting a module's FLOPs runs it, so that waits until nothing can be disturbed."""
@@ -27,18 +28,19 @@ class Utilisation:
         self._report.progress("Counting FLOPs")
         trainer: Any = job.trainer
         try:
-            flops = trainer.forward_flops(next(synthetic_feed(job)).inputs) / job.own_batch
+            forward, backward = trainer.count_flops(*next(synthetic_feed(job))[:2])
         except Exception as error:  # whatever the user's code does, the rate stands
             cause = str(error).partition("\n")[0] or type(error).__name__
             self._report.note(f"There is no `mfu`, since the FLOPs cannot be counted: {cause}.")
             return
-        self._report.metric("flops_per_sample", round(flops), "FLOPs")
-        self._tell(flops)
+        self._tell(forward, backward, job.own_batch)
 
-    def _tell(self, flops_per_sample: float | None) -> None:
-        job, factor = self._job, None
-        if self._peak and flops_per_sample:
-            passes = PASSES_IN_TRAINING if job.spec.trains else 1
-            flops = flops_per_sample * passes * job.spec.global_batch
-            factor = flops / job.work_per_batch / (self._peak * 1e9)
+    def _tell(self, forward: int, backward: int, samples: int) -> None:
+        """The counts are for that many of the samples that the throughput counts."""
+        flops = round(forward / samples)
+        self._report.metric("flops_per_sample", flops, "FLOPs")
+        if self._job.spec.trains:
+            flops = round((forward + backward) / samples)
+            self._report.metric("training_flops_per_sample", flops, "FLOPs")
+        factor = flops / (self._peak * 1e9) if self._peak and flops else None
         self._report.emit("shares", factors={"mfu": factor})

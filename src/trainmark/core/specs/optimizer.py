@@ -30,7 +30,10 @@ _DYNAMIC_SCALE = Needs(
 
 def _one_of(option_name: str, *values: str) -> Needs:
     description = f"--{option_name} {' or '.join(values)}"
-    return Needs(description, lambda spec: getattr(spec, option_name) in values)
+    return Needs(
+        f"{description}, in training",
+        lambda spec: getattr(spec, option_name) in values and TRAINING.holds(spec),
+    )
 
 
 def parse_numbers(value: Any) -> tuple[float, ...]:

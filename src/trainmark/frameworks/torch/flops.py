@@ -1,4 +1,4 @@
-"""The matrix work of any module's forward pass, counted as a layer graph's is."""
+"""The matrix work of any module's forward or backward pass, counted as a layer graph's is."""
 
 import math
 import re
@@ -20,6 +20,35 @@ def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> in
     return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
 
 
+def _attention_backward_flops(gradient: Any, *shapes: Any, **_: Any) -> int:
+    """A fused kernel also works out the scores again, which is no part of the model."""
+    return 2 * _attention_flops(*shapes)
+
+
+def _convolution_backward_flops(gradient: Any, x: Any, weight: Any, *rest: Any, **_: Any) -> int:
+    """Each gradient costs a forward pass. PyTorch's own formula overlooks groups."""
+    *_ignored, transposed, _padding, _groups, wanted = rest
+    positions = x[0] * math.prod((x if transposed else gradient)[2:])
+    return int(2 * positions * math.prod(weight) * sum(wanted[:2]))
+
+
+def _formulas() -> dict[Any, Callable[..., int]]:
+    aten = torch.ops.aten
+    kernels = (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+    return {
+        aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        aten.convolution_backward: _convolution_backward_flops,
+    } | {
+        getattr(aten, f"_scaled_dot_product_{kernel}_backward"): _attention_backward_flops
+        for kernel in kernels
+    }
+
+
 class _Operators(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -30,15 +59,14 @@ class _Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def count_flops(forward: Callable[[], object]) -> int:
+def count_flops(work: Callable[[], object]) -> int:
     """Raises ValueError where the count would fall short."""
-    on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counter = FlopCounterMode(display=False, custom_mapping={on_cpu: _attention_flops})
+    counter = FlopCounterMode(display=False, custom_mapping=_formulas())
     operators, was_fused = _Operators(), torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it makes a whole layer one operator
     try:
-        with torch.no_grad(), operators, counter:
-            forward()
+        with operators, counter:
+            work()
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
     for operator in sorted(map(str, operators.seen - counter.flop_registry.keys())):

@@ -29,16 +29,24 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
+def memory_format(spec: TrainSpec) -> torch.memory_format:
+    return torch.channels_last if spec.layout == "channels_last" else torch.contiguous_format
+
+
+def autocast(spec: TrainSpec) -> contextlib.AbstractContextManager[Any]:
+    if spec.precision not in HALF_TYPES:
+        return contextlib.nullcontext()
+    return torch.autocast("cuda" if spec.device == "gpu" else "cpu", HALF_TYPES[spec.precision])
+
+
 class TorchTrainer(Trainer):
     def __init__(
         self, spec: TrainSpec, team: Team, module: nn.Module, loss: Loss = cross_entropy
     ) -> None:
         super().__init__(spec)
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
-        channels_last = spec.layout == "channels_last"
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.layout = memory_format(spec)
         self.module, self._loss, self._team = module.to(self.device).train(spec.trains), loss, team
-        self._half = HALF_TYPES.get(spec.precision or "")
         self._shift = torch.tensor(self.pixel_shift, device=self.device).view(-1, 1, 1)
         self._uploader = Uploader() if self.on_gpu else None
         self._generator = torch.default_generator
@@ -108,19 +116,18 @@ class TorchTrainer(Trainer):
     def call(self, module: nn.Module, inputs: Any) -> Any:
         return module(inputs)
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self._half is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self._half)
+    def logits_of(self, output: Any) -> Any:
+        return output
 
     def _compute_logits(self, inputs: Any) -> Any:
-        with self._autocast():
+        with autocast(self.spec):
             return self.call(self.module, inputs)
 
     def _compute_loss(self, inputs: Any, labels: Any) -> tuple[Tensor, Any]:
-        with self._autocast():
-            logits = self.call(self._trained, inputs)
-            return self._loss(logits, labels), logits.detach() if self.spec.train_accuracy else None
+        with autocast(self.spec):
+            output = self.call(self._trained, inputs)
+            logits = self.logits_of(output).detach() if self.spec.train_accuracy else None
+            return self._loss(output, labels), logits
 
     def place_inputs(self, inputs: NDArray[Any]) -> Any:
         tensor = self.place_labels(inputs)
@@ -154,7 +161,7 @@ class TorchTrainer(Trainer):
     def forward(self, inputs: Any) -> Any:
         self._begin(training=False)
         with torch.no_grad():
-            return self._logits(inputs)
+            return self.logits_of(self._logits(inputs))
 
     def hits_later(
         self, logits: Tensor, labels: Tensor, on_host: Any
@@ -216,7 +223,7 @@ class TorchTrainer(Trainer):
         def observe(layer: Layer, value: Tensor) -> None:
             outputs.append(self.read([value.movedim(1, -1) if value.ndim == 4 else value])[0])
 
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), autocast(self.spec):
             self.module.train()(inputs, observe)
         return outputs
 

@@ -1,9 +1,8 @@
 """The user's own PyTorch modules: from torchvision, from timm, or from a function."""
 
-import dataclasses
 import hashlib
 import importlib
-import time
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,28 +11,37 @@ import torch
 from torch import Tensor, nn
 
 from trainmark.core.errors import UsageError, unknown_name
-from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
-from trainmark.frameworks.torch.trainer import Loss, TorchTrainer, cross_entropy
+from trainmark.frameworks.torch.batch_axes import BatchAxes
+from trainmark.frameworks.torch.losses import Objective, main_output
+from trainmark.frameworks.torch.trainer import (
+    Loss,
+    TorchTrainer,
+    autocast,
+    cross_entropy,
+    memory_format,
+)
+from trainmark.frameworks.torch.trees import mapped, path_name, tensors
+from trainmark.models import TorchModel
 from trainmark.models.registry import Examples
-from trainmark.timing.meter import COMPILE
 from trainmark.timing.team import Team
+
+TARGETS = "(targets)"  # their key in a batch, which no argument can have
 
 
 @dataclass
 class UserModel:
-    """An image classifier, or any module with an example of its inputs."""
+    """An image classifier, or any module with an example batch."""
 
     module: nn.Module
     image_size: int | None = None
     colour_only: bool = False
-    inputs: Any = None
-    targets: Any = None
+    batch: Any = None  # the module's arguments by name, and any TARGETS
+    by_keyword: bool = False
     loss: Loss | None = None
-
-    @property
-    def example_size(self) -> int | None:
-        return None if self.inputs is None else len(_tensors(self.inputs)[0])
+    built_for: int | None = None  # the `batch_size` that its function had
+    axes: BatchAxes | None = None  # stated, or found by `probe`
+    objective: Objective | None = None  # found by `probe`
 
     @property
     def parameter_count(self) -> int:
@@ -49,13 +57,47 @@ class UserModel:
             repr(([type(m).__name__ for m in self.module.modules()], shapes)).encode()
         ).hexdigest()[:16]
 
+    @property
+    def arguments(self) -> str:
+        """Those of TorchModel that a line shown to the user must have."""
+        if self.batch is None:
+            return "module"
+        return "module, inputs, targets" if TARGETS in self.batch else "module, inputs"
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether it has any tensor that --layout would order."""
+        weights = [each for each in self.module.parameters() if not nn.parameter.is_lazy(each)]
+        given = [*weights, *tensors(self.batch).values()]
+        return self.batch is None or any(each.ndim == 4 for each in given)
+
+    def resized_batch(self, count: int, rank: int) -> Any:
+        """With its samples cycled to `count`, from where the ranks before left off."""
+        assert self.axes
+        if count == self.axes.size:
+            return self.batch
+        rows = [(rank * count + row) % self.axes.size for row in range(count)]
+        return self.axes.select(self.batch, rows)
+
+    def input_shapes(self, count: int) -> dict[str, list[int]]:
+        found = tensors(self.resized_batch(count, rank=0))
+        return {
+            path_name(path).replace(TARGETS, "targets"): list(each.shape)
+            for path, each in found.items()
+        }
+
+    def inputs_of(self, batch: Mapping[str, Any]) -> Any:
+        """In the form that `call` takes."""
+        if self.batch is None:
+            return batch["images"]
+        arguments = {name: each for name, each in batch.items() if name != TARGETS}
+        return arguments if self.by_keyword else tuple(arguments.values())
+
     def call(self, module: nn.Module, inputs: Any) -> Any:
         """`module` is ours, or a wrapper around it."""
-        if isinstance(inputs, Mapping):
-            return module(**inputs)
-        if isinstance(inputs, tuple | list):
-            return module(*inputs)
-        return module(inputs.expand(-1, 3, -1, -1) if self.colour_only else inputs)
+        if self.batch is None:
+            return module(inputs.expand(-1, 3, -1, -1) if self.colour_only else inputs)
+        return module(**inputs) if self.by_keyword else module(*inputs)
 
 
 def from_library(library: str, name: str, examples: Examples) -> UserModel:
@@ -75,128 +117,112 @@ def from_library(library: str, name: str, examples: Examples) -> UserModel:
     models = package.models
     if name.lower() not in models.list_models(models):
         raise unknown_name("torchvision model", name, models.list_models(models))
-    plain = {"aux_logits": False, "init_weights": True}
-    extra = plain if name.lower() in ("googlenet", "inception_v3") else {}
+    # Their default, which they warn of unless it is given.
+    extra = {"init_weights": True} if name.lower() in ("googlenet", "inception_v3") else {}
     module = models.get_model(name, num_classes=examples.classes, **extra)
     size = next(iter(models.get_model_weights(name))).transforms.keywords["crop_size"]
     return UserModel(module, size, colour_only=examples.channels == 1)
 
 
-def from_function(returned: Any, name: str) -> UserModel:
-    module, *rest = returned if isinstance(returned, tuple) and returned else (returned,)
-    if not isinstance(module, nn.Module) or len(rest) > 2:
+def from_function(returned: Any, name: str, built_for: int | None) -> UserModel:
+    given = returned if isinstance(returned, TorchModel) else _from_tuple(returned)
+    if given is None or not isinstance(given.module, nn.Module):
         raise UsageError(
-            f"{name} must return a layer graph, a torch.nn.Module, or (module, example batch), "
-            f"not {type(returned).__name__}."
+            f"{name} must return a layer graph, a torch.nn.Module, (module, example batch) or a "
+            f"TorchModel, not {type(returned).__name__}."
         )
-    if not rest:
-        return UserModel(module)
-    batch, loss = rest[0], rest[1] if len(rest) == 2 else None
-    paired = isinstance(batch, tuple | list) and len(batch) == 2
-    inputs, targets = batch if paired else (batch, None)
-    if not _tensors(inputs) or _tensors(inputs)[0].ndim == 0 or not len(_tensors(inputs)[0]):
+    module, size = given.module, given.batch_size
+    if given.loss is not None and not callable(given.loss):
+        raise UsageError(f"The loss of {name} must be a function of the output and the targets.")
+    if given.inputs is None:
+        if given.targets is not None or size is not None:
+            raise UsageError(f"{name} gives targets or a batch_size, so it must give inputs too.")
+        side = getattr(getattr(module, "config", None), "image_size", None)  # as Hugging Face has
+        return UserModel(module, side if isinstance(side, int) else None, loss=given.loss)
+    if size is not None and not (isinstance(size, int) and size > 0):
+        raise UsageError(f"The batch_size of {name} must be a whole number above 0, not {size!r}.")
+    if not any(each.ndim and each.numel() for each in tensors(given.inputs).values()):
         raise UsageError(f"The example batch of {name} holds no tensor with a batch dimension.")
-    return UserModel(module, inputs=inputs, targets=targets, loss=loss or _inferred_loss)
+    return UserModel(
+        module,
+        batch=_named_batch(given),
+        by_keyword=isinstance(given.inputs, Mapping),
+        loss=given.loss,
+        built_for=built_for,
+        axes=BatchAxes(size) if size else None,
+    )
 
 
-def probe(model: UserModel, spec: TrainSpec, examples: Examples, report: Reporter) -> TrainSpec:
-    """Try one forward pass, to learn the class count and whether channels-last can work."""
-    device = "cuda" if spec.device == "gpu" else "cpu"
-    module = model.module.to(device).eval()
-    inputs = model.inputs
-    if inputs is None:
-        inputs = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
+def _from_tuple(returned: Any) -> TorchModel | None:
+    parts = returned if isinstance(returned, tuple) else (returned,)
+    if not 1 <= len(parts) <= 3:
+        return None
+    module, batch, loss = (*parts, None, None)[:3]
+    paired = isinstance(batch, tuple | list) and len(batch) == 2
+    return TorchModel(module, *(batch if paired else [batch]), loss=loss)
 
-    def run(layout: torch.memory_format) -> Any:
-        for weight in module.parameters():
-            if not nn.parameter.is_lazy(weight) and weight.ndim == 4:
-                weight.data = weight.data.to(memory_format=layout)
-        with torch.no_grad():
-            return model.call(module, _placed(inputs, device, layout))
 
-    start = time.perf_counter()
-    try:
-        output = run(
-            torch.channels_last if spec.layout == "channels_last" else torch.contiguous_format
-        )
-    except RuntimeError as error:
-        if spec.layout != "channels_last" or "view size is not compatible" not in str(error):
-            raise
-        spec = dataclasses.replace(spec, layout="channels_first")
-        output = run(torch.contiguous_format)
-    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=time.perf_counter() - start)
-    if model.inputs is not None:
-        return spec
-    if not isinstance(output, Tensor) or output.ndim != 2:
-        raise UsageError(
-            f"{spec.model} gives no logits for images, so return an example batch too."
-        )
-    return dataclasses.replace(spec, classes=output.shape[1])
+def _named_batch(given: TorchModel) -> dict[str, Any]:
+    inputs, targets = given.inputs, given.targets
+    if isinstance(inputs, Mapping):
+        batch = dict(inputs)
+    else:
+        try:
+            parameters = list(inspect.signature(given.module.forward).parameters.values())
+        except ValueError:  # a traced module has no signature
+            parameters = []
+        named = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+        required = sum(each.default is each.empty for each in named)
+        # A list is one argument, unless the module needs just that many.
+        spread = isinstance(inputs, list) and len(inputs) == required > 1
+        values = list(inputs) if spread or isinstance(inputs, tuple) else [inputs]
+        # As a detector does, which works out its own losses.
+        no_loss_fits = given.loss is None and not isinstance(targets, Tensor)
+        if targets is not None and len(values) < (len(named) if no_loss_fits else required):
+            values, targets = [*values, targets], None
+        names = [each.name for each in named]
+        names += [f"input_{index}" for index in range(len(names), len(values))]
+        batch = dict(zip(names, values, strict=False))
+    return batch if targets is None else batch | {TARGETS: targets}
+
+
+def placed(tree: Any, spec: TrainSpec) -> Any:
+    """On the device, and in the run's layout."""
+    device, layout = "cuda" if spec.device == "gpu" else "cpu", memory_format(spec)
+    return mapped(
+        lambda x: x.to(device, memory_format=layout) if x.ndim == 4 else x.to(device), tree
+    )
 
 
 class UserTrainer(TorchTrainer):
     def __init__(self, spec: TrainSpec, team: Team, model: UserModel) -> None:
-        if spec.trains and not model.parameter_count:
-            raise UsageError(f"{spec.model} has no weights to train. Use --forward-only.")
         self._model = model
-        super().__init__(spec, team, model.module, model.loss or cross_entropy)
+        super().__init__(spec, team, model.module, model.objective or cross_entropy)
 
     def call(self, module: nn.Module, inputs: Any) -> Any:
         return self._model.call(module, inputs)
 
-    def forward(self, inputs: Any) -> Tensor:
-        output = super().forward(inputs)
-        return output if isinstance(output, Tensor) else _tensors(output)[0]
+    def logits_of(self, output: Any) -> Tensor:
+        return main_output(output)
 
-    def forward_flops(self, inputs: Any) -> int:
-        """Of one more pass, uncompiled, which may change the module's statistics."""
+    def count_flops(self, inputs: Any, labels: Any) -> tuple[int, int]:
+        """Of one more forward and backward pass, which may change the module's statistics."""
         from trainmark.frameworks.torch.flops import count_flops
 
-        if self.spec.trains and not all(each.requires_grad for each in self.module.parameters()):
-            raise ValueError("frozen weights spare some of the backward pass")
         self.module.train(self.spec.trains)
-        return count_flops(lambda: self._compute_logits(inputs))
+        if not self.spec.trains:
+            with torch.no_grad():
+                return count_flops(lambda: self._compute_logits(inputs)), 0
+        losses: list[Tensor] = []
 
-    def example_batch(self) -> Any:
-        """The inputs and targets on the device, with their rows cycled to the batch size."""
-        model, size = self._model, self._model.example_size
-        assert size
-        count = self.spec.batch_size or size
-        rows = (torch.arange(count) + self._team.rank * count) % size
-        batch = _map(
-            lambda x: x[rows] if x.shape[:1] == (size,) else x, (model.inputs, model.targets)
-        )
-        return _placed(batch, self.device, self.layout)
+        def forward() -> None:
+            with autocast(self.spec):
+                losses.append(self._loss(self.call(self.module, inputs), labels))
 
+        return count_flops(forward), count_flops(losses[0].backward)
 
-def _inferred_loss(output: Any, targets: Any) -> Tensor:
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    first: Tensor = _tensors(output)[0] if own is None else own
-    if first.ndim == 0:
-        return first
-    if targets is None:
-        return first.float().square().mean()
-    if targets.is_floating_point():
-        return nn.functional.mse_loss(first, targets.reshape(first.shape))
-    if first.shape[:-1] == targets.shape:
-        return cross_entropy(first, targets)
-    return nn.functional.cross_entropy(first, targets)  # classes second, as in segmentation
-
-
-def _placed(tree: Any, device: Any, layout: torch.memory_format) -> Any:
-    return _map(lambda x: x.to(device, memory_format=layout) if x.ndim == 4 else x.to(device), tree)
-
-
-def _map(function: Any, tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _map(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        items = [_map(function, value) for value in tree]
-        return tuple(items) if isinstance(tree, tuple) else items
-    return function(tree) if isinstance(tree, Tensor) else tree
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map(found.append, tree)
-    return found
+    def example_batch(self) -> tuple[Any, Any]:
+        """This rank's inputs and targets, on the device."""
+        batch = self._model.resized_batch(self.spec.batch_size or 0, self._team.rank)
+        batch = placed(batch, self.spec)
+        return self._model.inputs_of(batch), batch.get(TARGETS)

@@ -1,7 +1,8 @@
 """FSDP: each rank keeps a slice of every weight, and of its optimizer state."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from trainmark.timing.clocks import NoClock
 from trainmark.training.rules import Arrays
 from trainmark.training.update import weight_name
 
-# Smaller parts are gathered with the rest of the model, in one message.
+# Smaller layers are gathered with the rest of the model, in one message.
 OWN_GROUP_ELEMENTS = 2**20
 
 
@@ -26,9 +27,8 @@ class Sharded(Together):
     def wrap(self, module: nn.Module) -> nn.Module:
         self.waits = NoClock()  # FSDP's waits are spread through the step, out of our sight
         mesh = DeviceMesh.from_group(self.team.on_devices, self.team.device.type)
-        for block in _blocks(module):
-            if sum(weight.numel() for weight in block.parameters()) >= OWN_GROUP_ELEMENTS:
-                fully_shard(block, mesh=mesh)
+        for unit in units(module):
+            fully_shard(unit, mesh=mesh)
         self._root: Any = fully_shard(module, mesh=mesh)
         self._whole = dict(module.named_parameters())
         return module
@@ -75,14 +75,42 @@ class Sharded(Together):
         return value[self.team.rank * rows :][:rows]
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    """Parts that are called as a whole, and share no weights."""
+def units(module: nn.Module) -> list[nn.Module]:
+    """The parts that are gathered one at a time, each before any part that holds it."""
     if isinstance(module, GraphNetwork):
-        return module.separable_layers()
-    lists = [
-        child for child in module.children() if isinstance(child, nn.Sequential | nn.ModuleList)
-    ]
-    tied = len(list(module.parameters())) < len(
-        list(module.named_parameters(remove_duplicate=False))
-    )
-    return [] if tied else [b for each in lists for b in each if not isinstance(b, nn.ModuleList)]
+        return [layer for layer in module.separable_layers() if _is_large(layer)]
+    uses = _uses(module.named_parameters(remove_duplicate=False))
+    uses += _uses(module.named_modules(remove_duplicate=False))
+    found: list[nn.Module] = []
+    taken: set[nn.Parameter] = set()
+    for block in _blocks(module, in_block=False):
+        own = _uses(block.named_parameters(remove_duplicate=False))
+        # A weight that is tied to one elsewhere stays with a part that holds both.
+        is_separate = all(uses[weight] == count * uses[block] for weight, count in own.items())
+        if is_separate and own.keys() - taken:
+            found.append(block)
+            taken |= own.keys()
+    return found
+
+
+def _blocks(parent: nn.Module, in_block: bool) -> Iterator[nn.Module]:
+    """Repeated blocks at any depth, and the large items of lists outside them."""
+    is_list = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    kinds = Counter(map(type, parent.children()))
+    for name, child in parent.named_children():
+        if "expert" in name:  # ranks call different ones, and would wait for each other for ever
+            continue
+        is_called = type(child).forward is not nn.Module.forward
+        is_repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
+        is_block = is_called and is_repeated and (is_list or not in_block)
+        yield from _blocks(child, in_block or is_block)
+        if is_block or (is_called and is_list and not in_block and _is_large(child)):
+            yield child
+
+
+def _uses(named: Iterable[tuple[str, Any]]) -> Counter[Any]:
+    return Counter(each for _, each in named)
+
+
+def _is_large(module: nn.Module) -> bool:
+    return sum(weight.numel() for weight in module.parameters()) >= OWN_GROUP_ELEMENTS

@@ -1,0 +1,215 @@
+"""Trial passes through a user's module, which settle its batch, loss, precision and layout."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.torch import batch_axes, losses, precision
+from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
+from trainmark.frameworks.torch.trainer import autocast
+from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
+from trainmark.frameworks.torch.user_models import TARGETS, UserModel, placed
+from trainmark.models.registry import Examples
+
+_IMPORT = "after `from trainmark.models import TorchModel`"
+_TAKE_BATCH_SIZE = "Give the function a `batch_size` parameter, and build a batch of that size."
+
+
+def probe(
+    model: UserModel, spec: TrainSpec, asked: TrainSpec, examples: Examples, report: Reporter
+) -> TrainSpec:
+    """Fill in the model's `axes` and `objective`, and give the spec that it really runs with."""
+    if spec.trains and not any(each.requires_grad for each in model.module.parameters()):
+        raise UsageError(f"{spec.model} has no weights to train. Use --forward-only.")
+    if stored := precision.convert_weights(model.module, spec):
+        report.note(
+            f"{spec.model} stores weights in {' and '.join(stored)}. They were converted to fp32; "
+            "--precision bf16 and fp16 compute in 16 bits from such weights."
+        )
+    model.module.to("cuda" if spec.device == "gpu" else "cpu").eval()
+    batch = model.batch = mapped(lambda each: precision.widened(each, spec), model.batch)
+    if batch is None:
+        images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
+        batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
+    with _uncompiled():
+        with batch_axes.sequence_calls(model.module) as calls, precision.ProductTypes() as types:
+            spec, output = _first_pass(model, spec, asked, batch, stored, report)
+        spec = _with_precision(
+            spec, types.precision(spec.precision), may_change=not asked.precision
+        )
+        if model.batch is None:
+            spec = dataclasses.replace(spec, classes=_class_count(spec, output))
+        else:
+            model.axes = _find_axes(model, spec, output, calls)
+            spec = dataclasses.replace(spec, batch_size=spec.batch_size or model.axes.size)
+            report.emit("facts", spec={"batch_size": spec.batch_size})
+            batch = model.resized_batch(spec.batch_size or 0, rank=0)
+        del output
+        if spec.trains:
+            _try_step(model, spec, batch)
+    return spec
+
+
+def _uncompiled() -> Any:
+    """A module that its author compiled would be compiled again for each trial."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+def _forward(model: UserModel, spec: TrainSpec, batch: Any) -> Any:
+    with autocast(spec):
+        return model.call(model.module, model.inputs_of(placed(batch, spec)))
+
+
+@torch.no_grad()
+def _first_pass(
+    model: UserModel,
+    spec: TrainSpec,
+    asked: TrainSpec,
+    batch: Any,
+    stored: list[str],
+    report: Reporter,
+) -> tuple[TrainSpec, Any]:
+    for weight in model.module.parameters():
+        if not nn.parameter.is_lazy(weight):
+            weight.data = placed(weight.data, spec)
+    try:
+        return spec, _forward(model, spec, batch)
+    except RuntimeError as error:
+        if stored and "type" in str(error):
+            raise UsageError(
+                f"{spec.model} fails once its {' and '.join(stored)} weights are in fp32: {error}. "
+                "Remove the casts from its code, and choose the type with --precision."
+            ) from None
+        if spec.layout != "channels_last" or "view size is not compatible" not in str(error):
+            raise
+    problem = f"{spec.model} calls .view() in a way that rules out channels_last"
+    if asked.layout != "auto":
+        raise UsageError(f"{problem}. Use .reshape() there.")
+    report.note(f"{problem}; with .reshape() it may run faster.")
+    spec = dataclasses.replace(spec, layout="channels_first")
+    return _first_pass(model, spec, asked, batch, stored, report)
+
+
+def _with_precision(spec: TrainSpec, ran: Any, may_change: bool) -> TrainSpec:
+    if ran == spec.precision:
+        return spec
+    if may_change and ran != "fp64":
+        return dataclasses.replace(spec, precision=ran)
+    way = "Remove" if ran == "fp64" else f"Use --precision {ran}, or remove"
+    raise UsageError(
+        f"{spec.model} computes in {ran}, not {spec.precision}. "
+        f"{way} the autocast or the casts in its code."
+    )
+
+
+def _class_count(spec: TrainSpec, output: Any) -> int:
+    logits = losses.main_output(output) if tensors(output) else None
+    if logits is None or logits.ndim != 2 or len(logits) != 2:
+        raise UsageError(
+            f"{spec.model} gives no logits for images. Return an example batch too: "
+            "`return module, (inputs, targets)`."
+        )
+    if spec.classes not in (None, logits.shape[1]):
+        raise UsageError(
+            f"{spec.model} has {logits.shape[1]} outputs, so --classes {spec.classes} has no "
+            "effect. Drop it, or give the function a `classes` parameter."
+        )
+    return logits.shape[1]
+
+
+def _find_axes(
+    model: UserModel, spec: TrainSpec, output: Any, calls: list[batch_axes.SequenceCall]
+) -> BatchAxes:
+    @torch.no_grad()
+    def run(batch: Any) -> Any:
+        torch.manual_seed(spec.seed)  # some modules draw noise in inference too
+        return _forward(model, spec, batch)
+
+    try:
+        axes = model.axes or _built_or_found(model, output, calls, run)
+    except UnknownBatchError as error:
+        raise UsageError(
+            f"The batch size of {spec.model} is not known, since {error} "
+            f"({shapes_text(tensors(model.batch))}). State it, {_IMPORT}: "
+            f"`return TorchModel({model.arguments}, batch_size=N)`."
+        ) from None
+    if spec.batch_size not in (None, axes.size) and not axes.axes:
+        raise UsageError(
+            f"The batch of {spec.model} has {axes.size} samples, and cannot safely be cut or "
+            f"repeated to --batch-size {spec.batch_size}. {_TAKE_BATCH_SIZE}"
+        )
+    return axes
+
+
+def _built_or_found(model: UserModel, output: Any, calls: Any, run: Any) -> BatchAxes:
+    if model.built_for is None:
+        return batch_axes.find_batch_axes(model.batch, output, calls, run)
+    lengths = {len(each) for each in model.batch.values() if isinstance(each, list | tuple)}
+    lengths |= {length for each in tensors(model.batch).values() for length in each.shape[:2]}
+    if model.built_for not in lengths:
+        raise UnknownBatchError(f"no input shows the batch_size of {model.built_for} it was given")
+    return BatchAxes(model.built_for)
+
+
+def _try_step(model: UserModel, spec: TrainSpec, batch: Any) -> None:
+    """In training mode, since some modules give their losses or auxiliary heads only then."""
+    is_resized = model.axes is not None and model.axes.size != spec.batch_size
+    targets, size = placed(batch.get(TARGETS), spec), spec.batch_size if model.axes else 2
+    # Only the graph's shape is needed, so no activations are kept.
+    forgetting = torch.autograd.graph.saved_tensors_hooks(
+        lambda each: (each.shape, each.dtype, each.device),
+        lambda kept: torch.zeros(kept[0], dtype=kept[1], device=kept[2]),
+    )
+    try:
+        with _state_kept(model.module.train()), forgetting:
+            with precision.ProductTypes() as types:
+                output = _forward(model, spec, batch)
+            with autocast(spec):
+                model.objective = losses.choose_loss(output, targets, model.loss, size or 0)
+    except losses.UnknownLossError as error:
+        raise UsageError(
+            f"The loss of {spec.model} is not known, since {error}. State it, {_IMPORT}: "
+            f"`return TorchModel({model.arguments}, loss=lambda output, targets: ...)`."
+        ) from None
+    except (RuntimeError, ValueError) as error:
+        if not is_resized or not any(word in str(error) for word in ("shape", "size")):
+            raise
+        raise UsageError(
+            f"{spec.model} fails on its batch cut or repeated to --batch-size {spec.batch_size}: "
+            f"{error}. {_TAKE_BATCH_SIZE}"
+        ) from None
+    _with_precision(spec, types.precision(spec.precision), may_change=False)
+
+
+@contextlib.contextmanager
+def _state_kept(module: nn.Module) -> Iterator[None]:
+    """A trial must not count as a step in running statistics or counters."""
+
+    def numbers(layer: nn.Module) -> dict[str, Any]:
+        return {key: each for key, each in vars(layer).items() if isinstance(each, int | float)}
+
+    counters = [(layer, numbers(layer)) for layer in module.modules()]
+    buffers: dict[str, Tensor] = {
+        name: each.clone()
+        for name, each in module.named_buffers()
+        if not nn.parameter.is_lazy(each)
+    }
+    yield
+    for layer, before in counters:
+        for key in numbers(layer).keys() - before.keys():
+            if hasattr(type(layer), key):
+                delattr(layer, key)
+        vars(layer).update(before)
+    for name, each in module.named_buffers():
+        if name in buffers:
+            each.data = buffers[name]
