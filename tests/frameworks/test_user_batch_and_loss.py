@@ -17,8 +17,10 @@ from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.utilisation import Utilisation
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
+from trainmark.core.specs.input import InputSpec
 from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.distributed.sharded import units
+from trainmark.frameworks.torch.flops import count_flops
 from trainmark.models import TorchModel, images, tokens
 
 PEAK = 2.0  # GFLOP/s
@@ -56,6 +58,7 @@ def labels(*shape):
 @pytest.fixture
 def built(monkeypatch):
     """Prepare a run of what a model function returns, or of the function."""
+    torch.manual_seed(0)
     monkeypatch.setattr(peaks.Peaks, "of_job", lambda *_: PEAK)
 
     def built(model, **options):
@@ -116,6 +119,14 @@ BATCHES = {
         {"input_0": [2, 9, 6]},
     ),
     "hand-written recurrence": (lambda: (Net(running_sum), rows(9, 5, 6)), {"input_0": [9, 2, 6]}),
+    "recurrence with only a loss": (
+        lambda: (Net(lambda net, x: running_sum(net, x).square().mean()), rows(9, 5, 6)),
+        {"input_0": [9, 2, 6]},
+    ),
+    "noisy loss": (
+        lambda: (Net(lambda net, x: net.a(x + rows(*x.shape)).square().mean()), rows(5, 9, 6)),
+        {"input_0": [2, 9, 6]},
+    ),
     "shared positions": (
         lambda: (takes_anything(), {"positions": labels(1, 9), "ids": labels(5, 9)}),
         {"positions": [1, 9], "ids": [2, 9]},
@@ -192,7 +203,7 @@ def test_a_detector_is_given_its_targets_and_trains_every_loss(built):
     assert run.input_shapes["targets[2].boxes"] == [1, 4]
 
 
-X, Y = rows(5, 6), labels(5)
+X, Y = torch.linspace(-1, 1, 30).view(5, 6), torch.arange(5) % 3
 Heads = namedtuple("Heads", "logits aux")
 
 
@@ -361,7 +372,9 @@ def test_an_option_with_no_effect_is_refused(built, model, name, value):
         built(model, **{name: value})
 
 
-def test_momentum_is_refused_in_inference():
+def test_options_for_work_that_is_not_done_are_refused():
+    with pytest.raises(UsageError, match="--framework jax has no effect"):
+        InputSpec(data="images", framework="jax")
     with pytest.raises(UsageError, match=r"--momentum needs .* in training"):
         TrainSpec(forward_only=True, momentum=0.5)
 
@@ -384,8 +397,6 @@ def test_only_the_backward_pass_that_runs_is_counted(built):
 
 
 def test_a_graph_counts_the_products_that_autograd_makes(built):
-    from trainmark.frameworks.torch.flops import count_flops
-
     def convolutions():
         return images(6, 2).conv(4, 3).conv(4, 3, 2, groups=2).flatten().dense(3)
 

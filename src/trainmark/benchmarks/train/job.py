@@ -55,7 +55,7 @@ class Job:
 
 
 def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bool = True) -> Job:
-    data = None
+    asked, data = spec, None
     if spec.data:
         data = open_split(spec, spec.split or ("val" if spec.eval else "train"), report)
         spec = with_data_resolved(spec, data, report)
@@ -64,7 +64,6 @@ def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bo
         spec = dataclasses.replace(
             spec, loader_threads=spec.threads if team.size > 1 else usable_cores()
         )
-    asked = spec
     spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec.precision))
     spec = runtime.resolve(spec, report)
     report.progress(f"Building {spec.model}")
@@ -105,6 +104,11 @@ def _probed(
     start = time.perf_counter()
     spec = probe(chosen.model, spec, asked, chosen.examples, report)
     report.emit("block", phase=COMPILE, steps=0, work=0, seconds=time.perf_counter() - start)
+    if asked.classes not in (None, spec.classes) and not chosen.passed & {"classes", "num_classes"}:
+        raise UsageError(
+            f"--classes has no effect on {spec.model}: it has {spec.classes} outputs, and its "
+            "function has no `classes` parameter."
+        )
     if data and spec.classes and spec.classes < data.classes:
         raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
     examples = chosen.examples._replace(classes=spec.classes or chosen.examples.classes)

@@ -50,6 +50,9 @@ class InputSpec(Spec, DataOptions, LoaderOptions):
             raise UsageError("`run input` needs --data DIR. `trainmark data make DIR` writes some.")
         if self.model is None and self.device == "gpu":
             raise UsageError("--device gpu needs --model: a pipeline alone runs on the CPU.")
+        own = "tensorflow" if self.loader == "tfdata" else "torch"
+        if self.model is None and self.framework not in (own, "torch"):
+            raise UsageError(f"--framework {self.framework} has no effect here without --model.")
         unused = {
             "trainmark": (),
             "dataloader": _OURS_ALONE,

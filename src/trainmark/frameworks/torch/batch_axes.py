@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from trainmark.frameworks.torch.trees import Path, at, children, path_name, replaced, tensors
 
 # Other samples' outputs may move by this share of the changed ones', through rounding alone.
-_ROUNDING = 2e-3
+_OUTPUT_ROUNDING = 2e-3
+_LOSS_ROUNDING = 2e-5  # and a loss by this share, when it is summed in another order
+
+Run = Callable[[Any, int], Any]  # the module's output for a batch, under a random seed
 
 
 class UnknownBatchError(Exception):
@@ -70,9 +73,9 @@ def sequence_calls(module: nn.Module) -> Iterator[list[SequenceCall]]:
 
 
 def find_batch_axes(
-    batch: Mapping[str, Any], output: Any, calls: list[SequenceCall], run: Callable[[Any], Any]
+    batch: Mapping[str, Any], output: Any, calls: list[SequenceCall], run: Run
 ) -> BatchAxes:
-    """`batch` has the arguments and targets by name. `run(batch)` made `output` and `calls`."""
+    """`batch` has the arguments and targets by name. `output` and `calls` are from one pass."""
     lists = dict(_sequences(batch))
     per_sample = {path: each for path, each in lists.items() if _holds_samples(path, each)}
     plain = {
@@ -160,7 +163,7 @@ def _axes_of_size(size: int, found: dict[Path, Tensor]) -> BatchAxes:
 
 
 def _checked_against_output(
-    found: BatchAxes, batch: Any, plain: dict[Path, Tensor], output: Any, run: Callable[[Any], Any]
+    found: BatchAxes, batch: Any, plain: dict[Path, Tensor], output: Any, run: Run
 ) -> BatchAxes:
     """Hand-written layers do not say where their batch is, but their output can show it."""
     assert found.axes
@@ -170,24 +173,31 @@ def _checked_against_output(
     fits = any(len(each) in rows or found.size in each.shape[:2] for each in outputs.values())
     if outputs and not fits and found.size > 1 and len(children(output)) != found.size:
         raise UnknownBatchError(f"no output has the {found.size} rows of its inputs")
-    like_x = (path for path, each in outputs.items() if each.shape[:2] == x.shape[:2])
-    path = next(like_x, None)
-    if path is None or outputs[path].ndim < 3 or not outputs[path].is_floating_point():
+    floats = {path: each for path, each in tensors(output).items() if each.is_floating_point()}
+    like_x = [p for p, each in floats.items() if each.ndim > 2 and each.shape[:2] == x.shape[:2]]
+    if x.ndim < 2 or not floats or (outputs and not like_x):
         return found
+    path = like_x[0] if like_x else next(iter(floats))
+    unchanged = at(run(batch, 0), path)
+    if not like_x and not torch.equal(unchanged, at(run(batch, 1), path)):
+        return found  # a loss that draws noise changes with any order
 
-    def mixes(candidate: BatchAxes, axis: int) -> bool:
-        """Whether changing the first half of the samples changes the output for the rest."""
+    def is_batch(candidate: BatchAxes, axis: int) -> bool:
+        """A sample's output does not depend on other samples, nor a loss on their order."""
         half, rows = candidate.size // 2, list(range(candidate.size))
         if not half:
-            return False
-        changed = at(run(candidate.select(batch, rows[::-1][:half] + rows[half:])), path)
-        change = (changed.float() - unchanged.float()).abs().movedim(axis, 0)
-        return bool(change[half:].max() > _ROUNDING * change[:half].max())
+            return True
+        order = rows[::-1][:half] + rows[half:] if like_x else rows[::-1]
+        change = (at(run(candidate.select(batch, order), 0), path) - unchanged).abs()
+        if not like_x:
+            rounding = max(_LOSS_ROUNDING, 4 * torch.finfo(change.dtype).eps)
+            return not change > rounding * unchanged.abs().clamp(min=1)
+        change = change.movedim(axis, 0)
+        return not change[half:].max() > _OUTPUT_ROUNDING * change[:half].max()
 
-    unchanged = at(run(batch), path)
-    if not mixes(found, 0):
+    if is_batch(found, 0):
         return found
     second = _axes_of_size(x.shape[1], plain)
-    if not second.axes or mixes(second, 1):
+    if not (second.axes and is_batch(second, 1)):
         raise UnknownBatchError("the rows of its inputs affect each other's output")
     return second

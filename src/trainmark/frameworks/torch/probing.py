@@ -119,11 +119,6 @@ def _class_count(spec: TrainSpec, output: Any) -> int:
             f"{spec.model} gives no logits for images. Return an example batch too: "
             "`return module, (inputs, targets)`."
         )
-    if spec.classes not in (None, logits.shape[1]):
-        raise UsageError(
-            f"{spec.model} has {logits.shape[1]} outputs, so --classes {spec.classes} has no "
-            "effect. Drop it, or give the function a `classes` parameter."
-        )
     return logits.shape[1]
 
 
@@ -131,8 +126,8 @@ def _find_axes(
     model: UserModel, spec: TrainSpec, output: Any, calls: list[batch_axes.SequenceCall]
 ) -> BatchAxes:
     @torch.no_grad()
-    def run(batch: Any) -> Any:
-        torch.manual_seed(spec.seed)  # some modules draw noise in inference too
+    def run(batch: Any, seed: int) -> Any:
+        torch.manual_seed(seed)  # some modules draw noise in inference too
         return _forward(model, spec, batch)
 
     try:

@@ -22,7 +22,7 @@ def children(tree: Any) -> dict[Any, Any]:
 def tensors(tree: Any, path: Path = ()) -> dict[Path, Tensor]:
     if isinstance(tree, Tensor):
         return {path: tree}
-    found = {}
+    found: dict[Path, Tensor] = {}
     for key, child in children(tree).items():
         found |= tensors(child, (*path, key))
     return found

@@ -158,8 +158,9 @@ def _from_tuple(returned: Any) -> TorchModel | None:
     if not 1 <= len(parts) <= 3:
         return None
     module, batch, loss = (*parts, None, None)[:3]
-    paired = isinstance(batch, tuple | list) and len(batch) == 2
-    return TorchModel(module, *(batch if paired else [batch]), loss=loss)
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return TorchModel(module, batch[0], batch[1], loss=loss)
+    return TorchModel(module, batch, loss=loss)
 
 
 def _named_batch(given: TorchModel) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from trainmark.timing.clocks import NoClock
 from trainmark.training.rules import Arrays
 from trainmark.training.update import weight_name
 
-# Smaller layers are gathered with the rest of the model, in one message.
+# Smaller parts, but for repeated blocks, are gathered with the rest of the model, in one message.
 OWN_GROUP_ELEMENTS = 2**20
 
 
@@ -94,17 +94,18 @@ def units(module: nn.Module) -> list[nn.Module]:
 
 
 def _blocks(parent: nn.Module, in_block: bool) -> Iterator[nn.Module]:
-    """Repeated blocks at any depth, and the large items of lists outside them."""
+    """The repeated blocks of the outermost lists at any depth, and other parts that are large."""
     is_list = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     kinds = Counter(map(type, parent.children()))
     for name, child in parent.named_children():
-        if "expert" in name:  # ranks call different ones, and would wait for each other for ever
+        if name.endswith("experts"):  # ranks call different ones, and would wait for each other
             continue
         is_called = type(child).forward is not nn.Module.forward
         is_repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
-        is_block = is_called and is_repeated and (is_list or not in_block)
+        is_block = is_called and is_repeated and is_list and not in_block
         yield from _blocks(child, in_block or is_block)
-        if is_block or (is_called and is_list and not in_block and _is_large(child)):
+        may_be_unit = (is_list and is_repeated) if in_block else (is_list or is_repeated)
+        if is_block or (is_called and may_be_unit and _is_large(child)):
             yield child
 
 
