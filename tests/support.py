@@ -61,14 +61,14 @@ def is_alive(process):
 def module_with(statement):
     """A model file that runs `statement` in each training step, whose count is `self.steps`."""
     return f"""
-import os, signal, subprocess, sys, time
+import itertools, os, signal, subprocess, sys, time
 import torch
 
 class Model(torch.nn.Linear):
-    steps = 0
+    steps, passes = 0, itertools.count()
 
     def forward(self, x):
-        if self.training:
+        if self.training and next(self.passes):  # the first is an untimed trial
             self.steps += 1
             {statement}
         return super().forward(x)

@@ -110,7 +110,7 @@ def test_a_run_has_its_curves_on_one_axis_and_can_be_overlaid(open_report, add_r
     page = open_report()
     (timeline,) = visit(page, f"run/{first.id}")
     assert axis_titles(timeline) == [
-        *("Time since the start (s)", "Step time (ms)", "Loss (nats)", "Accuracy (%)"),
+        *("Time since the start (s)", "Step time (ms)", "Loss", "Accuracy (%)"),
         *("CPU (cores)", "Memory (MiB)"),
     ]
     steps, losses = timeline["data"][-4:-2]

@@ -22,9 +22,9 @@ class ArrayFiller:
                 f"{dataset.path} holds {dataset.format} images of {dataset.image_size} pixels, "
                 f"which are not resized to {options.image_size}. Choose a model for that size."
             )
-        if options.cache is not None or options.cold:
+        if options.cache is not None or options.cold or options.resize != "bilinear":
             raise UsageError(
-                f"--cache and --cold do not apply to {dataset.path}: "
+                f"--cache, --cold and --resize do not apply to {dataset.path}: "
                 f"{dataset.format} is read once and held in memory."
             )
         self._dataset = dataset

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import pynvml
 
+from trainmark.machine.doubts import THROTTLE_BITS
 from trainmark.machine.monitors.base import (
     Channel,
     Monitor,
@@ -21,7 +22,6 @@ from trainmark.machine.nvml import ask
 _SEARCH_SECONDS = 1.0
 _MOST_XIDS_A_SAMPLE = 100
 # Bits of NVML's reasons. Idling and clocks that the user set are not throttling.
-_THROTTLES = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 _LASTING_ERRORS = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -76,7 +76,7 @@ class Card:
             name: self._read(name, query) for name, (_, query) in _FIELDS.items()
         }
         reasons = self._read("throttled", pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
-        for name, bits in _THROTTLES.items():
+        for name, bits in THROTTLE_BITS.items():
             known = not isinstance(reasons, Unknown)
             found[f"throttled_{name}"] = float(bool(reasons & bits)) if known else reasons
         found["xid_errors"] = self._read("xid_errors", self._count_xids)
@@ -136,7 +136,7 @@ class Gpu(Monitor):
     name = "gpu"
     channels: ClassVar = (
         {name: channel for name, (channel, _) in _FIELDS.items()}
-        | {f"throttled_{name}": Channel("fraction") for name in _THROTTLES}
+        | {f"throttled_{name}": Channel("fraction") for name in THROTTLE_BITS}
         | {"xid_errors": _ERRORS, "shared": Channel("fraction")}
     )
 

@@ -29,7 +29,7 @@ _MONITORED = {
     ("gpu", "memory"): ("GPU memory (MiB)", "GPU", "peak", 2**-20),
     ("gpu", "power"): ("GPU power (W)", "GPU", "mean", 1),
 }
-_STEP_TIME, _LOSS, _ACCURACY = "Step time (ms)", "Loss (nats)", "Accuracy (%)"
+_STEP_TIME, _LOSS, _ACCURACY = "Step time (ms)", "Loss", "Accuracy (%)"
 PANELS = [_STEP_TIME, _LOSS, _ACCURACY, *dict.fromkeys(each[0] for each in _MONITORED.values())]
 
 _DECODER = msgspec.json.Decoder(dict)
