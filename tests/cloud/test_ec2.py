@@ -41,6 +41,13 @@ def alive(ec2):
     ]
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_checkpoints_that_would_be_deleted_are_refused_before_any_cost(rented, account, keep):
+    with pytest.raises(UsageError, match="Drop --checkpoint-dir"):
+        rented(checkpoint_dir="saved", keep=keep)
+    assert not account.sent("RunInstances")
+
+
 def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account, ami):
     with rented(count=2, spot=True, ssh_from="203.0.113.0/24, 198.51.100.7") as (placed, facts):
         (rental,) = find_rentals(ec2)

@@ -1,7 +1,9 @@
 """A run on moto's instance, which a real sshd on loopback plays."""
 
 import json
+import signal
 import sys
+from datetime import timedelta
 
 import pytest
 import sshd
@@ -55,6 +57,15 @@ def test_a_run_is_measured_uploaded_and_leaves_nothing(
     assert ("--ec2 c5.large" in make_again, "--host" in make_again) == (True, False)
     assert "PRIVATE KEY" not in done.out + done.err
     assert (find_rentals(ec2), keys.known_regions()) == ([], set())
+
+
+def test_a_run_ends_in_order_before_the_instance_does(instance, ami, trainmark_cli, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["--"])
+    monkeypatch.setattr(renting, "_TIME_TO_SAVE", timedelta(minutes=15))
+    flags = [*instance.flags, f"--ami={ami}", "--ec2-minutes=15", "--json"]
+    result = json.loads(trainmark_cli("watch", *flags, "--", "sleep", "600").out)
+    assert (result["status"], result["exit_status"]) == ("timeout", -signal.SIGTERM)
+    assert "Raise --ec2-minutes" in result["error"]
 
 
 def test_a_machine_with_another_host_key_is_refused(instance, ec2, ami, trainmark_cli):

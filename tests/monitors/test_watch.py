@@ -73,7 +73,7 @@ def test_a_timeout_ends_the_program(watch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_command(number, store):
-    with start("watch", "--", "sh", "-c", "setsid sleep 600 & echo $!; wait") as process:
+    with start("watch", "--", "sh", "-c", "sh -c 'echo $$; exec sleep 600'; :") as process:
         stray = psutil.Process(int(process.stdout.readline()))
         process.send_signal(number)
     psutil.wait_procs([stray], 60)

@@ -87,6 +87,9 @@ match sys.argv[3:]:
         print(1 if (STATE / "in-a-vm").exists() else (STATE / "containers" / name).read_text())
     case ["rm", "--force", "--volumes", name]:
         remove(STATE / "containers" / name)
+    case ["pause" | "unpause" as verb, name]:
+        number = signal.SIGSTOP if verb == "pause" else signal.SIGCONT
+        os.killpg(int((STATE / "containers" / name).read_text()), number)
     case ["run", *arguments]:
         run(arguments)
     case _:

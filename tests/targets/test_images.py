@@ -154,6 +154,11 @@ def test_the_container_is_removed_on_every_way_out(engine, old_image):
         assert interrupted.stdout.readline() == bereft.stdout.readline() == "\n"
         inside = [psutil.Process(int(record.read_text())) for record in engine.containers]
         (agent,) = psutil.Process(bereft.pid).children()
+        for number, stopped in ((signal.SIGSTOP, 1), (signal.SIGCONT, 0)):
+            interrupted.send_signal(number)
+            wait_until(lambda n=stopped: sum(each.status() == "stopped" for each in inside) == n)
+        interrupted.send_signal(signal.SIGINT)
+        next(line for line in interrupted.stderr if "Ctrl-C again" in line)
         interrupted.send_signal(signal.SIGINT)
         agent.kill()
         interrupted.communicate()
@@ -165,15 +170,27 @@ def test_the_container_is_removed_on_every_way_out(engine, old_image):
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_steps_of_a_benchmark_in_an_image(engine, store):
     engine.publish("torch:latest")
-    flags = [*TINY_FLAGS, "--no-compile", "--steps", 10**8, "--json"]
+    flags = [
+        *TINY_FLAGS,
+        "--no-compile",
+        "--steps",
+        10**8,
+        "--checkpoint-dir",
+        store / "c",
+        "--json",
+    ]
     with start("run", "--image", "torch:latest", *flags) as launcher:
         wait_until(lambda: any(event["event"] == "block" for event in events_of(store)))
         inside = psutil.Process(int(engine.containers[0].read_text()))
         everything = [inside, *inside.children(recursive=True)]
+        launcher.send_signal(signal.SIGSTOP)
+        wait_until(lambda: everything[-1].status() == psutil.STATUS_STOPPED)
+        launcher.send_signal(signal.SIGCONT)
         launcher.send_signal(signal.SIGINT)
         result = json.loads(launcher.communicate()[0])
     assert result["status"] == "interrupted"
     assert result["metrics"]["loss"]["value"]
+    assert len(list(store.glob("c/step-*"))) == 1
     wait_until(lambda: not any(map(is_alive, everything)) and not engine.containers, 20)
 
 

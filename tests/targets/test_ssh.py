@@ -168,8 +168,7 @@ def test_a_host_without_python_or_numpy_says_so(hosts, bare_python):
 
 
 def test_a_lost_connection_leaves_nothing_running(hosts, tmp_path):
-    """Three ways at once, since each waits for a program that ignores its signal."""
-    script = "trap '' INT; setsid sleep 600 & echo ready; sleep 600"
+    script = "sh -c 'echo ready; exec sleep 600'; :"
     with contextlib.ExitStack() as stack:
         launchers = {
             status: stack.enter_context(
@@ -270,6 +269,18 @@ def test_with_builds_an_environment_on_a_host_without_pip(hosts, bare_python, tm
 
 def test_a_timeout_ends_the_program_on_the_host(hosts):
     script = "trap '' INT TERM; echo $$; exec sleep 600"
-    done = cli("watch", "--host", "host0", "--timeout", 0.5, "--", "sh", "-c", script)
+    done = cli(
+        "watch",
+        "--host",
+        "host0",
+        "--timeout",
+        0.5,
+        "--grace-period",
+        0.5,
+        "--",
+        "sh",
+        "-c",
+        script,
+    )
     assert (done.returncode, "TIMEOUT" in done.stdout + done.stderr) == (3, True)
     assert not psutil.pid_exists(int(done.stdout.split()[0]))

@@ -1,5 +1,6 @@
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,6 +62,26 @@ def test_hooks_run_on_their_steps_and_outside_the_timing(monkeypatch):
 
     process = device.run(Plan(steps=95, warmup=5), [Slow(device.position, 100 / 3)])
     assert ran == [34, 67, 100]
+    assert process.metrics()["throughput"].value == pytest.approx(3200)
+
+
+def test_a_pause_neither_slows_a_block_nor_gives_it_the_queued_work_for_nothing(monkeypatch):
+    device, paused_at = QueuedDevice(monkeypatch), []
+    step = device.step
+
+    def pausing_step():
+        step()
+        if device.position.step == 50:
+            paused_at.append(device.now + 500)
+            device.now, device.queued = device.now + 1000, 0.0
+
+    def between(start, end):
+        return sum(1000 for moment in paused_at if start < moment < end)
+
+    device.step = pausing_step
+    monkeypatch.setattr(loop, "pauses", SimpleNamespace(between=between))
+    process = device.run(Plan(steps=95, warmup=5, max_time=30))
+    assert (process.stop, process.metrics()["steps"].value) == ("length", 95)
     assert process.metrics()["throughput"].value == pytest.approx(3200)
 
 

@@ -1,6 +1,7 @@
 """Events: the JSON lines that workers and agents report, and that a Result is built from.
 
-Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By `event`:
+Each has `event`, `time` (seconds since 1970, less any pauses), `rank`, `repeat` and `phase`.
+By `event`:
 
     start       the agent is starting the worker
     facts       any of a Result's sections, such as `spec`, `machine` or `data`, to be merged
@@ -23,6 +24,8 @@ Each has `event`, `time` (seconds since 1970), `rank`, `repeat` and `phase`. By 
     output      base64 `data` that a watched program wrote to a `stream`
     trace       base64 `data` of a --trace on its way to the launcher; an empty one ends it
     phase       the end of a user's phase: its `name` and `seconds`
+    pause       the work goes on after a pause of so many `seconds`
+    can_save    for the agent alone: this rank ends in order, and its `pid` saves on SIGTERM
     ended       the worker, program or monitored block is over
     series      a `monitor`'s points: their `start` and `end` times, and its `channels`
     exit        the kernel's `peak_memory` and `cpu_time` for the tree; a program's exit `status`
@@ -35,6 +38,8 @@ import math
 import threading
 import time
 from typing import IO, Any
+
+from trainmark.core import pauses
 
 Event = dict[str, Any]
 Failure = tuple[str, str]  # a status, and its cause
@@ -70,9 +75,10 @@ class Reporter:
         self._lock = threading.Lock()
 
     def emit(self, event: str, **fields: Any) -> None:
-        if self._source["rank"] and event not in ("failure", "steps"):  # rank 0 speaks for the job
-            event, fields = "alive", {}
-        header = {"event": event, "time": time.time(), **self._source, "phase": self.phase}
+        if self._source["rank"] and event not in ("failure", "steps", "can_save"):
+            event, fields = "alive", {}  # rank 0 speaks for the job
+        now = time.time() - pauses.total()
+        header = {"event": event, "time": now, **self._source, "phase": self.phase}
         self.forward(encode(header | fields))
 
     def forward(self, line: str) -> None:
@@ -85,6 +91,10 @@ class Reporter:
 
     def note(self, text: str) -> None:
         self.emit("note", text=text)
+
+    def pause(self, seconds: float) -> None:
+        self.emit("pause", seconds=seconds)
+        self.note(f"Paused for {seconds:,.1f} s, which is not timed.")
 
     def metric(self, name: str, value: float | None, unit: str, better: str | None = None) -> None:
         self.emit("metric", name=name, value=value, unit=unit, better=better)

@@ -5,38 +5,38 @@ order imports its own modules, so that a plain `watch` starts soon.
 """
 
 import contextlib
-import signal
-import sys
 from typing import Any
 
+from trainmark.core import pauses
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import REFUSED, Reporter
 from trainmark.core.specs import make_spec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.host import linux, wire
 from trainmark.host.luggage import unpacking
-from trainmark.host.watchdog import Watchdog, kill_descendants
+from trainmark.host.processes import disown_children, kill_descendants
+from trainmark.host.watchdog import Watchdog
 from trainmark.host.watched import see_out_program
 from trainmark.machine.facts import machine_facts
 from trainmark.machine.gpu_clocks import restore_left_behind
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(1))
+    disown_children()
     with linux.take_standard_output() as output:
         channel = wire.Channel(output.fileno())
         order = wire.ask(channel, "order")
         report = Reporter(channel, order["repeat"], rank=None)
-        Agent(order, report).see_out()
+        Agent(order, channel, report).see_out()
         report.forward(wire.GOODBYE)
 
 
 class Agent:
-    def __init__(self, order: dict[str, Any], report: Reporter) -> None:
+    def __init__(self, order: dict[str, Any], channel: wire.Channel, report: Reporter) -> None:
         self._order, self._report = order, report
         self._spec = make_spec(order["benchmark"], order["options"])
-        self._watchdog = Watchdog(self._spec)
+        order["pauses"] = pauses.create()
+        self._watchdog = Watchdog(self._spec, order, channel, report)
         restore_left_behind(report.note)
         self._machine = machine_facts()
         report.emit("facts", machine=self._machine, software=order["trainmark"])
@@ -50,7 +50,9 @@ class Agent:
                 status, message = self._watchdog.verdict or own
                 self._report.emit("failure", status=status, message=message)
             finally:
-                kill_descendants()
+                if self._watchdog.may_kill:
+                    kill_descendants()
+        self._watchdog.finish_telling()
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         spec, order, watchdog, report = self._spec, self._order, self._watchdog, self._report

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainmark.core.events import Reporter
 from trainmark.core.specs.base import Spec
-from trainmark.host.watchdog import Watchdog, kill_descendants
+from trainmark.host.watchdog import Watchdog
 from trainmark.machine.monitors import make_monitors
 from trainmark.machine.monitors.base import Target
 from trainmark.machine.monitors.sampler import Sampler
@@ -59,11 +59,12 @@ class Child:
         return self.begin(lambda: subprocess.Popen(command, env=self.target.environment, **streams))
 
     def begin(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
+        self._watchdog.running.wait()
         self._sampler.start()
         self._report.emit("start")
         self._process = start()
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._watchdog.watch_worker(self._process.pid)
+        self._watchdog.watch_worker()
         return self._process
 
     def wait(self) -> int:
@@ -78,8 +79,7 @@ class Child:
                 return self._process.returncode
 
     def finish(self, **more: Any) -> None:
-        """End what is left of the tree, and report the monitors and the totals."""
-        kill_descendants()
+        """Report the monitors and the totals."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 self._usages.append(ended[2])

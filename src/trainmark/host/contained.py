@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import threading
@@ -17,9 +18,10 @@ from trainmark.host.child import in_threads
 from trainmark.host.containers import Container
 from trainmark.host.engines import Mount
 from trainmark.host.luggage import on_this_host
-from trainmark.host.watchdog import Watchdog
+from trainmark.host.watchdog import GracefulStop, Watchdog
 
 _ORDER_WANTED = json.dumps({"ask": "order"})
+_TIDYING_SECONDS = 1.5  # the inner agent sees for itself that the launcher has gone
 
 
 def see_out_container(
@@ -40,13 +42,12 @@ def see_out_container(
         )
         assert client.stdin
         assert client.stdout
-        watchdog.allow_tidying()
         inward = _Inward(client.stdin, watchdog, script)
         for line in map(bytes.decode, wire.marked_lines(client.stdout)):
             if line == wire.GOODBYE:
                 return
             if line == _ORDER_WANTED:
-                inward.say(json.dumps(order))
+                inward.hand_over(order)
             else:
                 report.forward(line)
         code = client.wait()
@@ -82,7 +83,7 @@ def _shared_paths(spec: Spec) -> tuple[dict[str, Any], list[Mount]]:
 
 
 class _Inward:
-    """The launcher's answers, and heartbeats for as long as the launcher's own come."""
+    """The launcher's answers and commands, and heartbeats for as long as its own come."""
 
     def __init__(self, pipe: IO[bytes], watchdog: Watchdog, script: str) -> None:
         self._pipe, self._watchdog = pipe, watchdog
@@ -94,6 +95,17 @@ class _Inward:
         with self._lock, contextlib.suppress(BrokenPipeError, ValueError):
             self._pipe.write(os.fsencode(line + "\n"))
             self._pipe.flush()
+
+    def hand_over(self, order: dict[str, Any]) -> None:
+        """From now on the inner agent pauses and ends the work."""
+
+        def ask(number: signal.Signals) -> None:
+            self.say(wire.INTERRUPT if number == signal.SIGINT else wire.TERMINATE)
+
+        self._watchdog.running.wait()
+        self._watchdog.pause = lambda paused: self.say(wire.PAUSE if paused else wire.RESUME)
+        self.say(json.dumps(order))
+        self._watchdog.graceful = GracefulStop(ask, None, _TIDYING_SECONDS)
 
     def _pass_answers(self) -> None:
         with contextlib.suppress(UsageError):

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from trainmark.core import pauses
 from trainmark.core.events import REFUSED, Failure, Reporter
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks.torch.distributed.meeting import Meeting, open_store
@@ -43,6 +45,7 @@ class Crew:
                 self._living[pid] = rank
             else:
                 self._be_rank(rank, report)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the ranks may save, and would die with us
         terms = spec.shared_options() | {"the benchmark": spec.benchmark}
         if spec.serves_only:  # it is told the rest
             terms = {flag: terms[flag] for flag in ("--hosts-count", "--server-hosts")}
@@ -66,6 +69,9 @@ class Crew:
             team = TorchTeam(
                 spec, rank, dist.PrefixStore(f"{prefix}/ranks", open_store(spec, self._scratch))
             )
+            if team.is_server and getattr(spec, "checkpoint_dir", None):
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the workers need it to save
+                report.emit("can_save", pid=None)
             if not team.is_server:
                 self._run(spec, report, team)
             elif getattr(spec, "has_servers", False):
@@ -107,10 +113,10 @@ class Crew:
             for failure in self._new_failures():
                 if failure[0] != "failed" or not _ECHO.search(failure[1]):
                     return failure
-                echo, deadline = echo or failure, min(deadline, time.monotonic() + _ECHO_SECONDS)
+                echo, deadline = echo or failure, min(deadline, pauses.clock() + _ECHO_SECONDS)
             if (self._living or echo) and (heard := meeting.heard_failure or meeting.timed_out()):
                 return heard
-            if echo and time.monotonic() > deadline:
+            if echo and pauses.clock() > deadline:
                 silent = ", ".join(map(str, meeting.silent_hosts(_ECHO_SECONDS - 1)))
                 return ("failed", f"Lost host {silent}. {echo[1]}") if silent else echo
             time.sleep(_POLL_SECONDS)

@@ -1,7 +1,8 @@
 """Monitors the process that started it, from outside, so that its interpreter lock stays free.
 
 Standard input brings the order as one JSON line, and later any line to stop. Standard output takes
-events: `start` once the monitors run, and the series at the end.
+events: `start` once the monitors run, and the series at the end. It also records when that process
+is paused.
 """
 
 import json
@@ -9,7 +10,9 @@ import os
 import select
 import sys
 
-from trainmark.core import secrets
+import psutil
+
+from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
 from trainmark.core.events import REFUSED, Reporter
 from trainmark.core.specs.watch import BlockSpec
@@ -20,12 +23,13 @@ from trainmark.machine.facts import machine_facts
 from trainmark.machine.monitors.base import Target
 from trainmark.machine.monitors.tree import Tree
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     spec, parent = BlockSpec.from_options(order["options"]), order["pid"]
+    pauses.attach(order["pauses"])
     report = Reporter(linux.take_standard_output(), rank=None)
     software = {**trainmark_facts(), "environment": secrets.recorded(os.environ)}
     report.emit("facts", machine=machine_facts(), software=software)
@@ -36,9 +40,14 @@ def main() -> None:
         return
     sampler.start()
     report.emit("start")
+    watched, paused_before = psutil.Process(parent), pauses.total()
     # The parent's forks hold our input open, so its end would not tell us of the parent's death.
     while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         if os.getppid() != parent:
             return
+        pauses.record(watched.status() == psutil.STATUS_STOPPED)
+    pauses.record(False)
+    if seconds := pauses.total() - paused_before:
+        report.pause(seconds)
     sampler.finish(report)
     linux.exit_now()

@@ -6,16 +6,16 @@ import dataclasses
 import json
 import os
 import platform
+import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainmark.core import secrets
-from trainmark.core.events import Event, Reporter
+from trainmark.core import pauses, secrets
+from trainmark.core.events import Event, Reporter, encode
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
@@ -24,9 +24,10 @@ from trainmark.host.child import Child, in_threads, wants_gpu
 from trainmark.host.devices import place
 from trainmark.host.interpreters import own_uv, worker_python
 from trainmark.host.network import interface_variables
+from trainmark.host.processes import kill_descendants
 from trainmark.host.rendezvous import agreed_rendezvous
 from trainmark.host.variables import added_variables
-from trainmark.host.watchdog import Watchdog, kill_descendants
+from trainmark.host.watchdog import GracefulStop, Watchdog
 from trainmark.machine.private_packages import UV_VARIABLE
 
 BOOT = Path(__file__).with_name("boot.py")
@@ -90,12 +91,13 @@ class Worker:
         self._child, self._watchdog, self._report = child, watchdog, report
         child.target.gpus = []
         self._said_goodbye, self._tail = False, ""
+        self._savers: list[int] = []
         # One for the worker and one for each rank that it forks, or their lines would mingle.
         self._channels, theirs = zip(*(os.pipe() for _ in range(channels)), strict=True)
         self._process = child.start(
             [python, str(BOOT), "worker"],
             cwd=order["folder"],
-            pass_fds=theirs,
+            pass_fds=[*theirs, order["pauses"]],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -114,6 +116,7 @@ class Worker:
         ]
         threads = in_threads(tasks)
         code, verdict = self._child.wait(), self._watchdog.verdict
+        self._watchdog.graceful = None
         kill_descendants()  # they hold the pipes open
         for thread in threads:
             thread.join(5)
@@ -128,13 +131,33 @@ class Worker:
         with os.fdopen(channel) as lines:
             for line in lines:
                 if line.endswith("\n"):  # a kill can cut the last one short
-                    self._watchdog.last_progress = time.monotonic()
+                    self._watchdog.last_progress = pauses.clock()
                     kind = line.split('"', 4)[3]  # `event` is a line's first key
                     if channel == self._channels[0]:
                         self._said_goodbye = kind in ("done", "failure")
                     if kind in ("facts", "ranks"):
                         self._learn_gpus(json.loads(line))
-                    self._report.forward(line)
+                    if kind == "can_save":
+                        self._allow_saving(json.loads(line)["pid"])
+                    elif kind == "failure":
+                        self._forward_failure(json.loads(line))
+                    else:
+                        self._report.forward(line)
+
+    def _allow_saving(self, pid: int | None) -> None:
+        self._savers += [pid] if pid else []
+        self._watchdog.graceful = GracefulStop(self._ask_to_save, "a checkpoint to be saved", 0)
+
+    def _ask_to_save(self, _: signal.Signals) -> None:
+        for pid in self._savers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def _forward_failure(self, event: Event) -> None:
+        """A worker that we asked to save does not know why."""
+        if event["status"] == "interrupted" and self._watchdog.verdict:
+            event["status"], event["message"] = self._watchdog.verdict
+        self._report.forward(encode(event))
 
     def _learn_gpus(self, event: Event) -> None:
         target = self._child.target

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import select
 import shlex
 import subprocess
+import threading
 from pathlib import Path
 from typing import IO, Any
 
 from trainmark.core import secrets
+from trainmark.core.errors import RunError
 from trainmark.core.events import Reporter
 from trainmark.core.files import replacing
 from trainmark.core.specs.watch import WatchSpec
@@ -62,14 +65,23 @@ def see_out_program_in(
     child = Child(spec, {**os.environ, **spec.env}, watchdog, report)
     child.look_at(_first_process(container))
 
+    def pause(paused: bool) -> None:
+        try:
+            ask_engine(container.engine.program, "pause" if paused else "unpause", container.name)
+        except RunError as error:  # it ran on while our clock stood still
+            message = f"The container could not be paused, so its times are wrong: {error}"
+            if paused:
+                watchdog.tell(lambda: report.emit("failure", status="invalid", message=message))
+
     def release() -> "subprocess.Popen[bytes]":
         assert client.stdin
         feed = client.stdin
-        in_threads([lambda: _feed(feed, spec, order["standard_input"])])
+        in_threads([lambda: _feed(feed, spec, order["standard_input"], watchdog.running)])
+        watchdog.pause = pause
         return client
 
     child.begin(release)
-    follow_program(client, child, watchdog, report)
+    follow_program(spec, client, child, watchdog, report)
 
 
 def _first_process(container: Container) -> int | None:
@@ -79,16 +91,22 @@ def _first_process(container: Container) -> int | None:
     return pid if container.name.encode() in read_proc(f"{pid}/cmdline") else None
 
 
-def _feed(pipe: IO[bytes], spec: WatchSpec, standard_input: int | None) -> None:
+def _feed(
+    pipe: IO[bytes], spec: WatchSpec, standard_input: int | None, running: threading.Event
+) -> None:
     variables = [f"{name}={value}" for name, value in spec.env.items()]
     script = "".join(f"export {shlex.quote(each)}; " for each in variables)
     script += f"exec {shlex.join(spec.command)}"
     with contextlib.suppress(OSError), pipe:
         pipe.write(os.fsencode(script.replace("\\", "\\\\").replace("\n", "\\n") + "\n"))
         pipe.flush()
-        while standard_input is not None and (chunk := os.read(standard_input, 2**16)):
-            pipe.write(chunk)
-            pipe.flush()
+        while standard_input is not None and running.wait():
+            # During a pause, what is typed is the shell's.
+            if select.select([standard_input], [], [], 0.1)[0] and running.is_set():
+                if not (chunk := os.read(standard_input, 2**16)):
+                    break
+                pipe.write(chunk)
+                pipe.flush()
 
 
 def _ask_image(container: Container, likely: str | None, report: Reporter) -> dict[str, Any]:

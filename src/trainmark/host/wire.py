@@ -1,8 +1,8 @@
 """Lines between a launcher and an agent. It needs nothing of trainmark, so that it can go first.
 
 The agent sends events, and questions, which have an `ask`. The launcher sends one JSON line in
-answer to each question, and blank lines as heartbeats. A login profile may print into the agent's
-output at any time, so the agent's lines are marked, and cut into pieces that a pipe keeps whole.
+answer to each question, blank lines as heartbeats, and COMMANDS. A login profile may print into the
+agent's output at any time, so its lines are marked, and cut into pieces that a pipe keeps whole.
 """
 
 import io
@@ -15,19 +15,23 @@ from typing import Any
 HEARTBEAT_SECONDS = 5.0
 HEARTBEAT_LIMIT = 30.0
 
+COMMANDS = PAUSE, RESUME, INTERRUPT, TERMINATE, KILL = "pause", "resume", "int", "term", "kill"
 GOODBYE = json.dumps({"ask": "goodbye"})  # an agent's last line, which gets no answer
 NO_PYTHON = "There is no Python 3.10 or newer on its PATH. --python can name one."
 
 _MARK, _MORE, _LAST = b"\x1etrainmark", b"+", b"."
 _PIECE = select.PIPE_BUF - len(_MARK + _LAST + b"\n")
 
+_unread = bytearray()
+
 
 class Channel(io.StringIO):
-    """Takes one whole line in each write."""
+    """Takes one whole line in each write. It drops what nobody reads, so that work can go on."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor
+        self.may_drop = False  # on a cut link, a write would wait for as long as TCP tries
 
     def write(self, line: str) -> int:
         data = line.rstrip("\n").encode()
@@ -35,7 +39,13 @@ class Channel(io.StringIO):
             kind = _MORE if start + _PIECE < len(data) else _LAST
             piece = _MARK + kind + data[start : start + _PIECE] + b"\n"
             while piece:
-                piece = piece[os.write(self._descriptor, piece) :]
+                if select.select([], [self._descriptor], [], 0 if self.may_drop else 1)[1]:
+                    try:
+                        piece = piece[os.write(self._descriptor, piece) :]
+                    except ConnectionError:
+                        return len(line)
+                elif self.may_drop:
+                    return len(line)
         return len(line)
 
 
@@ -51,19 +61,20 @@ def marked_lines(lines: Iterable[bytes]) -> Iterator[bytes]:
                 pieces.clear()
 
 
-def read_answer() -> Any:
-    """Raises EOFError once the launcher has gone, and TimeoutError if it is silent."""
-    chunks: list[bytes] = []
-    while not (chunks and chunks[-1].endswith(b"\n")):
-        if not select.select([0], [], [], HEARTBEAT_LIMIT)[0]:
-            raise TimeoutError(f"The launcher was silent for {HEARTBEAT_LIMIT:g} s.")
+def read_line() -> str:
+    """Raises EOFError once the launcher has gone."""
+    while (end := _unread.find(b"\n")) < 0:
         if not (chunk := os.read(0, 2**20)):
             raise EOFError
-        if chunks or chunk.strip():
-            chunks.append(chunk)
-    return json.loads(b"".join(chunks))
+        _unread.extend(chunk)
+    line = _unread[:end].decode().strip()
+    del _unread[: end + 1]
+    return line
 
 
 def ask(channel: Channel, what: str, **details: Any) -> Any:
+    """Before any work starts. There is no time limit, since the launcher may be paused."""
     channel.write(json.dumps({"ask": what, **details}))
-    return read_answer()
+    while (line := read_line()) in ("", *COMMANDS):
+        pass
+    return json.loads(line)

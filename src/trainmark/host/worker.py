@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+from trainmark.core import pauses
 from trainmark.core.events import Reporter
 from trainmark.core.specs import BENCHMARKS, make_spec
 from trainmark.core.specs.distributed import DistributedSpec
@@ -21,7 +22,8 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the agent asks where we are before it ends a hang
     order = json.load(sys.stdin)
-    for descriptor in order["channels"]:
+    pauses.attach(order["pauses"])
+    for descriptor in (*order["channels"], order["pauses"]):
         os.set_inheritable(descriptor, False)
     own, *for_ranks = (os.fdopen(descriptor, "w") for descriptor in order["channels"])
     report = Reporter(own, order["repeat"], None if for_ranks else 0)

@@ -19,9 +19,10 @@ from trainmark.core.events import Event
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.core.version import trainmark_facts
-from trainmark.host import boot, linux
+from trainmark.host import boot, linux, wire
 from trainmark.host.wire import GOODBYE, HEARTBEAT_SECONDS, marked_lines
 from trainmark.launch import ssh
+from trainmark.launch.signals import SIGNALS, Pause
 
 Listener = Callable[[Event], None]
 
@@ -38,7 +39,7 @@ def announce(listen: Listener, text: str) -> None:
 def run_agent(
     spec: Spec, repeat: int, listen: Listener, stop: threading.Event | None = None
 ) -> None:
-    """Pass on every event of one process. However this ends, nothing is left running.
+    """Pass on every event of one process. However this ends, no worker is left running.
 
     `stop` is Ctrl-C for a thread that cannot get one.
     """
@@ -54,16 +55,18 @@ class Link:
         self._host = (
             spec.host[getattr(spec, "host_rank", 0) % len(spec.host)] if spec.host else None
         )
-        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None hangs up
+        self._lines: queue.SimpleQueue[str | Pause | None] = queue.SimpleQueue()  # None hangs up
         self._heard_all = threading.Event()
+        self._interrupted = False
         self._errors: list[BaseException] = []
-        self._reached = self._said_goodbye = self._inside = False
+        self._reached = self._said_goodbye = self._inside = self._has_order = False
         self._order: dict[str, Any] = {
             "benchmark": spec.benchmark,
             "options": spec.to_options() | {"ssh_option": []},
             "repeat": repeat,
             "meets": meet is not None,
             "trainmark": trainmark_facts(),
+            "seconds_left": spec.rental_ends and spec.rental_ends - time.time(),
         }
         self._luggage = None
         if spec.host or spec.image:
@@ -77,6 +80,7 @@ class Link:
             command = ssh.ssh_command(self._host, self._spec.ssh_option)
             self._lines.put(self._script())
         with (
+            SIGNALS.deferred(),
             _lending_input(self._spec) as lent,
             tempfile.TemporaryFile("w+", errors="replace") as complaints,
             _started(command, complaints, lent) as agent,
@@ -108,29 +112,62 @@ class Link:
         # On threads, so that Ctrl-C cannot land in the middle of storing an event.
         for task in (self._speak, self._hear):
             threading.Thread(target=task, args=[agent], daemon=True).start()
-        deadline = time.monotonic() + ssh.patience(self._spec.ssh_option)
+        SIGNALS.links.append(self._lines.put)
         try:
-            while not self._heard_all.wait(_POLL_SECONDS):
-                if stop.is_set():
-                    raise KeyboardInterrupt
-                if self._host and not self._reached and time.monotonic() > deadline:
-                    break
-        finally:
-            self._lines.put(None)
             try:
-                if self._reached or self._heard_all.is_set():
-                    self._heard_all.wait(_GRACE_SECONDS)
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        agent.wait(0 if self._said_goodbye else 1)
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(agent.pid, signal.SIGKILL)
+                self._wait(stop)
+            except BaseException:  # as from a script's own signal handler
+                self._wait(None)
+                raise
+        finally:
+            SIGNALS.links.remove(self._lines.put)
+            self._hang_up(agent)
         if self._errors:
             raise self._errors[0]
+        if self._interrupted:
+            raise KeyboardInterrupt
+
+    def _wait(self, stop: threading.Event | None) -> None:
+        """After an interruption too, for as long as the agent needs. No `stop` is a set one."""
+        patience = ssh.patience(self._spec.ssh_option)  # counted down, so a pause uses none
+        while not self._heard_all.wait(_POLL_SECONDS):
+            if not self._interrupted and (SIGNALS.first or not stop or stop.is_set()):
+                self._interrupted = True
+                if not self._has_order:
+                    return
+                is_ctrl_c = SIGNALS.first in (None, signal.SIGINT)
+                self._lines.put(wire.INTERRUPT if is_ctrl_c else wire.TERMINATE)
+            patience -= _POLL_SECONDS
+            if SIGNALS.must_kill or (self._host and not self._reached and patience < 0):
+                return
+
+    def _hang_up(self, agent: "subprocess.Popen[bytes]") -> None:
+        if self._has_order and not self._heard_all.is_set():
+            self._lines.put(wire.KILL)
+        self._lines.put(None)
+        try:
+            if self._reached or self._heard_all.is_set():
+                self._heard_all.wait(_GRACE_SECONDS)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    agent.wait(0 if self._said_goodbye else 1)
+        finally:
+            numbers = [signal.SIGKILL]
+            if isinstance(self._spec, WatchSpec) and not self._host and self._heard_all.is_set():
+                # The group is the user's work: left running on purpose, or by a killed agent.
+                numbers = [] if self._said_goodbye else [signal.SIGTERM, signal.SIGCONT]
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                for number in numbers:
+                    os.killpg(agent.pid, number)
+            agent.kill()
 
     def _speak(self, agent: "subprocess.Popen[bytes]") -> None:
         assert agent.stdin
         with contextlib.suppress(BrokenPipeError, ValueError), agent.stdin as pipe:
+
+            def write(line: str) -> None:
+                pipe.write(os.fsencode(line + "\n"))
+                pipe.flush()
+
             while True:
                 try:
                     line = self._lines.get(timeout=HEARTBEAT_SECONDS)
@@ -138,8 +175,14 @@ class Link:
                     line = ""
                 if line is None:
                     return
-                pipe.write(os.fsencode(line + "\n"))
-                pipe.flush()
+                if isinstance(line, Pause):
+                    # Until it is reached, a shell reads our lines; and nothing runs yet.
+                    before, after = (wire.PAUSE, wire.RESUME) if self._reached else ("", "")
+                    write(before)
+                    line.sent.set()
+                    line.over.wait()
+                    line = after
+                write(line)
 
     def _hear(self, agent: "subprocess.Popen[bytes]") -> None:
         assert agent.stdout
@@ -156,7 +199,9 @@ class Link:
                     self._said_goodbye = True
                     break
                 else:
+                    is_order = message["ask"] == "order"
                     self._lines.put(json.dumps(self._answer(message)))
+                    self._has_order |= is_order
         except BaseException as error:
             self._errors.append(error)
             self._lines.put(None)

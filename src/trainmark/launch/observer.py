@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.specs.watch import BlockSpec
@@ -16,16 +17,19 @@ class Observer:
     def __init__(self, spec: BlockSpec) -> None:
         """Returns once the monitors run."""
         self._events: list[Event] = []
+        order = {"options": spec.to_options(), "pid": os.getpid()}
+        shared = pauses.create()
         self._process = subprocess.Popen(
             [sys.executable, boot.__file__, "observer"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            start_new_session=True,  # so that Ctrl-C spares it
+            pass_fds=[shared],
+            start_new_session=True,  # so that Ctrl-C and Ctrl-Z spare it
         )
         try:
-            self._say(json.dumps({"options": spec.to_options(), "pid": os.getpid()}))
+            self._say(json.dumps(order | {"pauses": shared}))
             self._hear(until="start")
             if self._events and self._events[-1]["event"] == "failure":
                 raise UsageError(self._events[-1]["message"])
@@ -59,3 +63,4 @@ class Observer:
     def _close(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
+        pauses.record(False)

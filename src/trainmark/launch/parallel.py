@@ -8,16 +8,22 @@ from typing import TypeVar
 
 from trainmark.core.events import Event
 from trainmark.launch.link import Listener
+from trainmark.launch.signals import SIGNALS
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
 
 
 def all_at_once(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list[T]:
     """Ctrl-C, or an exception in one task, sets `stop`, and is raised once all have ended."""
-    with futures.ThreadPoolExecutor(len(tasks)) as pool:
+    with SIGNALS.deferred(), futures.ThreadPoolExecutor(len(tasks)) as pool:
         try:
             running = [pool.submit(task) for task in tasks]
-            futures.wait(running, return_when=futures.FIRST_EXCEPTION)
+            while not SIGNALS.first:
+                ended, left = futures.wait(running, _POLL_SECONDS, futures.FIRST_EXCEPTION)
+                if not left or any(each.exception() for each in ended):
+                    break
         finally:
             stop.set()
     return [each.result() for each in running]

@@ -1,17 +1,23 @@
 """The one timing loop."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
+from trainmark.core import pauses
 from trainmark.core.events import Reporter
 from trainmark.timing.clocks import Clock, HostClock
+from trainmark.timing.meter import COMPILE
 from trainmark.timing.pacer import Pacer, Plan
 from trainmark.timing.team import SOLO, Team
 
 Seen = dict[str, Any]
+
+_WAITS = ("input_wait", "copy", "communication")  # the seconds among what a check sees
 
 
 class Check(NamedTuple):
@@ -41,7 +47,8 @@ class Hook(Protocol):
     def steps_until_due(self) -> int | None:
         """The next block is no longer than this."""
 
-    def is_due(self) -> bool: ...
+    def is_due(self) -> bool:
+        """It runs on every rank if any says so."""
 
     def run(self) -> str | None:
         """Do the work; the answer is a reason to stop, if there is one."""
@@ -61,6 +68,7 @@ def run_loop(
         report.note(
             f"Compilation takes {plan.compile_steps} steps, so the rate includes some of it."
         )
+    recent: deque[float] = deque(maxlen=5)  # seconds a step, in the last blocks
     start = _start_together(workload, team)
     while reason is None:
         steps = min([length, *(due for hook in hooks if (due := hook.steps_until_due()))])
@@ -71,12 +79,21 @@ def run_loop(
         workload.wait()
         own = time.perf_counter() - start
         laps = workload.clock.laps() or ([own] if steps == 1 else [])
-        ranks = team.exchange([own, *workload.check()])
+        seen, fault = workload.check()
+        if paused := pauses.between(start, start + own):
+            own = _unpaused(own - paused, steps, recent)
+            laps = [own / steps] * len(laps)
+            seen |= {key: _less(seen[key], paused) for key in _WAITS if key in seen}
+        ranks = team.exchange([own, seen, fault])
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
-        seconds, start = end - start, end
+        seconds, paused, start = end - start, pauses.between(start, end), end
         if workload.untimed_check:
             seconds = max(each for each, *_ in ranks)
+        elif paused:
+            seconds = _unpaused(seconds - paused, steps, recent)
+        if report.phase != COMPILE:
+            recent.append(seconds / steps)
         if workload.observe:
             workload.observe([seen for _, seen, _ in ranks], laps, seconds)
         if team.rank == 0:
@@ -88,9 +105,10 @@ def run_loop(
             reason = "invalid"
             break
         decision = [reason, pacer.next_length(), [hook.is_due() for hook in hooks]]
-        reason, length, due_now = team.exchange(decision)[0]
-        for hook, is_due in zip(hooks, due_now, strict=True):
-            if is_due:
+        decisions = team.exchange(decision)
+        reason, length, _ = decisions[0]
+        for index, hook in enumerate(hooks):
+            if any(due[index] for *_, due in decisions):
                 reason = hook.run() or reason
                 start = _start_together(workload, team)
         if workload.untimed_check:
@@ -99,6 +117,18 @@ def run_loop(
         pacer.look()
     report.emit("stop", reason=reason, warmup_steps=pacer.warmup_steps)
     return reason
+
+
+def _unpaused(seconds: float, steps: int, recent: Sequence[float]) -> float:
+    """A GPU empties its queue during a pause, which must not make the block look fast."""
+    return max(seconds, steps * statistics.median_low(recent or [0.0]))
+
+
+def _less(wait: Any, paused: float) -> Any:
+    """The pause fell within a wait that is about as long, or longer."""
+    if isinstance(wait, list):
+        return [_less(each, paused) for each in wait]
+    return max(0.0, wait - paused) if wait > paused / 2 else wait
 
 
 def _start_together(workload: Workload, team: Team) -> float:

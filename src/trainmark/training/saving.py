@@ -1,10 +1,12 @@
-"""Resuming from a checkpoint, and the hook that saves them."""
+"""Resuming from a checkpoint, and the hooks that save them."""
 
 import dataclasses
-import time
+import os
+import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.timing.team import Team
@@ -40,6 +42,35 @@ def resume(
     return Position(header.step, header.examples, header.seconds)
 
 
+class StopOnSignal:
+    """Within it, SIGTERM ends the loop after its block. The agent sends one for Ctrl-C."""
+
+    def __init__(self, report: Reporter) -> None:
+        self._report, self._asked = report, False
+
+    def __enter__(self) -> "StopOnSignal":
+        self._before = signal.signal(signal.SIGTERM, self._ask)
+        signal.siginterrupt(signal.SIGTERM, False)  # frameworks' system calls go on
+        self._report.emit("can_save", pid=os.getpid())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._asked:  # or a second one, from a scheduler, could cut off our last events
+            signal.signal(signal.SIGTERM, self._before)
+
+    def _ask(self, *_: object) -> None:
+        self._asked = True
+
+    def steps_until_due(self) -> None:
+        return None
+
+    def is_due(self) -> bool:
+        return self._asked
+
+    def run(self) -> str:
+        return "interrupted"
+
+
 class Saver(Periodic):
     def __init__(
         self,
@@ -54,25 +85,25 @@ class Saver(Periodic):
         self._writes_files = team.rank == 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._saved_time = time.perf_counter()
+        self._saved_time = pauses.clock()
         self._stalls: list[float] = []
         self._writes: list[float] = []
 
     def is_due(self) -> bool:
         seconds = self._spec.checkpoint_seconds or float("inf")
-        return super().is_due() or time.perf_counter() - self._saved_time >= seconds
+        return super().is_due() or pauses.clock() - self._saved_time >= seconds
 
     def run(self) -> None:
-        start, at = time.perf_counter(), self.position
+        start, at = pauses.clock(), self.position
         self._finish_writing()  # so at most one copy of the state waits in memory
         header = dataclasses.replace(
             self._folder.ours, step=at.step, examples=at.examples, seconds=at.seconds
         )
 
         def write(state: State) -> None:
-            began = time.perf_counter()
+            began = pauses.clock()
             self._folder.save(header, state, self._spec.checkpoint_keep)
-            self._writes.append(time.perf_counter() - began)
+            self._writes.append(pauses.clock() - began)
 
         state = self._trainer.state()  # which every rank has a part in
         if self._writes_files:
@@ -80,7 +111,7 @@ class Saver(Periodic):
         if self._spec.checkpoint_mode == "blocking":
             self._finish_writing()
         self.mark_done()
-        self._saved_time = time.perf_counter()
+        self._saved_time = pauses.clock()
         self._stalls.append(self._saved_time - start)
 
     def finish(self, report: Reporter, save: bool) -> None:

@@ -144,7 +144,11 @@ def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, ob
         rental = rentals.get(spec, show)
         options = renting.ssh_options(rental, spec)
         placed = dataclasses.replace(
-            spec, host=renting.hosts(rental), ssh_option=options, rental=rental.id
+            spec,
+            host=renting.hosts(rental),
+            ssh_option=options,
+            rental=rental.id,
+            rental_ends=renting.runs_end(rental),
         )
         yield placed, renting.facts(rental, spec)
 

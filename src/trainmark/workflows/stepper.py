@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from trainmark.core import pauses
 from trainmark.core.events import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE, SETTLING, WARMUP
 
@@ -31,6 +32,8 @@ class Stepper:
         self._began = self._phase_began = time.perf_counter()
         self._paused = 0.0  # the steps' clock stands still in other phases
         self._block_began = self._last_step = self._began
+        self._checked_until = self._began  # for Ctrl-Z
+        self._suspended = 0.0  # within this block
         self._laps: list[int] = []
         self._work: float = 0
         self._steps_done = 0
@@ -64,28 +67,40 @@ class Stepper:
             self._report.phase = WARMUP if self._steps_done else COMPILE
         else:
             self._report.phase = SETTLING if self._warmup is None else MEASURE
-        self._report.emit(
-            "block",
-            time=time.time() - (began - self._paused - self._last_step),  # other code may have run
-            steps=len(self._laps),
-            work=self._work,
-            seconds=seconds,
-            step_ns=self._laps if keep_laps else [],
-        )
+        self._look_for_suspension(began + waited)
+        if self._suspended and self._steps_done >= self._untimed:
+            # Its length is known only roughly, and a GPU works on meanwhile.
+            self._report.note("The steps around a pause are not in the rate.")
+        else:
+            since = began - self._paused - self._last_step  # other code may have run
+            self._report.emit(
+                "block",
+                time=time.time() - pauses.total() - since + pauses.between(began - since, began),
+                steps=len(self._laps),
+                work=self._work,
+                seconds=max(seconds - self._suspended, 1e-9),
+                step_ns=self._laps if keep_laps else [],
+            )
         self._steps_done += len(self._laps)
         self._block_began = self._last_step = self._last_step + waited
-        self._laps, self._work = [], 0
+        self._laps, self._work, self._suspended = [], 0, 0.0
+
+    def _look_for_suspension(self, now: float) -> None:
+        if self.phase in self._timed:
+            self._suspended += pauses.between(self._checked_until, now)
+        self._checked_until = now
 
     def enter(self, phase: str | None) -> None:
         if self._laps and phase not in self._timed:
             self._end_block()
         self._wait()
         now, was_timed = time.perf_counter(), self.phase in self._timed
+        self._look_for_suspension(now)
         if not was_timed:
             self._paused += now - self._phase_began
         # With steps, the meter tells warm-up from measuring; without, the user's mark is all.
         if not was_timed or (self.phase and not self._steps_done and not self._laps):
-            seconds = now - self._phase_began
+            seconds = now - self._phase_began - pauses.between(self._phase_began, now)
             self._report.emit("phase", name=self.phase or _UNMARKED, seconds=seconds)
         if phase in TIMED_PHASES:
             self._timed.discard(None)  # whoever marks training means that the rest is not

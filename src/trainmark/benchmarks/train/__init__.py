@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from pathlib import Path
 
 from trainmark.benchmarks import reading
@@ -14,8 +13,9 @@ from trainmark.benchmarks.train.step_reports import StepReports
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.benchmarks.train.storage import checkpoint_folder
 from trainmark.benchmarks.train.utilisation import Utilisation
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import INTERRUPTION, Reporter
 from trainmark.core.files import replacing
 from trainmark.core.spans import Span, span_steps, whole_steps
 from trainmark.core.specs.train import TrainSpec
@@ -24,7 +24,7 @@ from trainmark.timing.pacer import SETTLING_STEPS, Plan
 from trainmark.timing.team import SOLO, Team
 from trainmark.training.evaluation import Scorer
 from trainmark.training.position import Position
-from trainmark.training.saving import Saver, resume
+from trainmark.training.saving import Saver, StopOnSignal, resume
 from trainmark.training.schedule import Schedule, make_schedule
 
 TRACED_STEPS = 3
@@ -73,15 +73,23 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     workload = Steps(job, feed, schedule, position, waits).workload()
     if spec.report_every:
         workload = dataclasses.replace(workload, observe=StepReports(job, position, report))
-    position.began = time.perf_counter()
-    hooks = [hook for hook in (saver, scorer) if hook]
-    valid = run_loop(workload, plan, report, hooks, team) != "invalid"
-
-    report.phase = "finish"
+    position.began = pauses.clock()
+    with StopOnSignal(report) if saver else contextlib.nullcontext() as stop:
+        hooks = [hook for hook in (saver, scorer, stop) if hook]
+        reason = run_loop(workload, plan, report, hooks, team)
+        valid = reason != "invalid"
+        report.phase = "finish"
+        if saver:
+            saver.finish(report, save=valid)
+        # A signal may also have come during that last save.
+        if stop and valid and any(team.exchange(stop.is_due())):
+            saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
+            report.progress(saved)
+            report.note(saved)
+            report.emit("failure", status=INTERRUPTION[0], message=INTERRUPTION[1])
+            valid = False
     if pipeline:
         reading.report_reading(report, [pipeline.stats()], team)
-    if saver:
-        saver.finish(report, save=valid)
     if scorer and valid:
         scorer.finish(report)
     if spec.trace and valid:

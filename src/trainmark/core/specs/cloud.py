@@ -100,6 +100,9 @@ class CloudOptions:
         False, "placement", "Leave them running, and use any that were left so.", needs=_EC2
     )
     rental: str | None = option(None, "placement", "Whose instances --host names.", hidden=True)
+    rental_ends: float | None = option(
+        None, "placement", "When runs on them must end, in seconds since 1970.", hidden=True
+    )
     upload: str | None = option(
         None, "placement", "Copy each run's folder to s3://BUCKET/PREFIX.", parse=_parse_upload
     )
@@ -109,6 +112,11 @@ class CloudOptions:
             raise UsageError(
                 "--ec2 needs --ssh-from: the address or range that you connect from, "
                 "as in 203.0.113.7 or 203.0.113.0/24."
+            )
+        if self.ec2 and getattr(self, "checkpoint_dir", None) and not self.eval:
+            raise UsageError(
+                "--ec2 deletes the instances' disks, and the checkpoints on them. Drop "
+                "--checkpoint-dir, or start an instance yourself and name it with --host."
             )
         if self.ec2 and self.host and not self.rental:
             raise UsageError("--ec2 starts the hosts, so --host cannot apply. Drop one.")

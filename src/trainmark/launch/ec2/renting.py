@@ -21,6 +21,7 @@ from trainmark.launch.ssh import explained, ssh_command
 READY_SECONDS = 600.0
 # systemd refuses logins in the last five minutes before a shutdown.
 _LEAST_LEFT = timedelta(minutes=10)
+_TIME_TO_SAVE = timedelta(minutes=5)
 
 
 def shape(spec: Spec) -> str:
@@ -77,6 +78,11 @@ def hosts(rental: Rental) -> tuple[str, ...]:
 def ssh_options(rental: Rental, spec: Spec) -> tuple[str, ...]:
     """ssh takes the first value: the user's may change the login, but not the host key's check."""
     return (*rental.keys.ssh_options(), *spec.ssh_option, f"User={rental.tags['user']}")
+
+
+def runs_end(rental: Rental) -> float:
+    """A run is stopped in order at this time, rather than cut off by the shutdown."""
+    return (datetime.fromisoformat(rental.tags["expires"]) - _TIME_TO_SAVE).timestamp()
 
 
 def facts(rental: Rental, spec: Spec) -> dict[str, object]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trainmark.core import pauses
 from trainmark.machine.monitors.base import (
     Channel,
     Monitor,
@@ -25,23 +26,28 @@ class Track:
         self.notes: list[str] = []
         self.missing_because: str | None = None
         self._series = Series()
-        self._epoch = time.time() - time.monotonic()  # a step of the wall clock bends no rate
+        self._epoch = time.time() - time.perf_counter()  # a step of the wall clock bends no rate
         self._last: float | None = None
         self._totals: dict[str, tuple[float, float]] = {}  # when each was read, and its value
         self._unknown: dict[str, str] = {}
+        self._paused = pauses.total()
 
     def start(self, target: Target) -> None:
         with self._guard():
             self.monitor.start(target)
 
     def is_due(self, tolerance: float) -> bool:
-        return self._last is None or time.monotonic() - self._last >= self.period - tolerance
+        return self._last is None or pauses.clock() - self._last >= self.period - tolerance
 
     def sample(self) -> None:
-        if not self.missing_because:
-            with self._guard():
-                now = time.monotonic()
-                self.add(now, self.monitor.sample())
+        if self.missing_because or pauses.is_on():
+            return
+        with self._guard():
+            now, values = pauses.clock(), self.monitor.sample()
+            if (paused := pauses.total()) - self._paused > 1e-6:
+                self._paused = paused
+                self._totals.clear()  # energy, traffic and others' CPU time went on counting
+            self.add(now, values)
 
     def stop(self) -> None:
         if not self.missing_because:

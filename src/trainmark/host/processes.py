@@ -1,0 +1,92 @@
+"""The agent's descendants: finding, pausing, signalling and killing them."""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import psutil
+
+from trainmark.core import pauses
+
+_strangers: set[psutil.Process] = set()
+
+
+def disown_children() -> None:
+    """The login shell that became the agent may have started jobs, which are not the run's."""
+    _strangers.update(psutil.Process().children())
+
+
+def descendants(spared: Callable[[psutil.Process], bool] = lambda _: False) -> list[psutil.Process]:
+    """The living ones, parents first, without the trees of those that are `spared`."""
+    children = defaultdict(list)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_alive = process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            if is_alive and process not in _strangers and not spared(process):
+                children[process.ppid()].append(process)
+    found = children[os.getpid()]
+    for process in found:
+        found += children[process.pid]
+    return found
+
+
+def attached(program: int) -> list[psutil.Process]:
+    """Those that a terminal's Ctrl-C would reach: in the program's session, or in ours.
+
+    One in a session of its own is meant to be spared, or gets signals from its parent, as
+    torchrun's workers do.
+    """
+    found, sessions = [], (os.getsid(0), program)
+    for process in descendants():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) in sessions:
+                found.append(process)
+    return found
+
+
+def signal_each(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def kill_descendants() -> None:
+    """Until none lives, since one may fork while we kill another."""
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline and (living := descendants()):
+        for process in living:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+
+
+class TreePause:
+    """Stops our descendants, and lets them go on. The recorded pause lies within the real one."""
+
+    def __init__(self) -> None:
+        self._stopped: list[psutil.Process] = []
+
+    def __call__(self, paused: bool) -> None:
+        if not paused:
+            pauses.record(False)
+            while self._stopped:
+                with contextlib.suppress(psutil.Error):
+                    self._stopped.pop().resume()
+            return
+        seen: set[psutil.Process] = set()
+        # Until there are no more, since one may fork while we stop another.
+        while fresh := [each for each in descendants(_is_our_helper) if each not in seen]:
+            seen.update(fresh)
+            for process in fresh:
+                with contextlib.suppress(psutil.Error):
+                    if process.status() != psutil.STATUS_STOPPED:
+                        process.suspend()
+                        self._stopped.append(process)
+            pauses.record(True)
+
+
+def _is_our_helper(process: psutil.Process) -> bool:
+    """A watched script may use trainmark itself, whose helpers must run to notice the pause."""
+    return " ".join(process.cmdline()).endswith(("/boot.py agent", "/boot.py observer"))
