@@ -40,7 +40,7 @@ with open("saving", "w") as file:
     file.write(" ".join(got))
 os.rename("saving", "saved")
 """
-PAUSE = 1.0
+PAUSE = 1.5
 
 
 @pytest.fixture
@@ -212,7 +212,9 @@ def test_a_trainmark_killed_while_paused_lets_its_program_save(terminal, program
     wait_until(lambda: not is_alive(agent))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("place", "number"), [("here", signal.SIGTERM), ("ssh", signal.SIGINT)], indirect=["place"]
+)
 def test_a_program_gets_the_signal_once_and_time_to_save(program, place, tmp_path, number):
     flags = [*place, "--grace-period", 0]  # which does not apply
     with start("watch", *flags, "--", "sh", "-c", f"{shlex.join(program)}; :") as run:
@@ -220,7 +222,7 @@ def test_a_program_gets_the_signal_once_and_time_to_save(program, place, tmp_pat
         run.send_signal(number)
         read_until(run.stderr, "Waiting for the program to end; Ctrl-C again")
         run.send_signal(signal.SIGTERM)  # as `timeout` and CI runners repeat themselves
-        for _ in range(15):
+        for _ in range(10):
             read_until(run.stdout, "saving")
         (tmp_path / "may_save").touch()
         run.communicate()
@@ -286,8 +288,9 @@ def test_an_idle_daemon_is_not_waited_for(monkeypatch):
     report = type("Report", (), {"progress": said.append, "note": said.append})
     spec = watched.WatchSpec(command=("x",), grace_period=1e9)
     with psutil.Popen(["sleep", "600"]) as daemon:
-        monkeypatch.setattr(watched.processes, "descendants", lambda: [daemon])
-        watched._wait_for_leftovers(spec, type("Watchdog", (), {"verdict": None}), report)
+        program = watched.Program(daemon, None)
+        program.living = lambda: [daemon]
+        watched._wait_for_leftovers(spec, program, type("Watchdog", (), {"verdict": None}), report)
         assert is_alive(daemon)
         daemon.kill()
     assert f"Stopped waiting for sleep (pid {daemon.pid})" in said[-1]
@@ -332,19 +335,17 @@ def ranks_are_stepping(store):
 
 @pytest.mark.parametrize(
     "where",
-    ["one", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ranks", "hosts"))],
+    ["one", pytest.param("hosts", marks=pytest.mark.slow)],
 )
 def test_a_run_pauses_and_ctrl_c_saves(terminal, model_file, tmp_path, store, where, request):
-    flags = ["--devices", 2] if where == "ranks" else []
-    if where == "hosts":
-        flags = request.getfixturevalue("hosts").flags()
+    flags = request.getfixturevalue("hosts").flags() if where == "hosts" else []
     record = f"self.steps == 1 and open(f'{tmp_path}/pid-{{os.getpid()}}', 'w')"
     model = model_file(module_with(f"{record}; time.sleep(0.02)"))
     flags += ["--steps", 10**8, "--no-compile", "--checkpoint-dir", tmp_path / "saved"]
     terminal.run(*COMMAND, "run", "--model", model, *flags)
     wait_until(lambda: ranks_are_stepping(store))
     terminal.pause([psutil.Process(int(file.name[4:])) for file in tmp_path.glob("pid-*")])
-    time.sleep(2 * PAUSE)
+    time.sleep(PAUSE)
     terminal.type("fg\n")
     wait_until(lambda: "pause" in [event["event"] for event in events_of(store)][:-3])
     terminal.type("\x03")

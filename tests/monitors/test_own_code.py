@@ -3,6 +3,8 @@
 import asyncio
 import io
 import json
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -152,3 +154,17 @@ def test_benchmark_util_reports_no_crash_as_success(tmp_path):
     with pytest.raises(ZeroDivisionError):
         butil.monitor(lambda: 1 / 0)()
     assert (butil.run.result.status, list((tmp_path / "s").iterdir())) == ("failed", [])
+
+
+def test_the_default_wait_covers_jaxs_queue_and_starts_nothing():
+    script = """
+import jax
+from trainmark.workflows.stepper import wait_for_devices
+wait_for_devices()
+assert not jax._src.xla_bridge.backends_are_initialized()
+work = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, y: jax.numpy.sin(y @ y), x))
+queued = work(jax.numpy.ones((400, 400)))
+wait_for_devices()
+assert queued.is_ready()
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

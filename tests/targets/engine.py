@@ -3,6 +3,7 @@ its client, and that outlive it, as real ones do. It refuses flags that their ma
 
 import contextlib
 import csv
+import ctypes
 import hashlib
 import json
 import os
@@ -28,6 +29,11 @@ def refuse(message, status=125):
     sys.exit(status)
 
 
+def adopt_orphans():
+    """As a container's first process does."""
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+
+
 def run(arguments):
     flags = []
     while arguments[0].startswith("-"):
@@ -47,7 +53,11 @@ def run(arguments):
         if not os.fork():
             command = [f"/bin/{given['entrypoint']}", *arguments]
             inside = subprocess.Popen(
-                command, env=environment, cwd=given.get("workdir", "/"), start_new_session=True
+                command,
+                env=environment,
+                cwd=given.get("workdir", "/"),
+                start_new_session=True,
+                preexec_fn=adopt_orphans,
             )
             record.write_text(str(inside.pid))
             for descriptor in (0, 1, 2):

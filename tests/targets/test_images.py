@@ -167,6 +167,28 @@ def test_the_container_is_removed_on_every_way_out(engine, old_image):
     wait_until(lambda: not any(map(is_alive, inside)) and not engine.containers, 20)
 
 
+def test_a_container_outlives_its_program_while_there_is_work_in_it(engine, old_image, tmp_path):
+    """The shell dies of the signal at once, while its child has yet to save."""
+    program = (
+        "import os, signal, time; got = []; signal.signal(15, lambda *_: got.append(1))\n"
+        "print(flush=True)\n"
+        "while not os.path.exists('go'): time.sleep(0.01)\n"
+        "print('signals:', len(got))"
+    )
+    flags = ["watch", "--image", old_image, "--", "sh", "-c"]
+    engine.pull(old_image)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        left, ended = (start(*flags, f'python -c "$0" {end}', program) for end in ("&", "; :"))
+    assert left.stdout.readline() == ended.stdout.readline() == "\n"
+    ended.terminate()
+    for run, text in ((left, "The program left"), (ended, "Waiting for the program")):
+        next(line for line in run.stderr if text in line)
+    (tmp_path / "go").touch()
+    assert [run.communicate()[0] for run in (left, ended)] == ["signals: 0\n", "signals: 1\n"]
+    assert (left.returncode, ended.returncode, engine.containers) == (0, 130, [])
+
+
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_steps_of_a_benchmark_in_an_image(engine, store):
     engine.publish("torch:latest")

@@ -9,7 +9,7 @@ By `event`:
     shares      the `factors` that turn the rate into shares of a peak; the last such event counts
     ranks       the `ranks` of a job, and where each runs
     alive       all that a rank other than 0 says, short of a failure
-    progress    `text`, with `done` and `total` where known
+    progress    `text`, with `done` and `total` where known; a `lasting` one stays on screen
     block       `steps`, `work`, `seconds`, `step_ns` for each step, and what its check saw
     steps       on request, one host's own losses and times for a block, and its `first` step
     estimate    the meter's `rate` and `margin` so far, for display

@@ -73,10 +73,13 @@ class Child:
             pid, status, usage = os.wait4(-1, 0)
             self._usages.append(usage)
             if pid == self._process.pid:
-                self._watchdog.forget_worker()
                 self._process.returncode = os.waitstatus_to_exitcode(status)
-                self._report.emit("ended")
+                self.mark_end()
                 return self._process.returncode
+
+    def mark_end(self) -> None:
+        self._watchdog.forget_worker()
+        self._report.emit("ended")
 
     def finish(self, **more: Any) -> None:
         """Report the monitors and the totals."""

@@ -18,28 +18,27 @@ def disown_children() -> None:
     _strangers.update(psutil.Process().children())
 
 
-def descendants(spared: Callable[[psutil.Process], bool] = lambda _: False) -> list[psutil.Process]:
+def descendants(
+    spared: Callable[[psutil.Process], bool] = lambda _: False, root: psutil.Process | None = None
+) -> list[psutil.Process]:
     """The living ones, parents first, without the trees of those that are `spared`."""
-    children = defaultdict(list)
-    for process in psutil.Process().children(recursive=True):
+    root, children, family = root or psutil.Process(), defaultdict(list), []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family = root.children(recursive=True)
+    for process in family:
         with contextlib.suppress(psutil.Error):
             is_alive = process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
             if is_alive and process not in _strangers and not spared(process):
                 children[process.ppid()].append(process)
-    found = children[os.getpid()]
+    found = children[root.pid]
     for process in found:
         found += children[process.pid]
     return found
 
 
-def attached(program: int) -> list[psutil.Process]:
-    """Those that a terminal's Ctrl-C would reach: in the program's session, or in ours.
-
-    One in a session of its own is meant to be spared, or gets signals from its parent, as
-    torchrun's workers do.
-    """
-    found, sessions = [], (os.getsid(0), program)
-    for process in descendants():
+def in_sessions(family: list[psutil.Process], *sessions: int) -> list[psutil.Process]:
+    found = []
+    for process in family:
         with contextlib.suppress(OSError):
             if os.getsid(process.pid) in sessions:
                 found.append(process)

@@ -43,31 +43,54 @@ def see_out_program(
     except OSError as error:
         name = secrets.masked_command(spec.command)[0]
         raise UsageError(f"Cannot run {name!r}: {error.strerror}.") from None
-    follow_program(spec, process, child, watchdog, report)
+    follow_program(spec, Program(process, child), watchdog, report)
 
 
-def follow_program(
-    spec: WatchSpec,
-    process: "subprocess.Popen[bytes]",
-    child: Child,
-    watchdog: Watchdog,
-    report: Reporter,
-) -> None:
+class Program:
+    """A watched program's processes."""
+
+    leftovers_fate = "goes on, and its output is dropped"
+
+    def __init__(self, process: "subprocess.Popen[bytes]", child: Child) -> None:
+        self.process, self.child = process, child
+        self.sessions: tuple[int, ...] = (os.getsid(0), process.pid)
+
+    def wait(self) -> int:
+        return self.child.wait()
+
+    def living(self) -> list[psutil.Process]:
+        return processes.descendants()
+
+    def attached(self) -> list[psutil.Process]:
+        """Those that a terminal's Ctrl-C would reach.
+
+        One in a session of its own is meant to be spared, or gets signals from its parent, as
+        torchrun's workers do.
+        """
+        return processes.in_sessions(self.living(), *self.sessions)
+
+    def release(self) -> None:
+        """We wait for none of them any longer."""
+
+
+def follow_program(spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter) -> None:
     def ask(number: signal.Signals) -> None:
-        processes.signal_each(processes.attached(process.pid), number)
+        processes.signal_each(program.attached(), number)
 
     watchdog.graceful = GracefulStop(ask, "the program to end", spec.grace_period)
+    process = program.process
     assert process.stdout
     assert process.stderr
     pipes, leaving = {"stdout": process.stdout, "stderr": process.stderr}, threading.Event()
     threads = in_threads(partial(_forward, *each, leaving, report) for each in pipes.items())
-    code, verdict = child.wait(), watchdog.verdict
-    while verdict and processes.attached(process.pid):  # a shell ends before its program has saved
+    code, verdict = program.wait(), watchdog.verdict
+    while verdict and program.attached():  # a shell ends before its program has saved
         time.sleep(_POLL_SECONDS)
     watchdog.graceful = GracefulStop(ask, "what the program left running", spec.grace_period)
     watchdog.may_kill = bool(verdict)
-    child.finish(status=code)
-    _wait_for_leftovers(spec, watchdog, report)
+    program.child.finish(status=code)
+    _wait_for_leftovers(spec, program, watchdog, report)
+    program.release()
     watchdog.may_kill = False
     leaving.set()
     for thread in threads:
@@ -79,17 +102,19 @@ def follow_program(
         report.emit("done")
 
 
-def _wait_for_leftovers(spec: WatchSpec, watchdog: Watchdog, report: Reporter) -> None:
+def _wait_for_leftovers(
+    spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter
+) -> None:
     """Such as a checkpoint's upload. What outlasts the wait is left running, as by a shell."""
     earlier, names, used = watchdog.verdict, "", dict[int, float]()
     began = last_busy = pauses.clock()
-    idle_limit = math.inf if spec.rental else _IDLE_SECONDS  # there, leaving is losing
-    while left := processes.descendants():
+    fate = "ends with the instance" if spec.rental else program.leftovers_fate
+    idle_limit = _IDLE_SECONDS if fate == Program.leftovers_fate else math.inf
+    while left := program.living():
         now, before, used = pauses.clock(), used, _cpu_times(left)
         last_busy = last_busy if used == before else now
         is_over = now - began >= spec.grace_period or now - last_busy >= idle_limit
         if is_over or watchdog.verdict != earlier:
-            fate = "ends with the instance" if spec.rental else "goes on, and its output is dropped"
             text = f"Stopped waiting for {_names(left)}, which the program left running: it {fate}."
             report.progress(text)
             report.note(text)

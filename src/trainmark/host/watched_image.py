@@ -5,10 +5,13 @@ import json
 import os
 import select
 import shlex
+import signal
 import subprocess
 import threading
 from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 from trainmark.core import secrets
 from trainmark.core.errors import RunError
@@ -16,16 +19,24 @@ from trainmark.core.events import Reporter
 from trainmark.core.files import replacing
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.frameworks import FRAMEWORKS
+from trainmark.host import processes
 from trainmark.host.child import Child, in_threads
 from trainmark.host.containers import Container
 from trainmark.host.engines import Mount, ask_engine
 from trainmark.host.watchdog import Watchdog
-from trainmark.host.watched import follow_program
+from trainmark.host.watched import Program, follow_program
 from trainmark.machine.monitors.tree import read_proc
 
 # The program waits until the monitors run. It comes on standard input, where no list of
 # processes and no `inspect` shows the values of --env.
 _GATE = 'echo "$0"; IFS= read -r line && eval "$(printf %b "$line")"'
+
+# The shell outlives the program, since the container's end would kill what is still at work. It
+# reports the exit status on a named pipe, and stays stopped until the agent kills it.
+_HOLD = (
+    "{{ ({run} 2>&3 3>&-); }} 3>&2 2>/dev/null; code=$?; "
+    "echo $code >{pipe} && while :; do kill -s STOP $$; done; exit $code"
+)
 
 # For any Python since 2.7.
 _PROBE = """
@@ -63,7 +74,8 @@ def see_out_program_in(
         complaint = client.communicate()[1].decode(errors="replace")
         raise container.failure(client.returncode, complaint)
     child = Child(spec, {**os.environ, **spec.env}, watchdog, report)
-    child.look_at(_first_process(container))
+    child.look_at(root := _first_process(container))
+    program, script = Program(client, child), f"exec {shlex.join(spec.command)}"
 
     def pause(paused: bool) -> None:
         try:
@@ -76,12 +88,64 @@ def see_out_program_in(
     def release() -> "subprocess.Popen[bytes]":
         assert client.stdin
         feed = client.stdin
-        in_threads([lambda: _feed(feed, spec, order["standard_input"], watchdog.running)])
+        in_threads([lambda: _feed(feed, spec, script, order["standard_input"], watchdog.running)])
         watchdog.pause = pause
         return client
 
-    child.begin(release)
-    follow_program(spec, client, child, watchdog, report)
+    with contextlib.ExitStack() as stack:
+        if holders := _within_reach(root):
+            os.mkfifo(path := container.cache / f"{container.name}-status")
+            stack.callback(path.unlink)
+            status = stack.enter_context(path.open("r+b", buffering=0))
+            program = _HeldProgram(client, child, holders, status)
+            script = _HOLD.format(run=script, pipe=shlex.quote(str(path)))
+        child.begin(release)
+        follow_program(spec, program, watchdog, report)
+
+
+class _HeldProgram(Program):
+    """One whose processes we can see and signal. Any other gets signals through the client."""
+
+    leftovers_fate = "ends with the container"
+
+    def __init__(
+        self,
+        client: "subprocess.Popen[bytes]",
+        child: Child,
+        holders: list[psutil.Process],
+        status: IO[bytes],
+    ) -> None:
+        super().__init__(client, child)
+        self._holders, self._status = holders, status
+        self.sessions = (os.getsid(holders[-1].pid),)
+
+    def wait(self) -> int:
+        while (code := self.process.poll()) is None:
+            if select.select([self._status], [], [], 0.1)[0]:
+                code = int(self._status.read(16))
+                break
+        self.child.mark_end()
+        return code
+
+    def living(self) -> list[psutil.Process]:
+        if self.process.poll() is not None:  # the container is being removed
+            return []
+        found = processes.descendants(root=self._holders[0])
+        return [each for each in found if each not in self._holders]
+
+    def release(self) -> None:
+        processes.signal_each(self._holders[-1:], signal.SIGKILL)
+        self.process.wait()  # it passes on the last of the output
+
+
+def _within_reach(root: int | None) -> list[psutil.Process]:
+    """The container's init and its shell, if we may signal the latter."""
+    with contextlib.suppress(psutil.Error):
+        if root:
+            holders = [first := psutil.Process(root), *first.children(recursive=True)]
+            holders[-1].send_signal(0)
+            return holders
+    return []
 
 
 def _first_process(container: Container) -> int | None:
@@ -92,11 +156,10 @@ def _first_process(container: Container) -> int | None:
 
 
 def _feed(
-    pipe: IO[bytes], spec: WatchSpec, standard_input: int | None, running: threading.Event
+    pipe: IO[bytes], spec: WatchSpec, run: str, standard_input: int | None, running: threading.Event
 ) -> None:
     variables = [f"{name}={value}" for name, value in spec.env.items()]
-    script = "".join(f"export {shlex.quote(each)}; " for each in variables)
-    script += f"exec {shlex.join(spec.command)}"
+    script = "".join(f"export {shlex.quote(each)}; " for each in variables) + run
     with contextlib.suppress(OSError), pipe:
         pipe.write(os.fsencode(script.replace("\\", "\\\\").replace("\n", "\\n") + "\n"))
         pipe.flush()

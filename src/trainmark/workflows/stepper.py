@@ -17,11 +17,23 @@ _BLOCK_SHARE_OF_THE_RUN = 0.0005  # so that a long run's blocks stay few
 _MOST_STEP_TIMES = 200_000
 
 
-def wait_for_torch() -> None:
+def wait_for_devices() -> None:
     """Work that is only queued on a GPU is not done. This neither imports nor starts anything."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda and cuda.is_initialized():
         cuda.synchronize()
+    backends = sys.modules.get("jax._src.xla_bridge")
+    if backends and backends.backends_are_initialized():
+        for array in sys.modules["jax"].live_arrays():  # JAX queues on a CPU too
+            if not array.is_deleted():
+                array.block_until_ready()
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    if eager and getattr(eager.context_safe(), "_initialized", False):
+        tf = sys.modules["tensorflow"]
+        if tf.executing_eagerly() and tf.config.list_logical_devices("GPU"):
+            tf.test.experimental.sync_devices()
+    if arrays := getattr(sys.modules.get("mxnet"), "nd", None):
+        arrays.waitall()
 
 
 class Stepper:

@@ -84,7 +84,7 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
         # A signal may also have come during that last save.
         if stop and valid and any(team.exchange(stop.is_due())):
             saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
-            report.progress(saved)
+            report.emit("progress", text=saved, done=None, total=None, lasting=True)
             report.note(saved)
             report.emit("failure", status=INTERRUPTION[0], message=INTERRUPTION[1])
             valid = False
