@@ -17,7 +17,7 @@ from trainmark.report.summary import print_summary
 from trainmark.report.text import console
 from trainmark.results.store import Store
 from trainmark.workflows.own_code import OwnCodeRun
-from trainmark.workflows.stepper import Stepper, wait_for_torch
+from trainmark.workflows.stepper import Stepper, wait_for_devices
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -103,7 +103,7 @@ def monitor(
     *,
     unit: str = "samples",
     warmup: int | None = None,
-    wait: Callable[[], object] = wait_for_torch,
+    wait: Callable[[], object] = wait_for_devices,
     monitors: Iterable[Monitor | type[Monitor]] = (),
     monitor_rate: float | None = None,
     no_monitors: bool = False,

@@ -69,6 +69,8 @@ def showing_progress(repeats: int = 1, quiet: bool = False) -> Iterator[Callable
                 f"{host}Step {event['step']:,}: "
                 f"top-1 {event['top_1']:.2%}, top-5 {event['top_5']:.2%}"
             )
+        elif event.get("lasting"):
+            out.print(f"{host}{status}")
         elif out.is_terminal:
             if host not in tasks:
                 tasks[host] = live.add_task("", total=None) if tasks else starting

@@ -1,12 +1,12 @@
 """Top-1 and top-5 accuracy over exactly one pass, and the hook that scores during training."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE
@@ -38,10 +38,10 @@ class Evaluator:
         report = self._report
         phase, report.phase = report.phase, "evaluation"
         totals = np.zeros(3, np.int64)
-        start = lap = shown = time.perf_counter()
+        start = lap = shown = pauses.clock()
         for counts in self._count_batches():
             totals += counts
-            before, lap = lap, time.perf_counter()
+            before, lap = lap, pauses.clock()
             if timed:
                 kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
                 report.emit("block", phase=kind, steps=1, work=int(counts[0]), seconds=lap - before)

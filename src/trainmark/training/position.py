@@ -1,10 +1,10 @@
 """How far training has come, and what falls due along the way."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from trainmark.core import pauses
 from trainmark.core.spans import whole_steps
 
 
@@ -15,12 +15,12 @@ class Position:
     step: int = 0
     examples: int = 0
     earlier_seconds: float = 0.0
-    began: float = field(default_factory=time.perf_counter)
+    began: float = field(default_factory=pauses.clock)
 
     @property
     def seconds(self) -> float:
         """Wall time spent training, with compilation, evaluation and checkpoints."""
-        return self.earlier_seconds + time.perf_counter() - self.began
+        return self.earlier_seconds + pauses.clock() - self.began
 
 
 class Periodic:

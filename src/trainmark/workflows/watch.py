@@ -8,6 +8,7 @@ from trainmark.core.events import Event
 from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.link import Listener, run_agent
 from trainmark.results.logs import LogReader
+from trainmark.workflows.paused_logs import without_pauses
 
 _LONGEST_HELD = 2**16
 
@@ -17,6 +18,7 @@ def run_watched(
 ) -> None:
     reader = LogReader(spec.pattern)
     unfinished: dict[str, bytes] = defaultdict(bytes)
+    pauses: list[Event] = []
 
     def hear(event: Event) -> None:
         if event["event"] == "output":
@@ -27,6 +29,8 @@ def run_watched(
             cut = len(text) if len(text) - cut > _LONGEST_HELD else cut
             reader.feed(text[:cut])
             unfinished[event["stream"]] = text[cut:]
+        elif event["event"] == "pause":
+            pauses.append(event)
         listen(event)
 
     try:
@@ -34,7 +38,7 @@ def run_watched(
     finally:
         for text in filter(None, unfinished.values()):
             reader.feed(text + b"\n")
-        for event in _read(reader, spec):
+        for event in without_pauses(_read(reader, spec), len(pauses)):
             listen(event | {"repeat": repeat, "from_log": True})
 
 

@@ -1,7 +1,6 @@
 """The peak rate of matrix products in each precision."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from trainmark.benchmarks.hardware.bench import bench_for
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.plans import MIN_TIME, plan_for, with_time_limits
 from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.specs.hardware import MatmulSpec
@@ -76,8 +76,8 @@ def _seconds_of(task: Task) -> float:
     """The least of a few steps, the first of which may be slow."""
     laps: list[float] = []
     while len(laps) < 2 or sum(laps[1:]) < TRIAL_SECONDS:
-        start = time.perf_counter()
+        start = pauses.clock()
         task.step()
         task.wait()
-        laps.append(time.perf_counter() - start)
+        laps.append(pauses.clock() - start)
     return min(laps)

@@ -8,6 +8,7 @@ from trainmark.benchmarks.reading import open_pipeline, pipeline_options
 from trainmark.benchmarks.train.feeds import synthetic_batches
 from trainmark.benchmarks.train.job import Job
 from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.core import pauses
 from trainmark.core.errors import NO_CHECKPOINT, UsageError
 from trainmark.core.events import Reporter
 from trainmark.data import Batch, Dataset
@@ -46,14 +47,14 @@ def score_checkpoints(job: Job, report: Reporter) -> None:
     """Score the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
     report.emit("work", unit=job.unit)
-    patience, scored, since = job.spec.eval_follow or 0.0, None, time.monotonic()
+    patience, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
     while True:
         if newest := folder.share_newest(job.team, scored):
             header, state = newest
             job.trainer.load_state(state)
             evaluator.score(header.step, timed=True)
-            scored, since = header.step, time.monotonic()
-        if job.team.exchange(time.monotonic() - since >= patience)[0]:
+            scored, since = header.step, pauses.clock()
+        if job.team.exchange(pauses.clock() - since >= patience)[0]:
             break
         report.progress("Waiting for a new checkpoint")
         time.sleep(POLL_SECONDS)

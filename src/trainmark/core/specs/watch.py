@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 from trainmark.core import secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.options import as_items, option, options_of
+from trainmark.core.options import Bounds, as_items, option, options_of
 from trainmark.core.specs.base import Spec
 from trainmark.core.specs.cloud import CloudOptions
 from trainmark.core.specs.targets import TargetOptions
+
+GRACE_SECONDS = 300.0
 
 _MONITORING = ("label", "no_monitors", "monitor_rate", "monitor")
 PLACES = tuple(each.key for kind in (TargetOptions, CloudOptions) for each in options_of(kind))
@@ -45,13 +47,22 @@ class WatchSpec(ForeignSpec):
     pattern: str | None = option(
         None, "setting", "Read the throughput with this regular expression."
     )
+    grace_period: float = option(
+        GRACE_SECONDS,
+        "setting",
+        "Seconds that the program gets to save after --timeout, and to wait for what it leaves "
+        "running.",
+        Bounds(at_least=0),
+    )
 
     def check_together(self) -> None:
         if not self.command:
             raise UsageError("Give the command after --, as in `trainmark watch -- python x.py`.")
 
     def to_record(self) -> dict[str, Any]:
-        return super().to_record() | {"command": secrets.masked_command(self.command)}
+        record = super().to_record() | {"command": secrets.masked_command(self.command)}
+        del record["grace_period"]  # it bears on no figure, and must not tell runs apart
+        return record
 
 
 @dataclass(frozen=True, kw_only=True)

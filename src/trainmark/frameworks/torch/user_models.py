@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import importlib
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
@@ -114,7 +114,7 @@ def probe(model: UserModel, spec: TrainSpec, examples: Examples, report: Reporte
         with torch.no_grad():
             return model.call(module, _placed(inputs, device, layout))
 
-    start = time.perf_counter()
+    start = pauses.clock()
     try:
         output = run(
             torch.channels_last if spec.layout == "channels_last" else torch.contiguous_format
@@ -124,7 +124,7 @@ def probe(model: UserModel, spec: TrainSpec, examples: Examples, report: Reporte
             raise
         spec = dataclasses.replace(spec, layout="channels_first")
         output = run(torch.contiguous_format)
-    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=time.perf_counter() - start)
+    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start)
     if model.inputs is not None:
         return spec
     if not isinstance(output, Tensor) or output.ndim != 2:

@@ -1,6 +1,5 @@
 """The stages of an HPCG run, in the order that the rules give."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -11,6 +10,7 @@ from trainmark.benchmarks.hardware.hpcg import orderings, validation
 from trainmark.benchmarks.hardware.hpcg.problem import Problem, generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import REFERENCE_ITERATIONS, flops_per_set, rating
 from trainmark.benchmarks.hardware.hpcg.solver import SLACK, Solver
+from trainmark.core import pauses
 from trainmark.core.specs.hardware import HpcgSpec
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.interface import Kernels
@@ -33,9 +33,9 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
     def timed(text: str, work: Callable[[], T]) -> tuple[T, float]:
         report.progress(text)
         team.exchange(None)
-        start, made = time.perf_counter(), work()
+        start, made = pauses.clock(), work()
         kernels.wait()
-        return made, max(team.exchange(time.perf_counter() - start))
+        return made, max(team.exchange(pauses.clock() - start))
 
     # The rating pays for the set-up, but not for compiling it.
     Solver(generate_levels((16, 16, 16), SOLO), kernels, order).solve(1)

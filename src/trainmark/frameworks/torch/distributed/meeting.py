@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError, refuse_differences
 from trainmark.core.events import REFUSED, Failure
 from trainmark.core.specs.distributed import FILE_RENDEZVOUS, DistributedSpec
@@ -53,7 +54,7 @@ class Meeting:
         self._ending: Failure | tuple[()] | None = None
         # Host 0 watches all the others, and they watch it.
         watched = range(1, spec.hosts_count) if spec.host_rank == 0 else [0]
-        self._heard_at = dict.fromkeys(watched, time.monotonic())
+        self._heard_at = dict.fromkeys(watched, pauses.clock())
         self._absent = list(self._heard_at)
         threading.Thread(target=self._attend, daemon=True).start()
 
@@ -61,9 +62,7 @@ class Meeting:
         self._ending = failure or ()
 
     def silent_hosts(self, seconds: float) -> list[int]:
-        return [
-            host for host, at in self._heard_at.copy().items() if time.monotonic() - at > seconds
-        ]
+        return [host for host, at in self._heard_at.copy().items() if pauses.clock() - at > seconds]
 
     def timed_out(self) -> Failure | None:
         spec = self._spec
@@ -106,7 +105,7 @@ class Meeting:
         except UsageError:
             time.sleep(2 * _BEAT_SECONDS)  # so that the others can read the terms too
             raise
-        self._heard_at = dict.fromkeys(self._heard_at, time.monotonic())
+        self._heard_at = dict.fromkeys(self._heard_at, pauses.clock())
         self.prefix = prefix
         return store
 
@@ -122,7 +121,7 @@ class Meeting:
                     return
             for host in list(self._heard_at):
                 if (count := store.add(f"beats/{host}", 0)) > beats[host]:
-                    beats[host], self._heard_at[host] = count, time.monotonic()
+                    beats[host], self._heard_at[host] = count, pauses.clock()
                 if own == 0 and store.check([f"ended/{host}"]):
                     del self._heard_at[host]
             if store.check(["failure"]):
