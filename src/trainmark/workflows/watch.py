@@ -9,6 +9,7 @@ from trainmark.core.specs.watch import WatchSpec
 from trainmark.launch.link import Listener, run_agent
 from trainmark.results.logs import LogReader
 from trainmark.results.logs.ranks import launched_ranks
+from trainmark.workflows.paused_logs import without_pauses
 
 _LONGEST_HELD = 2**16
 
@@ -19,6 +20,7 @@ def run_watched(
     reader = LogReader(spec.pattern, launched_ranks(spec.command))
     unfinished: dict[str, bytes] = defaultdict(bytes)
     ended_well = False
+    pauses: list[Event] = []
 
     def hear(event: Event) -> None:
         nonlocal ended_well
@@ -31,6 +33,8 @@ def run_watched(
             cut = len(text) if len(text) - cut > _LONGEST_HELD else cut
             reader.feed(text[:cut])
             unfinished[event["stream"]] = text[cut:]
+        elif event["event"] == "pause":
+            pauses.append(event)
         listen(event)
 
     try:
@@ -39,7 +43,7 @@ def run_watched(
         # A program that was stopped may have been in the middle of a number.
         for text in filter(None, unfinished.values() if ended_well else ()):
             reader.feed(text + b"\n")
-        for event in _read(reader, spec):
+        for event in without_pauses(_read(reader, spec), len(pauses)):
             listen(event | {"repeat": repeat, "from_log": True})
 
 
