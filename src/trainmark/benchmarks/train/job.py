@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.benchmarks.reading import open_split, with_data_resolved
 from trainmark.benchmarks.train.models import Chosen, choose_model, refuse_unused_options
+from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.specs.train import TrainSpec
@@ -101,9 +101,9 @@ def _probed(
     assert not isinstance(chosen.model, Graph)
     known = {"batch_size": spec.batch_size or chosen.model.built_for}
     report.emit("facts", spec=spec.to_record() | known)  # should a trial run out of memory
-    start = time.perf_counter()
+    start = pauses.clock()
     spec = probe(chosen.model, spec, asked, chosen.examples, report)
-    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=time.perf_counter() - start)
+    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start)
     if asked.classes not in (None, spec.classes) and not chosen.passed & {"classes", "num_classes"}:
         raise UsageError(
             f"--classes has no effect on {spec.model}: it has {spec.classes} outputs, and its "
