@@ -23,13 +23,13 @@ lint: .venv/.lint
 docs: .venv/.run
 	$(BIN)/python -m trainmark.report.reference > docs/options.md
 	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
-	$(BIN)/python -m trainmark.workflows.suites.schema > docs/suite.schema.json
+	$(BIN)/python -m trainmark.suites.schema > docs/suite.schema.json
 
 bench: bytecode
-	$(BIN)/python benchmarks/regenerate.py $(ARGS)
+	$(BIN)/python perf/regenerate.py $(ARGS)
 
 gpu-check: bytecode
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+	$(BIN)/python perf/gpu_check.py $(ARGS)
 
 # As an installed package has it. Under PYTHONDONTWRITEBYTECODE, every process would compile anew.
 bytecode: .venv/.test

@@ -20,13 +20,13 @@ import trainmark
 from trainmark.cli.main import app
 from trainmark.cli.sides import side_spec
 from trainmark.core.result import Metric, Result
-from trainmark.core.specs import LISTED_BENCHMARKS, make_spec
-from trainmark.results.store import Store
+from trainmark.gates.baselines import save_baseline
+from trainmark.gates.files import load_gates
+from trainmark.spec import LISTED_BENCHMARKS, make_spec
+from trainmark.store import Store
+from trainmark.suites.file import Request, read_suite
 from trainmark.tf_cnn import benchmark_cnn
 from trainmark.tf_cnn.main import flag_values
-from trainmark.workflows.baselines import save_baseline
-from trainmark.workflows.gate_files import load_gates
-from trainmark.workflows.suites.reading import Request, read_suite
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

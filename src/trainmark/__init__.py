@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     )
     from trainmark.core.errors import UsageError
     from trainmark.core.result import Metric, Result
-    from trainmark.machine.monitors.base import Channel, Monitor
     from trainmark.monitoring import monitor
+    from trainmark.monitors.base import Channel, Monitor
 
 __all__ = [
     "BenchmarkMonitor",

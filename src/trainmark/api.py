@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainmark.core.result import Result
-from trainmark.core.specs import make_spec
 from trainmark.models import Graph, Node
 from trainmark.report.progress import showing_progress
-from trainmark.results.selection import select_runs
-from trainmark.results.store import Store
-from trainmark.workflows.running import run_spec
+from trainmark.runner import run_spec
+from trainmark.spec import make_spec
+from trainmark.store import Store
+from trainmark.store.selection import select_runs
 
 
 def run(
@@ -59,7 +59,7 @@ def to_pandas(results: Result | Iterable[Result]) -> Any:
     """A DataFrame with a row for each Result. A run that is not ok has no figures in it."""
     import pandas
 
-    from trainmark.results.exchange.tables import HEADLINE, OWN, flat_row
+    from trainmark.interop.tables import HEADLINE, OWN, flat_row
 
     rows = [
         flat_row(each if each.status == "ok" else dataclasses.replace(each, metrics={}))

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.core.specs.watch import BlockSpec
-from trainmark.machine.monitors.base import Monitor
+from trainmark.monitors.base import Monitor
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
-from trainmark.results.store import Store
-from trainmark.workflows.own_code import OwnCodeRun
-from trainmark.workflows.stepper import Stepper, wait_for_devices
+from trainmark.runner.user_code import UserCodeRun
+from trainmark.spec.watch import BlockSpec
+from trainmark.store import Store
+from trainmark.timing.step_timer import StepTimer, wait_for_devices
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ class Run:
         self.folder: Path | None = None
         self._spec, self._store, self._monitors = spec, store, monitors
         self._wait, self._quiet = wait, quiet
-        self._running: OwnCodeRun | None = None
+        self._running: UserCodeRun | None = None
         self._command = contextlib.ExitStack()
         self._depth = 0  # a function that calls itself is one run
 
@@ -45,22 +45,22 @@ class Run:
         """Call after each step, with the work that it did."""
         if not 0 < samples < math.inf:
             raise UsageError(f"A step's samples must be a number above 0, not {samples!r}.")
-        self._stepper().step(samples if isinstance(samples, int) else float(samples))
+        self._step_timer().step(samples if isinstance(samples, int) else float(samples))
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[Any]:
         """Begin a phase, which lasts until the next, or to the end of a `with` block.
 
         Steps and time count towards the rate in `train`, and outside phases until it is marked.
         """
-        stepper, leaving = self._stepper(), contextlib.ExitStack()
-        leaving.callback(stepper.enter, stepper.phase)
-        stepper.enter(str(name))
+        step_timer, leaving = self._step_timer(), contextlib.ExitStack()
+        leaving.callback(step_timer.enter, step_timer.phase)
+        step_timer.enter(str(name))
         return leaving
 
-    def _stepper(self) -> Stepper:
+    def _step_timer(self) -> StepTimer:
         if self._running is None:
             raise UsageError("Steps and phases belong inside the monitored block or function.")
-        return self._running.stepper
+        return self._running.step_timer
 
     def __enter__(self) -> "Run":
         if not self._depth:
@@ -68,7 +68,7 @@ class Run:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self._store.script_command())
                 monitors = [each() if isinstance(each, type) else each for each in self._monitors]
-                self._running = OwnCodeRun(self._spec, self._store, monitors, self._wait)
+                self._running = UserCodeRun(self._spec, self._store, monitors, self._wait)
                 self._command = stack.pop_all()
             self.folder = self._running.folder.path
         self._depth += 1

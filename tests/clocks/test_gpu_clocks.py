@@ -8,13 +8,13 @@ import pynvml
 import pytest
 
 from trainmark import UsageError
+from trainmark.accelerators import clocks
+from trainmark.accelerators.clocks import holding, restore_left_behind
 from trainmark.core.errors import RunError
-from trainmark.machine import gpu_clocks
-from trainmark.machine.gpu_clocks import holding, restore_left_behind
 
 HOLDER = """
 import pynvml, sys
-from trainmark.machine.gpu_clocks import holding
+from trainmark.accelerators.clocks import holding
 assert pynvml.nvmlInit.__module__ == "nvml_stand_in"
 with holding(["GPU-bb"], (877, 900), print):
     print(flush=True)
@@ -27,7 +27,7 @@ ONE_MEMORY_SPEED = ONLY_LOCKS | {"DeviceSetMemoryLockedClocks": UNSUPPORTED}
 
 @pytest.fixture(autouse=True)
 def no_patience(monkeypatch):
-    monkeypatch.setattr(gpu_clocks, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(clocks, "SETTLING_SECONDS", 0)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import pytest
 from support import cli, is_alive, start, wait_until
 
 from trainmark import UsageError
-from trainmark.core.specs import make_spec
-from trainmark.host.clocks import cards_used
+from trainmark.agent.placement import cards_used
+from trainmark.spec import make_spec
 
 MACHINE = {"gpus": [{"uuid": uuid} for uuid in ("GPU-aa", "GPU-bb", "GPU-cc")]}
 IN_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -10,8 +10,8 @@ from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 
 from trainmark.cli.main import app
-from trainmark.launch import aws
-from trainmark.launch.ec2 import inventory
+from trainmark.launchers import aws
+from trainmark.launchers.ec2 import inventory
 
 REGION = "eu-west-1"
 
@@ -97,7 +97,7 @@ def ec2(account, monkeypatch, tmp_path):
     client = account.client("ec2")
     yield client
     account.faults.clear()
-    inventory.remove(inventory.find_rentals(client))
+    inventory.remove(inventory.find_instance_groups(client))
 
 
 @pytest.fixture

@@ -14,11 +14,10 @@ import yaml
 
 from trainmark import UsageError
 from trainmark.core.errors import RunError
-from trainmark.core.specs import make_spec
-from trainmark.launch.ec2 import renting, starting
-from trainmark.launch.ec2.inventory import find_rentals
-from trainmark.launch.ec2.keys import known_regions
-from trainmark.workflows.cloud import provisioned, sharing_instances
+from trainmark.launchers.ec2 import provisioning
+from trainmark.launchers.ec2.inventory import find_instance_groups, known_regions
+from trainmark.runner.cloud import provisioned, sharing_instances
+from trainmark.spec import make_spec
 
 pytestmark = pytest.mark.usefixtures("ssh")
 
@@ -50,9 +49,11 @@ def test_checkpoints_that_would_be_deleted_are_refused_before_any_cost(rented, a
 
 def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account, ami):
     with rented(count=2, spot=True, ssh_from="203.0.113.0/24, 198.51.100.7") as (placed, facts):
-        (rental,) = find_rentals(ec2)
+        (instance_group,) = find_instance_groups(ec2)
         assert sorted(placed.host) == ["127.0.0.1", "127.0.0.2"]
-        (group,) = ec2.describe_security_groups(GroupIds=list(rental.groups))["SecurityGroups"]
+        (group,) = ec2.describe_security_groups(GroupIds=list(instance_group.groups))[
+            "SecurityGroups"
+        ]
     rules = {rule["IpProtocol"]: rule for rule in group["IpPermissions"]}
     assert len(group["IpPermissions"]) == 2
     assert (rules["tcp"]["FromPort"], rules["tcp"]["ToPort"]) == (22, 22)
@@ -126,7 +127,7 @@ def test_instances_go_even_when_the_terminal_has(ami, ec2, account):
 
     account.faults["DescribeInstances"] = [KeyboardInterrupt()]
     with pytest.raises(BrokenPipeError):
-        renting.rent(
+        provisioning.rent(
             make_spec("train", {"ec2": "c5.large", "ami": ami, "ssh_from": "203.0.113.7"}), tell
         )
     assert alive(ec2) == []
@@ -134,7 +135,7 @@ def test_instances_go_even_when_the_terminal_has(ami, ec2, account):
 
 def test_instances_that_cannot_be_reached_are_named_and_removed(rented, ec2, ssh, monkeypatch):
     ssh.write_text("Connection timed out")
-    monkeypatch.setattr(renting, "READY_SECONDS", 0)
+    monkeypatch.setattr(provisioning, "READY_SECONDS", 0)
     with pytest.raises(RunError, match=r"timed out\nIs your address in --ssh-from 203"), rented():
         pytest.fail("it started")
     assert alive(ec2) == []
@@ -147,7 +148,7 @@ def test_a_removal_that_fails_spares_no_other_and_says_what_to_run(rented, ec2, 
 
     with pytest.raises(RunError, match=r"trainmark cloud down \w+ --region eu-west-1"):
         use_two()
-    assert len(find_rentals(ec2)) == 1
+    assert len(find_instance_groups(ec2)) == 1
 
 
 def test_specs_with_equal_cloud_options_share_instances(rented, ec2, account):
@@ -169,12 +170,12 @@ def test_kept_instances_serve_later_commands_until_down(rented, ec2, ami, trainm
     theirs = ec2.run_instances(ImageId=ami, MinCount=1, MaxCount=1)["Instances"][0]["InstanceId"]
     with rented(keep=True) as (first, _):
         with pytest.raises(UsageError, match="Another command"):
-            renting.rent(first, print)
+            provisioning.rent(first, print)
         assert "in use" in trainmark_cli("cloud", "down").err
     with rented(keep=True) as (second, _):
         assert (second.host, second.ssh_option) == (first.host, first.ssh_option)
     (listed,) = json.loads(trainmark_cli("cloud", "list", "--json").out)
-    assert (listed["id"], listed["kept"], listed["in_use"]) == (first.rental, True, False)
+    assert (listed["id"], listed["kept"], listed["in_use"]) == (first.instance_group, True, False)
     assert "c5.large" in trainmark_cli("cloud", "list").out
     with pytest.raises(UsageError, match="There is no"):
         trainmark_cli("cloud", "down", theirs)
@@ -195,7 +196,7 @@ def test_down_leaves_a_colleagues_unless_told(ec2, ami, trainmark_cli):
 
 def test_the_default_image_suits_the_type_and_gets_a_framework(rented, ec2, account, monkeypatch):
     for name in ("_UBUNTU", "_WITH_DRIVER"):  # moto lets nobody write under /aws
-        monkeypatch.setattr(starting, name, f"/test/{name}/{{}}")
+        monkeypatch.setattr(provisioning, name, f"/test/{name}/{{}}")
     for kind, name in (("c6g.large", "_UBUNTU/arm64"), ("g5.xlarge", "_WITH_DRIVER/x86_64")):
         ami = ec2.register_image(Name=kind, RootDeviceName="/dev/sda1")["ImageId"]
         account.client("ssm").put_parameter(Name=f"/test/{name}", Value=ami, Type="String")

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from trainmark import UsageError
-from trainmark.analysis.history import pooled
-from trainmark.launch.ec2.inventory import find_rentals
-from trainmark.results.store import Store
+from trainmark.launchers.ec2.inventory import find_instance_groups
+from trainmark.stats.change_points import pooled
+from trainmark.store import Store
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_instances_go_after_their_last_run_and_more_time_repeats_nothing(
     costly = [name for name in account.order() if name in ("RunInstances", "TerminateInstances")]
     assert costly == ["RunInstances", "TerminateInstances"] * 2
     assert suite(runs, *on_ec2, "--resume", "--ec2-minutes=600").out == first.out
-    assert (len(account.sent("RunInstances")), find_rentals(ec2)) == (2, [])
+    assert (len(account.sent("RunInstances")), find_instance_groups(ec2)) == (2, [])
 
 
 def test_a_mistake_in_a_later_run_costs_nothing(suite, on_ec2, account):

@@ -6,12 +6,11 @@ import sys
 import pytest
 
 import trainmark
-from trainmark import UsageError
+from trainmark import UsageError, runner
 from trainmark.core.errors import RunError
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
-from trainmark.workflows import measure
-from trainmark.workflows.running import run_spec
+from trainmark.runner import run_spec
+from trainmark.spec import make_spec
+from trainmark.store import Store
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def run_interrupted(monkeypatch):
         listen({"event": "log", "text": "so far", "repeat": 0})
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(measure, "run_agent", interrupt)
+    monkeypatch.setattr(runner, "run_agent", interrupt)
     return lambda url: run_spec(make_spec("train", {"upload": url}), Store(), lambda event: None)
 
 
@@ -86,7 +85,7 @@ def test_the_points_before_a_refused_one_are_uploaded(account, bucket, monkeypat
         if spec.size == (64,):
             raise UsageError("Too large.")
 
-    monkeypatch.setattr(measure, "run_agent", refuse_the_second)
+    monkeypatch.setattr(runner, "run_agent", refuse_the_second)
     with pytest.raises(UsageError, match="Too large"):
         trainmark.run("matmul", size="32,64", upload=f"s3://{bucket}", quiet=True)
     (first,) = Store().ids()

@@ -8,9 +8,9 @@ import pytest
 
 from trainmark.benchmarks.reading import open_split, with_data_resolved
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data import open_dataset
 from trainmark.data.formats import folder
+from trainmark.spec.train import TrainSpec
 
 
 @pytest.fixture

@@ -9,18 +9,18 @@ import time
 import pytest
 
 from trainmark import Result
-from trainmark.analysis.diagnosis import diagnosed, revised
-from trainmark.core.specs.train import TrainSpec
+from trainmark.diagnosis import diagnosed, revised
 from trainmark.frameworks.profiles import operator_totals
 from trainmark.machine import limits
-from trainmark.machine.monitors import contention
-from trainmark.machine.monitors.base import Target
-from trainmark.machine.monitors.track import Track
-from trainmark.machine.monitors.tree import Tree
+from trainmark.monitors import contention
+from trainmark.monitors.base import Target
+from trainmark.monitors.process_tree import Tree
+from trainmark.monitors.track import Track
 from trainmark.report.diagnosis import diagnosis_lines
-from trainmark.results.build import build_result
+from trainmark.results.finalize import build_result
 from trainmark.results.monitors import summarise
-from trainmark.workflows.explain import explained
+from trainmark.runner.explain import explained
+from trainmark.spec.train import TrainSpec
 
 PHOTOS = {"data": "/photos", "loader_threads": 8}
 STARVED = {"input_wait": 0.038, "copy": 0.002}

@@ -12,8 +12,8 @@ from support import run_ok
 from trainmark.benchmarks.train.feeds import synthetic_feed
 from trainmark.benchmarks.train.job import prepare
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
 from trainmark.models import Graph, images
+from trainmark.spec.train import TrainSpec
 
 GRAPH = Graph.ending_in(
     images(8).conv(4, 3).relu().max_pool(2).flatten().dense(7).relu().dense(1).dense(5)

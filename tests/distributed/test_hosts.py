@@ -11,7 +11,7 @@ import pytest
 from support import COMMAND, TINY_FLAGS, cli, events_of, is_alive, module_with, run_ok, wait_until
 
 from trainmark import UsageError
-from trainmark.launch.launchers import launcher_options
+from trainmark.launchers.external import launcher_options
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 

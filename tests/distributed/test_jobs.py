@@ -17,8 +17,8 @@ from support import (
     wait_until,
 )
 
-from trainmark.host.cores import share_of_cores
 from trainmark.models import images
+from trainmark.worker.cores import share_of_cores
 
 SLOW = pytest.mark.slow
 GRAPH = (

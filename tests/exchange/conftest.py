@@ -6,8 +6,8 @@ import pytest
 
 from trainmark.cli.main import app
 from trainmark.core.result import Metric
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
+from trainmark.spec import make_spec
+from trainmark.store import Store
 
 CARD = {"application_memory_clock_mhz": 877, "application_graphics_clock_mhz": 1312}
 CARDS = [CARD | {"name": "Tesla V100-SXM2", "uuid": u, "autoboost": False} for u in "ab"]

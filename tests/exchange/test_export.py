@@ -8,8 +8,8 @@ import random
 import pytest
 
 from trainmark import UsageError
-from trainmark.results.exchange import tables
-from trainmark.results.store import Store
+from trainmark.interop import tables
+from trainmark.store import Store
 
 FORMULAS = ["=1+1", "+1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", " =1"]
 

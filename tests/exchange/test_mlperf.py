@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trainmark.results.mlperf import write_mlperf_log
+from trainmark.interop.mlperf import write_mlperf_log
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from trainmark import Result, UsageError
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 ON_GPUS = {
     "gpu_type": "v100",

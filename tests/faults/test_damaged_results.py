@@ -11,8 +11,8 @@ from faults.mutation import mutated, reshaped
 
 from trainmark.cli import check, export, report, results
 from trainmark.core.errors import UsageError
-from trainmark.results.store import new_id, read_result
-from trainmark.workflows.baselines import load_baseline, save_baseline
+from trainmark.gates.baselines import load_baseline, save_baseline
+from trainmark.store import new_id, read_result
 
 
 @pytest.fixture

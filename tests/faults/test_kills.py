@@ -13,7 +13,7 @@ import psutil
 import pytest
 from support import TINY_FLAGS, cli, is_alive, start, wait_until
 
-from trainmark.results.store import Store, read_events
+from trainmark.store import Store, read_events
 
 
 @pytest.fixture
@@ -92,8 +92,8 @@ options = PipelineOptions(batch_size=2, image_size=32, training=True, cache=sys.
 Pipeline(open_dataset(sys.argv[2]), options)
 """,
     "store": """
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
+from trainmark.spec import make_spec
+from trainmark.store import Store
 Store(sys.argv[1]).begin(make_spec("train", {}))
 """,
 }

@@ -7,9 +7,15 @@ import random
 import pytest
 from faults.mutation import mutated
 
-from trainmark.core.reduction_spec import ALGORITHMS, parse_ranges
-from trainmark.core.sizes import MAX_POINTS, parse_sizes
-from trainmark.core.spans import parse_spans, span_steps, whole_steps
+from trainmark.spec.notation import (
+    ALGORITHMS,
+    MAX_POINTS,
+    parse_ranges,
+    parse_sizes,
+    parse_spans,
+    span_steps,
+    whole_steps,
+)
 
 
 def accepted(parse, text, count=1500):

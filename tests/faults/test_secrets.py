@@ -8,8 +8,8 @@ import pytest
 from support import cli, module_with
 
 from trainmark.core.secrets import Redactor, is_secret
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
+from trainmark.spec import make_spec
+from trainmark.store import Store
 
 SECRET = "s3cr3t/Value+9"
 

@@ -16,8 +16,8 @@ import sshd
 from support import COMMAND, cli, events_of, is_alive, module_with, start, wait_until
 
 import trainmark
-from trainmark.host import watched
-from trainmark.workflows.paused_logs import without_pauses
+from trainmark.agent import run_program
+from trainmark.runner.watch import without_pauses
 
 # It works until the file `go` exists. After a signal, it saves once the file `may_save` exists.
 PROGRAM = """
@@ -154,8 +154,8 @@ LIMITS = """
 import time
 from trainmark.core import pauses
 from trainmark.core.events import Reporter
-from trainmark.core.specs import make_spec
-from trainmark.host import watchdog, wire
+from trainmark.spec import make_spec
+from trainmark.agent import watchdog, wire
 pauses.create()
 spec, channel = make_spec("train", {"timeout": 0.2, "stall_timeout": 0.2}), wire.Channel(2)
 dog = watchdog.Watchdog(spec, {"seconds_left": None}, channel, Reporter(channel))
@@ -283,14 +283,16 @@ def test_ctrl_c_ends_the_wait_and_not_the_upload(tmp_path):
 
 
 def test_an_idle_daemon_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(watched, "_IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(run_program, "_IDLE_SECONDS", 0.2)
     said = []
     report = type("Report", (), {"progress": said.append, "note": said.append})
-    spec = watched.WatchSpec(command=("x",), grace_period=1e9)
+    spec = run_program.WatchSpec(command=("x",), grace_period=1e9)
     with psutil.Popen(["sleep", "600"]) as daemon:
-        program = watched.Program(daemon, None)
+        program = run_program.Program(daemon, None)
         program.living = lambda: [daemon]
-        watched._wait_for_leftovers(spec, program, type("Watchdog", (), {"verdict": None}), report)
+        run_program._wait_for_leftovers(
+            spec, program, type("Watchdog", (), {"verdict": None}), report
+        )
         assert is_alive(daemon)
         daemon.kill()
     assert f"Stopped waiting for sleep (pid {daemon.pid})" in said[-1]

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import COMMAND
 
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&-", "<&- >&- 2>&-"])

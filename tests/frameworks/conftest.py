@@ -9,11 +9,11 @@ import pytest
 import uv
 
 import trainmark
+from trainmark.agent.environments import worker_python
+from trainmark.agent.placement import added_variables
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
-from trainmark.host.interpreters import worker_python
-from trainmark.host.variables import added_variables
-from trainmark.machine.private_packages import UV_VARIABLE
+from trainmark.machine.packages import UV_VARIABLE
+from trainmark.spec.train import TrainSpec
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import numpy as np
 from trainmark.benchmarks.train.feeds import synthetic_feed
 from trainmark.benchmarks.train.job import prepare
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.train import TrainSpec
 from trainmark.training.update import LOSS_SCALE
 
 

@@ -6,9 +6,9 @@ import torch
 import torchvision
 from torch import nn
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.models.registry import find_model
+from trainmark.spec.train import TrainSpec
 
 SLOW = ["vgg11", "vgg16", "vgg19", "resnet34", "resnet101", "resnet152"]
 ROLES = {"weight": "weight", "bias": "bias", "running_mean": "mean", "running_var": "variance"}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import FRAMEWORKS
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.models import Graph, images
+from trainmark.spec.train import TrainSpec
 
 GRAPH = Graph.ending_in(images(1, 5).flatten().dense(4, bias=False).batch_norm().dense(3))
 BASE = {"graph": GRAPH.data, "batch_size": 6}

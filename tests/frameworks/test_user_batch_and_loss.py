@@ -17,11 +17,11 @@ from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.utilisation import Utilisation
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.input import InputSpec
-from trainmark.core.specs.train import TrainSpec
-from trainmark.frameworks.torch.distributed.sharded import units
+from trainmark.frameworks.torch.distributed.fsdp import units
 from trainmark.frameworks.torch.flops import count_flops
 from trainmark.models import TorchModel, images, tokens
+from trainmark.spec.input import InputSpec
+from trainmark.spec.train import TrainSpec
 
 PEAK = 2.0  # GFLOP/s
 

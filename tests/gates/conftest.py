@@ -6,10 +6,10 @@ import statistics
 import pytest
 
 from trainmark.core.result import Metric, Result
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
-from trainmark.workflows.gate_files import load_gates
-from trainmark.workflows.gating import judge
+from trainmark.gates.files import load_gates
+from trainmark.gates.judge import judge
+from trainmark.spec import make_spec
+from trainmark.store import Store
 
 MACHINE = {"hostname": "one", "cpu_model": "Xeon", "usable_cores": 8, "gpu": None}
 

@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from trainmark.core.result import Metric, Result
-from trainmark.results.store import Store
-from trainmark.workflows.gate_files import GATES_SCHEMA, load_gates
-from trainmark.workflows.gating import judge
+from trainmark.gates.files import GATES_SCHEMA, load_gates
+from trainmark.gates.judge import judge
+from trainmark.store import Store
 
 FILE = Path(__file__).parents[2] / "examples/aws-gates.yaml"
 GATES = load_gates(FILE)

@@ -11,7 +11,7 @@ import sys
 import pytest
 from support import COMMAND, cli, wait_until
 
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 TRAINMARK = shlex.join(COMMAND)
 CHECK = f"{TRAINMARK} check --gates min.yaml"

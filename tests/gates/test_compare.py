@@ -8,15 +8,15 @@ import pytest
 import scipy.stats
 from support import cli
 
-from trainmark.analysis.comparison import Question, compare_stored
-from trainmark.analysis.evidence import holm
-from trainmark.analysis.fleet import compare_fleet, fleet_verdict
-from trainmark.analysis.history import belongs_in_history
 from trainmark.cli.sides import side_spec
+from trainmark.compare.comparison import Question, compare_stored
+from trainmark.compare.fleet import compare_fleet, fleet_verdict
+from trainmark.compare.pairs import INTERIM_ANALYSES, INTERRUPTED, run_pairs
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
-from trainmark.results.store import Store
-from trainmark.workflows.ab import INTERRUPTED, LOOKS, run_pairs
+from trainmark.stats.change_points import belongs_in_history
+from trainmark.stats.estimates import holm
+from trainmark.store import Store
 
 PRINTS = [sys.executable, "-S", "-c", "import sys; print('rate', int(sys.argv[1]))"]
 PATTERN = ["--pattern", r"rate (\S+)", "--no-monitors"]
@@ -107,7 +107,7 @@ def test_pairs_keep_their_error_rate_and_find_a_slowdown(pairs):
     assert max(map(at_the_tolerance.count, ("pass", "fail"))) <= 5
     slower = [pairs(seed, 0.9)[0] for seed in range(100)]
     assert sum(each.verdict == "fail" for each in slower) >= 95
-    assert {each.pairs for each in slower} <= set(LOOKS)
+    assert {each.pairs for each in slower} <= set(INTERIM_ANALYSES)
 
 
 def test_the_smallest_visible_change_is_found_about_four_times_in_five(pairs):
@@ -139,10 +139,10 @@ def test_a_side_s_options_come_after_the_common_ones():
 def test_two_programs_are_compared_as_fresh_processes():
     done = cli("compare", "--a", "-- 100", "--b", "-- 90", *PATTERN, "--json", "--", *PRINTS)
     found = json.loads(done.stdout)
-    assert (done.returncode, found["verdict"], found["pairs"]) == (1, "fail", LOOKS[0])
+    assert (done.returncode, found["verdict"], found["pairs"]) == (1, "fail", INTERIM_ANALYSES[0])
     assert found["ratio"] == pytest.approx({"value": 0.9, "low": 0.9, "high": 0.9})
     stored = list(Store().results(pytest.fail))
-    assert list(map(belongs_in_history, stored)) == [False] * 2 * LOOKS[0]
+    assert list(map(belongs_in_history, stored)) == [False] * 2 * INTERIM_ANALYSES[0]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from support import cli
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
-from trainmark.results.store import Store, read_verdicts
-from trainmark.workflows.archive import chosen_runs
-from trainmark.workflows.baselines import load_baseline, save_baseline
-from trainmark.workflows.gate_files import GATES_SCHEMA, load_gates
+from trainmark.gates.baselines import load_baseline, save_baseline
+from trainmark.gates.files import GATES_SCHEMA, load_gates
+from trainmark.gates.history import chosen_runs
+from trainmark.store import Store, read_verdicts
 
 STEADY = (1000, 1004, 996, 1002, 998)
 SUITE = {"name": "nightly", "key": "k"}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from trainmark.analysis.history import change_points
-from trainmark.results.store import read_verdicts
+from trainmark.stats.change_points import change_points
+from trainmark.store import read_verdicts
 
 GATE = "baseline: history"
 

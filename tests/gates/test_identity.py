@@ -6,12 +6,12 @@ import sys
 import pytest
 from support import run_ok
 
-from trainmark.analysis.comparable import differences
-from trainmark.analysis.comparison import Question, compare_stored
+from trainmark.compare.comparison import Question, compare_stored
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Metric
 from trainmark.core.source import code_digest, git_facts, scripts_in
-from trainmark.workflows.baselines import save_baseline
+from trainmark.gates.baselines import save_baseline
+from trainmark.results.comparable import differences
 
 HISTORY = "baseline: history"
 STEADY = (1000, 1001, 999, 1000, 1001, 999)

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 HEAD = """
 import sys, pytest

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from trainmark.timing.team import Team
+from trainmark.timing.communicator import Communicator
 
 
 def pytest_configure(config):
@@ -20,7 +20,7 @@ def peak_cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "peaks"
 
 
-class ThreadTeam(Team):
+class ThreadTeam(Communicator):
     """Ranks as threads, of which one runs at a time."""
 
     def __init__(self, rank, board, barrier, turn):

@@ -14,7 +14,7 @@ from trainmark.benchmarks.hardware.stencil import Grid
 from trainmark.kernels import gpu, gpu_programs
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.gpu import LANES, GpuKernels
-from trainmark.timing.team import SOLO
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 PROGRAMS = ("sweep", "forward", "backward", "multiply", "restrict")
 TYPES = {
@@ -29,11 +29,11 @@ TYPES = {
 def answers(kernels):
     wide = gpu.STRIP_WIDTH  # so that a second strip begins
     for side, sweeps, dtype in [(4, 2, "float64"), (19, 3, "float32"), (wide, 2, "float64")]:
-        grid = Grid(Box((side, side), SOLO), kernels, dtype, sweeps)
+        grid = Grid(Box((side, side), SINGLE_PROCESS), kernels, dtype, sweeps)
         kernels.replayable(grid.run_pass)()
         yield grid.take_cells()
     # Two levels, whose colours fill more than a block, and a few lanes.
-    problems = generate_levels((12, 8, 12), SOLO)[:2]
+    problems = generate_levels((12, 8, 12), SINGLE_PROCESS)[:2]
     solver = Solver(problems, kernels, partial(by_points, lanes=LANES))
     yield np.array(solver.solve(1))
     yield kernels.download(solver.finest.x)

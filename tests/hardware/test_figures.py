@@ -7,22 +7,22 @@ import time
 import pytest
 import torch
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware import products, transfers
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.events import Reporter
-from trainmark.core.specs import make_spec
-from trainmark.machine.cuda_driver import Gpu
-from trainmark.timing.pacer import Plan
-from trainmark.timing.team import SOLO
+from trainmark.spec import make_spec
+from trainmark.timing.communicator import SINGLE_PROCESS
+from trainmark.timing.stopping import LoopOptions
 
 CARD = Gpu("H100", "GPU-a", 80, 9)
 
 
-def figures_for(team=SOLO):
+def figures_for(communicator=SINGLE_PROCESS):
     channel = io.StringIO()
-    plan = Plan(steps=3, warmup=1, block_seconds=0)
-    figures = Figures("GB", plan, Reporter(channel, rank=team.rank), team)
+    plan = LoopOptions(steps=3, warmup=1, block_seconds=0)
+    figures = Figures("GB", plan, Reporter(channel, rank=communicator.rank), communicator)
     return figures, lambda: list(map(json.loads, channel.getvalue().splitlines()))
 
 
@@ -53,10 +53,14 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
     within = transfers.transfer(route._replace(name=transfers.WITHIN), 4096, 3)
     assert (task.work_per_step, within.work_per_step) == (4096 * 3 / 1e9, 4096 * 6 / 1e9)
 
-    def work(team):
-        (figures, events), own, steps = figures_for(team), transfers.transfer(route, 64, 1), []
+    def work(communicator):
+        (figures, events), own, steps = (
+            figures_for(communicator),
+            transfers.transfer(route, 64, 1),
+            [],
+        )
         counted = own._replace(step=lambda: steps.append(own.step()))
-        transfers.at_once_and_alone("link", counted, figures, team)
+        transfers.at_once_and_alone("link", counted, figures, communicator)
         return len(steps), {event.get("name") for event in events()}
 
     (steps, names), (others, _) = on_ranks(2, work)
@@ -84,8 +88,8 @@ def test_tf32_cannot_pass_for_fp32(monkeypatch):
         assert (task.fault() is None) == passes
 
 
-def peaks_of(gpu=None, team=SOLO, **options):
-    return Peaks(make_spec("train", {"threads": 2} | options), gpu, team)
+def peaks_of(gpu=None, communicator=SINGLE_PROCESS, **options):
+    return Peaks(make_spec("train", {"threads": 2} | options), gpu, communicator)
 
 
 def test_a_peak_serves_only_what_reached_it(monkeypatch, peak_cache):
@@ -108,12 +112,14 @@ def test_a_peak_serves_only_what_reached_it(monkeypatch, peak_cache):
 
 
 def test_a_jobs_peak_needs_every_device(on_ranks, monkeypatch):
-    def on_cards(team):
-        return peaks_of(CARD._replace(uuid=f"GPU-{team.rank}"), team, devices=team.size)
+    def on_cards(communicator):
+        return peaks_of(
+            CARD._replace(uuid=f"GPU-{communicator.rank}"), communicator, devices=communicator.size
+        )
 
-    on_ranks(2, lambda team: on_cards(team).remember("copy", [3.0, 4.0]))
-    assert on_ranks(2, lambda team: on_cards(team).of_job("copy")) == [7, 7]
-    assert on_ranks(3, lambda team: on_cards(team).of_job("copy")) == [None] * 3
+    on_ranks(2, lambda communicator: on_cards(communicator).remember("copy", [3.0, 4.0]))
+    assert on_ranks(2, lambda communicator: on_cards(communicator).of_job("copy")) == [7, 7]
+    assert on_ranks(3, lambda communicator: on_cards(communicator).of_job("copy")) == [None] * 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0,GPU-1")
     assert peaks_of(CARD._replace(uuid="GPU-0"), framework="jax", devices=2).of_job("copy") == 7
 

@@ -5,17 +5,17 @@ import trainmark
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.errors import UsageError
-from trainmark.core.specs import make_spec
 from trainmark.report.hardware import hardware_lines
 from trainmark.report.titles import work
-from trainmark.timing.team import SOLO
+from trainmark.spec import make_spec
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 RANKS = [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
 
 
 def stored_peak(what, rate=50.0):
     """A real run leaves none while other tests keep the machine busy."""
-    Peaks(make_spec("train", {"threads": 1}), None, SOLO).remember(what, [rate])
+    Peaks(make_spec("train", {"threads": 1}), None, SINGLE_PROCESS).remember(what, [rate])
     return rate
 
 

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from trainmark.core.errors import UsageError
-from trainmark.core.grids import process_grid
-from trainmark.core.specs import make_spec
+from trainmark.spec import make_spec
+from trainmark.spec.notation import process_grid
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from trainmark.benchmarks.hardware.hpcg.problem import generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set, nonzeros, rating
 from trainmark.benchmarks.hardware.hpcg.solver import Solver
 from trainmark.kernels.cpu import CpuKernels
-from trainmark.timing.team import SOLO
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 ORDERS = {
     "natural": orderings.natural,
@@ -26,14 +26,14 @@ REFERENCE = {
 }
 
 
-def solver_for(order="natural", team=SOLO, size=(16, 16, 16)):
-    return Solver(generate_levels(size, team), CpuKernels(), ORDERS[order])
+def solver_for(order="natural", communicator=SINGLE_PROCESS, size=(16, 16, 16)):
+    return Solver(generate_levels(size, communicator), CpuKernels(), ORDERS[order])
 
 
 @pytest.mark.parametrize("ranks", REFERENCE)
 def test_the_residuals_are_the_reference_programs(on_ranks, ranks):
-    def work(team):
-        solver = solver_for(team=team)
+    def work(communicator):
+        solver = solver_for(communicator=communicator)
         return solver.solve(10), solver.first_norm
 
     residuals, first_norm = on_ranks(ranks, work)[-1]
@@ -43,7 +43,10 @@ def test_the_residuals_are_the_reference_programs(on_ranks, ranks):
 
 
 def test_counts_and_ratings():
-    stored = [(each.columns >= 0).sum() + len(each.b) for each in generate_levels((16,) * 3, SOLO)]
+    stored = [
+        (each.columns >= 0).sum() + len(each.b)
+        for each in generate_levels((16,) * 3, SINGLE_PROCESS)
+    ]
     assert stored == nonzeros([16] * 3) == [97336, 10648, 1000, 64]
     assert flops_per_set([16] * 3, 50) == 66_907_056
     assert flops_per_set([104] * 3, 50) == 20_669_350_456
@@ -53,7 +56,7 @@ def test_counts_and_ratings():
 
 @pytest.mark.parametrize("order", list(ORDERS)[1:])
 def test_blocks_of_a_colour_never_touch(order):
-    for problem in generate_levels((16, 40, 24), SOLO):
+    for problem in generate_levels((16, 40, 24), SINGLE_PROCESS):
         rows, blocks, colours = ORDERS[order](problem.columns)
         assert sorted(rows) == list(range(len(problem.b)))
         # On a GPU, not even the rows of one block may touch.
@@ -68,17 +71,19 @@ def test_blocks_of_a_colour_never_touch(order):
 
 @pytest.mark.parametrize("threads", [2, 6, 16, 48, 128])
 def test_the_ordering_keeps_many_threads_busy(threads):
-    colours = orderings.by_blocks(generate_levels((48,) * 3, SOLO)[0].columns, threads).colours
+    colours = orderings.by_blocks(
+        generate_levels((48,) * 3, SINGLE_PROCESS)[0].columns, threads
+    ).colours
     assert colours[-1] / (threads * np.ceil(np.diff(colours) / threads).sum()) > 0.8
 
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_order_is_valid_and_symmetric_on_several_ranks(on_ranks, order):
-    def work(team):
-        solver = solver_for(order, team, (16, 24, 16))
+    def work(communicator):
+        solver = solver_for(order, communicator, (16, 24, 16))
         validation.check_spectrum(solver)
         validation.check_symmetry(solver)
-        vectors, images = np.random.default_rng(team.rank).normal(size=(2, solver.rows)), []
+        vectors, images = np.random.default_rng(communicator.rank).normal(size=(2, solver.rows)), []
         for vector in vectors:  # the official test is too loose to show much
             solver.finest.r[:] = vector
             solver.precondition()

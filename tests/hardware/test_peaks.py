@@ -9,15 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware import bandwidth, bench, disturbances, matmul, products
 from trainmark.benchmarks.hardware.figures import Task
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.events import Reporter
-from trainmark.core.specs import make_spec
 from trainmark.machine import limits
-from trainmark.machine.cuda_driver import Gpu
-from trainmark.machine.monitors import contention
-from trainmark.timing.team import SOLO
+from trainmark.monitors import contention
+from trainmark.spec import make_spec
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 CARD = Gpu("H100", "GPU-a", 80, 9)
 
@@ -63,7 +63,7 @@ def notes_of(benchmark, **options):
 
 
 def peak(what="matmul-fp32", report=None):
-    return Peaks(make_spec("train", {"threads": 1}), None, SOLO).of_job(what, report)
+    return Peaks(make_spec("train", {"threads": 1}), None, SINGLE_PROCESS).of_job(what, report)
 
 
 def test_a_quiet_steady_run_leaves_a_peak_with_its_date(machine):
@@ -136,17 +136,17 @@ def test_the_default_size_gives_enough_blocks(machine):
             step=lambda: machine.pass_time({1: 0.1, 2: 0.7}[side] - 1e-3)
         )
 
-    assert matmul._fastest_side((1, 2), task_for, SOLO) == 1
+    assert matmul._fastest_side((1, 2), task_for, SINGLE_PROCESS) == 1
 
 
 @pytest.mark.parametrize(("others", "kinds"), [(1.0, []), (1.6, ["neighbour"] * 2)])
 def test_ranks_are_not_each_others_neighbours(machine, on_ranks, others, kinds):
-    def work(team):
-        seen = disturbances.Disturbances(None, team, [0, 1])
+    def work(communicator):
+        seen = disturbances.Disturbances(None, communicator, [0, 1])
         seen.sample()
-        team.exchange(None)
+        communicator.exchange(None)
         machine.pass_time(5)
-        team.exchange(None)
+        communicator.exchange(None)
         seen.sample()
         return [doubt.kind for doubt in seen.during(1)]
 
@@ -176,7 +176,7 @@ def test_a_gpu_may_be_at_its_power_cap_but_not_hot_or_shared(
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: nvml)
     machine.others = 0.4  # which leaves the GPU its core
-    seen = disturbances.Disturbances(CARD, SOLO, [0])
+    seen = disturbances.Disturbances(CARD, SINGLE_PROCESS, [0])
     for _ in range(4):
         machine.pass_time(1)
         seen.sample()

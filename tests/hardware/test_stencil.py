@@ -7,11 +7,11 @@ from trainmark.benchmarks.hardware.halo import Box
 from trainmark.benchmarks.hardware.stencil import Grid
 from trainmark.benchmarks.hardware.stencil_answer import Answer
 from trainmark.kernels.cpu import CpuKernels
-from trainmark.timing.team import SOLO
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 
-def swept(side, sweeps, dtype="float64", team=SOLO):
-    grid = Grid(Box((side, side), team), CpuKernels(), dtype, sweeps)
+def swept(side, sweeps, dtype="float64", communicator=SINGLE_PROCESS):
+    grid = Grid(Box((side, side), communicator), CpuKernels(), dtype, sweeps)
     grid.run_pass()
     return grid.take_cells()
 
@@ -30,9 +30,9 @@ def test_the_four_by_four_vector(dtype):
 
 @pytest.mark.parametrize("sweeps", [3, 40])
 def test_several_ranks_give_the_grid_of_one(on_ranks, sweeps):
-    def work(team):
-        cells = swept(10, sweeps, team=team)
-        return cells, Answer(Box((10, 10), team), sweeps).fault(cells)
+    def work(communicator):
+        cells = swept(10, sweeps, communicator=communicator)
+        return cells, Answer(Box((10, 10), communicator), sweeps).fault(cells)
 
     cells, faults = zip(*on_ranks(9, work), strict=True)
     whole = np.block([list(cells[row : row + 3]) for row in (0, 3, 6)])
@@ -44,7 +44,7 @@ def test_the_check_passes_the_right_grid_and_no_other():
     rng = random.Random(0)
     cases = [(rng.randint(8, 150), rng.choice([1, 2, 7, 100, 1000])) for _ in range(12)]
     for side, sweeps in [*cases, (200, 1500)]:
-        answer = Answer(Box((side, side), SOLO), sweeps)
+        answer = Answer(Box((side, side), SINGLE_PROCESS), sweeps)
         for dtype in ("float32", "float64"):
             cells = swept(side, sweeps, dtype)
             assert answer.fault(cells) is None
@@ -58,4 +58,6 @@ def test_the_check_passes_the_right_grid_and_no_other():
 @pytest.mark.parametrize(("side", "sweeps"), [(2, 1), (2, 1000), (4, 1000)])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_tiny_grid_may_fade_to_nothing(side, sweeps, dtype):
-    assert Answer(Box((side, side), SOLO), sweeps).fault(swept(side, sweeps, dtype)) is None
+    assert (
+        Answer(Box((side, side), SINGLE_PROCESS), sweeps).fault(swept(side, sweeps, dtype)) is None
+    )

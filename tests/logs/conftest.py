@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 
 from trainmark.core.result import Result
-from trainmark.results.build import build_result
-from trainmark.results.logs import LogReader
-from trainmark.results.logs.formats import FORMATS
+from trainmark.interop.logs import LogReader
+from trainmark.interop.logs.formats import FORMATS
+from trainmark.results.finalize import build_result
 
 
 class Example(NamedTuple):

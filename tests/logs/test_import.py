@@ -8,7 +8,7 @@ from cyclopts import App
 
 from trainmark import UsageError
 from trainmark.cli.import_logs import command
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 
 @pytest.fixture

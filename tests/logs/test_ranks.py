@@ -6,7 +6,7 @@ import shlex
 import pytest
 from support import cli
 
-from trainmark.results.logs.ranks import TORCHRUN_BANNER, launched_ranks
+from trainmark.interop.logs.ranks import TORCHRUN_BANNER, launched_ranks
 
 PLAIN, RANK, JOB = (rf"speed: ({name}\S+)" for name in ("", "?P<rank_rate>", "?P<job_rate>"))
 PREFIXES = ["[rank{}]:", "[1,{}]<stdout>:", "{}: ", "[default{}]:", "INFO rank={} ", "vm-0{}: "]

@@ -3,9 +3,9 @@
 import pytest
 
 from trainmark import UsageError
-from trainmark.results.logs import LogReader
-from trainmark.results.logs.reader import MOST_RUNS
-from trainmark.results.logs.windows import MOST_BLOCKS
+from trainmark.interop.logs import LogReader
+from trainmark.interop.logs.reader import MOST_RUNS
+from trainmark.interop.logs.windows import MOST_BLOCKS
 
 
 def rates(results):

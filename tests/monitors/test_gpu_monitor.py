@@ -7,13 +7,13 @@ import pynvml
 import pytest
 
 from trainmark import GPUMonitor, Result
-from trainmark.analysis.diagnosis import diagnosed
 from trainmark.benchmark_util.monitors import Recording
-from trainmark.machine.monitors import gpu_search
-from trainmark.machine.monitors.base import Target
-from trainmark.machine.monitors.gpu import Gpu
-from trainmark.machine.monitors.track import Track
-from trainmark.machine.monitors.tree import Tree
+from trainmark.diagnosis import diagnosed
+from trainmark.monitors import gpu_search
+from trainmark.monitors.base import Target
+from trainmark.monitors.gpu import Gpu
+from trainmark.monitors.process_tree import Tree
+from trainmark.monitors.track import Track
 from trainmark.results.monitors import channels_of, summarise
 
 CARDS = ["GPU-aa", "GPU-bb"]

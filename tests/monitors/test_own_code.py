@@ -15,8 +15,8 @@ import trainmark
 from trainmark import BenchmarkMonitor, BenchmarkUtil, CPUMonitor, GPUMonitor, MemoryMonitor
 from trainmark.core.events import Reporter
 from trainmark.results.process import Process
-from trainmark.results.store import Store
-from trainmark.workflows import stepper
+from trainmark.store import Store
+from trainmark.timing import step_timer
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def clock(monkeypatch):
     """The steps' clock, which only the test moves."""
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(
-        stepper, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=time.time)
+        step_timer, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=time.time)
     )
     return clock
 
@@ -72,7 +72,7 @@ def test_work_left_on_a_devices_queue_is_timed(clock):
         while queued:
             clock.now += queued.pop()
 
-    steps = stepper.Stepper(Reporter(channel), None, wait)
+    steps = step_timer.StepTimer(Reporter(channel), None, wait)
     for _ in range(500):
         clock.now += 0.001
         queued.append(0.009)
@@ -168,7 +168,7 @@ def test_benchmark_util_reports_no_crash_as_success(tmp_path):
 def test_the_default_wait_covers_jaxs_queue_and_starts_nothing():
     script = """
 import jax
-from trainmark.workflows.stepper import wait_for_devices
+from trainmark.timing.step_timer import wait_for_devices
 wait_for_devices()
 assert not jax._src.xla_bridge.backends_are_initialized()
 work = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, y: jax.numpy.sin(y @ y), x))

@@ -9,14 +9,12 @@ import pytest
 from trainmark.core.events import Reporter
 from trainmark.core.result import Metric
 from trainmark.machine import limits
-from trainmark.machine.monitors import MONITORS, contention, make_monitors, rapl, series
-from trainmark.machine.monitors.base import Channel, Monitor, Target
-from trainmark.machine.monitors.sampler import Sampler
-from trainmark.machine.monitors.track import Track
-from trainmark.machine.monitors.tree import Tree
-from trainmark.results.monitors import summarise
-from trainmark.results.phases import Span, find_spans
-from trainmark.results.usage import efficiency
+from trainmark.monitors import MONITORS, contention, make_monitors, rapl, series
+from trainmark.monitors.base import Channel, Monitor, Target
+from trainmark.monitors.process_tree import Tree
+from trainmark.monitors.sampler import Sampler
+from trainmark.monitors.track import Track
+from trainmark.results.monitors import Span, efficiency, find_spans, summarise
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from trainmark import Metric
+from trainmark.interop.importing import import_logs
 from trainmark.report.entries import entries_of
 from trainmark.report.html import charts
 from trainmark.report.html.curves import kept_points, timelines
 from trainmark.report.html.points import points_of
-from trainmark.results.selection import select_runs
-from trainmark.results.store import Store
-from trainmark.workflows.importing import import_logs
+from trainmark.store import Store
+from trainmark.store.selection import select_runs
 
 
 def stored_points():

@@ -14,7 +14,7 @@ from trainmark.cli.completion import command as print_completion
 from trainmark.cli.report import command
 from trainmark.report.entries import entries_of
 from trainmark.report.pull_request import markdown
-from trainmark.results.selection import Run
+from trainmark.store.selection import Run
 
 
 def test_an_empty_store_is_named_and_nothing_is_written(store, tmp_path):

@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from trainmark.analysis.diagnosis import diagnosed
 from trainmark.cli.results import list_runs, show
 from trainmark.core.result import Metric, Result
-from trainmark.core.specs import make_spec
+from trainmark.diagnosis import diagnosed
+from trainmark.interop.tables import flat_row
 from trainmark.report.entries import entries_of
 from trainmark.report.figures import metric_rows
 from trainmark.report.pull_request import markdown
 from trainmark.report.suite import _figure
 from trainmark.report.summary import print_summary
 from trainmark.report.sweep import print_sweep
-from trainmark.results.exchange.tables import flat_row
+from trainmark.spec import make_spec
 
 RATE = Metric(200.0, "images/s", "higher", 196.0, 204.0, "within_run")
 USAGE = {

@@ -4,7 +4,7 @@ import pytest
 
 from trainmark import Metric
 from trainmark.cli.report import command
-from trainmark.results.store import write_verdicts
+from trainmark.store import write_verdicts
 
 MARKUP = '<script>window.ran=1</script><img src=x onerror="window.ran=1"><b>&amp;</b><!--'
 CHARTS = "[...document.querySelectorAll('.chart')]"
@@ -14,10 +14,10 @@ CHARTS = "[...document.querySelectorAll('.chart')]"
 def open_report(browser, tmp_path):
     """Any message on the console, or request for anything but the file, fails the test."""
     context = browser.new_context(offline=True, viewport={"width": 1300, "height": 2400})
-    page, file, complaints = context.new_page(), tmp_path / "report.html", []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(error.stack))
-    page.on("request", lambda r: r.url == file.as_uri() or complaints.append(r.url))
+    page, file, stderr = context.new_page(), tmp_path / "report.html", []
+    page.on("console", lambda message: stderr.append(message.text))
+    page.on("pageerror", lambda error: stderr.append(error.stack))
+    page.on("request", lambda r: r.url == file.as_uri() or stderr.append(r.url))
 
     def open_report():
         command(output=file)
@@ -27,7 +27,7 @@ def open_report(browser, tmp_path):
 
     yield open_report
     context.close()
-    assert complaints == []
+    assert stderr == []
 
 
 def visit(page, address):

@@ -8,11 +8,11 @@ import pytest
 from rich.console import Console
 
 from trainmark.core.result import Metric, Result
-from trainmark.core.specs import make_spec
 from trainmark.report import listing
 from trainmark.report.rates import margin_text
 from trainmark.report.summary import print_summary
 from trainmark.report.sweep import print_sweep
+from trainmark.spec import make_spec
 
 
 def result_of(rate=None, **options):

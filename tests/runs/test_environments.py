@@ -9,9 +9,9 @@ import pytest
 import uv
 from support import TINY, TINY_FLAGS, cli, run_ok
 
+from trainmark.agent.environments import cached_environment
 from trainmark.core.events import Reporter
-from trainmark.host.interpreters import cached_environment
-from trainmark.machine.private_packages import UV_VARIABLE
+from trainmark.machine.packages import UV_VARIABLE
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -6,8 +6,8 @@ import pytest
 from support import events_of, module_with, run_ok
 
 import trainmark
-from trainmark.host.devices import visible_gpus
-from trainmark.machine.nvml import gpu_facts
+from trainmark.accelerators.nvml import gpu_facts
+from trainmark.agent.placement import visible_gpus
 from trainmark.results.monitors import channels_of
 
 pytestmark = pytest.mark.gpu

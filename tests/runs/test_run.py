@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from support import COMMAND, TINY, TINY_FLAGS, cli, events_of, module_with, run_ok, start
 
-from trainmark.analysis.diagnosis import diagnosed
 from trainmark.core.result import Result
+from trainmark.diagnosis import diagnosed
 from trainmark.models import images
-from trainmark.results.build import build_result
+from trainmark.results.finalize import build_result
 
 
 def test_a_run_prints_and_stores_one_result(store):

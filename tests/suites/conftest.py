@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from trainmark.workflows.suites.reading import Request, read_suite
+from trainmark.suites.file import Request, read_suite
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from trainmark.cli.main import app
-from trainmark.core.command_line import command_for
-from trainmark.core.documents import load_document
 from trainmark.core.errors import UsageError
-from trainmark.core.specs import make_spec
-from trainmark.workflows.suites.reading import Request, built_in_suites, read_suite
-from trainmark.workflows.suites.schema import suite_schema
+from trainmark.core.yaml_document import load_document
+from trainmark.spec import make_spec
+from trainmark.spec.command_line import command_for
+from trainmark.suites.file import Request, built_in_suites, read_suite
+from trainmark.suites.schema import suite_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLE = re.search(r"```yaml\n(.*?)```", (DOCS / "suites.md").read_text(), re.S)[1]

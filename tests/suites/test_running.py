@@ -8,10 +8,10 @@ from support import cli, start, wait_until
 
 from trainmark.cli.suite import command
 from trainmark.core.errors import RunError
-from trainmark.core.specs import make_spec
-from trainmark.results.store import Store
-from trainmark.workflows.suites import conditions
-from trainmark.workflows.suites.conditions import Conditions
+from trainmark.spec import make_spec
+from trainmark.store import Store
+from trainmark.suites import conditions
+from trainmark.suites.conditions import Conditions
 
 
 def stored(store):
@@ -91,11 +91,14 @@ def test_only_suitable_hosts_are_admitted_and_one_that_was_down_is_looked_at_aga
 
     def admit(**options):
         spec = make_spec("train", {"host": ["big", "small", "late"], **options})
-        return scout.admit(spec, Conditions(device="gpu"), lambda event: None)
+        return target_probe.admit(spec, Conditions(device="gpu"), lambda event: None)
 
     monkeypatch.setattr(conditions, "survey", survey)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    scout, why = conditions.Scout(), "small: It is for GPUs, and this target uses none."
+    target_probe, why = (
+        conditions.TargetProbe(),
+        "small: It is for GPUs, and this target uses none.",
+    )
     assert admit(each=True) == (("big", "late"), [why])  # whose run will say what is wrong
     cards["late"] = []
     assert (admit(each=True).hosts, admit().hosts) == (("big",), None)

@@ -11,9 +11,9 @@ import pytest
 from support import TINY, TINY_FLAGS, cli, events_of, is_alive, run_ok, start, wait_until
 
 import trainmark
-from trainmark.host.engines import Engine, Mount
-from trainmark.launch.images import tag_hint
-from trainmark.workflows.survey import survey
+from trainmark.agent.containers import Engine, Mount
+from trainmark.agent.image_tags import tag_hint
+from trainmark.runner.target_probe import survey
 
 ECR = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
 PUB = "public.ecr.aws/deep-learning-containers"

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from trainmark import Metric, Result, UsageError
-from trainmark.core.specs import make_spec
-from trainmark.host import rendezvous, wire
-from trainmark.launch import luggage, ssh
-from trainmark.launch.parcels import Platform
-from trainmark.results.cost import priced
+from trainmark.agent import protocol, rendezvous, staging
+from trainmark.agent.bundles import Platform
+from trainmark.launchers import ssh
+from trainmark.results.finalize import priced
+from trainmark.spec import make_spec
 
 
 @pytest.mark.parametrize(
@@ -70,10 +70,10 @@ def test_lines_survive_any_chatter_between_their_pieces(tmp_path):
     lines = [rng.randbytes(size).hex()[:size] for size in sizes]
     with (tmp_path / "out").open("wb") as file:
         for line in lines:
-            wire.Channel(file.fileno()).write(line + "\n")
+            protocol.Channel(file.fileno()).write(line + "\n")
     pieces = (tmp_path / "out").read_bytes().splitlines(keepends=True)
     heard = b"".join(rng.randbytes(rng.randrange(300)) + piece for piece in pieces)
-    found = wire.marked_lines(line + b"\n" for line in heard.split(b"\n"))
+    found = protocol.marked_lines(line + b"\n" for line in heard.split(b"\n"))
     assert [line.decode() for line in found] == lines
 
 
@@ -102,11 +102,11 @@ def test_a_model_takes_only_the_neighbours_that_it_imports(tmp_path, monkeypatch
     }
     for name, text in (files | {"private.py": ""}).items():
         (tmp_path / name).write_text(text)
-    assert luggage.with_local_imports(tmp_path / "model.py") == {tmp_path / name for name in files}
-    monkeypatch.setattr(luggage, "MAX_BYTES", 50)
+    assert staging.with_local_imports(tmp_path / "model.py") == {tmp_path / name for name in files}
+    monkeypatch.setattr(staging, "MAX_BYTES", 50)
     for name, message in (("model", "exceed"), ("absent", "does not exist")):
         with pytest.raises(UsageError, match=message):
-            luggage.Luggage(make_spec("train", {"model": f"{tmp_path}/{name}.py:build"}))
+            staging.Luggage(make_spec("train", {"model": f"{tmp_path}/{name}.py:build"}))
 
 
 def test_private_addresses_come_first(monkeypatch):

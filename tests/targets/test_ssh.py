@@ -25,10 +25,10 @@ from support import (
 
 import trainmark
 from trainmark.core.version import trainmark_facts
-from trainmark.launch import ssh
+from trainmark.launchers import ssh
 from trainmark.report.sweep import print_sweep
 from trainmark.report.text import console
-from trainmark.workflows.survey import survey
+from trainmark.runner.target_probe import survey
 
 AWKWARD = """a b 'c' "d" $(touch hacked) `e` \\n ; é\nf"""
 CHATTY = """
@@ -150,7 +150,7 @@ def test_host_keys_are_checked(hosts, tmp_path):
 
 
 def test_a_host_that_never_answers_is_named(hosts, monkeypatch):
-    assert ssh.patience([]) < 15
+    assert ssh.timeout([]) < 15
     (hosts.servers[0].home / ".profile").write_text("cat > /dev/null\n")
     monkeypatch.setattr(ssh, "patience", lambda options: 0.5)
     assert watch("true", host="host0").error.startswith("host0 did not answer within 0.5 s")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.train import TrainSpec
 from trainmark.tf_cnn import all_reduce_benchmark, benchmark_cnn, mlperf, rates
 from trainmark.tf_cnn.flags import FLAGS
 from trainmark.tf_cnn.header import header_lines

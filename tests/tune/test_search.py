@@ -6,11 +6,11 @@ import random
 import pytest
 
 from trainmark import Result, UsageError
-from trainmark.analysis.tuning import SETTINGS, free_settings, hopeless_rate, speedup
 from trainmark.core.errors import RunError
-from trainmark.core.specs.train import TrainSpec
-from trainmark.workflows.tune_search import Search
-from trainmark.workflows.tune_trials import Trial
+from trainmark.spec.train import TrainSpec
+from trainmark.tune.candidates import SETTINGS, free_settings, hopeless_rate, speedup
+from trainmark.tune.search import Search
+from trainmark.tune.trials import Trial
 
 START = {"batch_size": 32, "precision": "fp32", "layout": "channels_last", "compile": False}
 START |= {"threads": 4, "loader_threads": 8, "device": "cpu", "devices": 1, "image_size": 32}
@@ -117,9 +117,9 @@ def test_a_slow_start_is_not_hopeless():
     def blocks(*seconds):
         return [{"phase": "settling", "work": 1, "seconds": each} for each in seconds]
 
-    assert hopeless_rate(blocks(9, 9, 1, 1), 1, patience=1) is None
-    assert hopeless_rate(blocks(2, 2, 2, 2), 1, patience=9) is None
-    assert hopeless_rate(blocks(2, 2, 2, 2), 1, patience=1) == 0.5
+    assert hopeless_rate(blocks(9, 9, 1, 1), 1, timeout=1) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, timeout=9) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, timeout=1) == 0.5
 
 
 def test_the_speedups_interval_covers_the_truth():

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainmark.core.specs.train import TrainSpec
-from trainmark.host import devices, launcher_defaults
-from trainmark.host.variables import added_variables
+from trainmark.agent import launcher_defaults, placement
+from trainmark.agent.placement import added_variables
+from trainmark.spec.train import TrainSpec
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
 ACCELERATE = {"ACCELERATE_DYNAMO_BACKEND": "NO", "OMP_NUM_THREADS": "1"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_MCA_orte_bound_at_launch": "1"}
 TASK = (
-    "import os; from trainmark.host.launcher_defaults import launcher_set_one_thread; "
+    "import os; from trainmark.agent.launcher_defaults import launcher_set_one_thread; "
     "print(launcher_set_one_thread(os.environ))"
 )
 
@@ -30,14 +30,14 @@ def machine(monkeypatch):
         monkeypatch.setattr(os, "sched_setaffinity", lambda _, wider: cpus.update(wider))
         monkeypatch.setattr("trainmark.machine.limits.read_words", lambda _: [])
         monkeypatch.setattr("trainmark.machine.limits._quotas", lambda: {0: quota} if quota else {})
-        monkeypatch.setattr(devices, "launcher_cpus", lambda _: set(range(launcher)))
-        monkeypatch.setattr("trainmark.host.launcher_defaults._launcher", lambda _: None)
+        monkeypatch.setattr(placement, "launcher_cpus", lambda _: set(range(launcher)))
+        monkeypatch.setattr("trainmark.agent.launcher_defaults._launcher", lambda _: None)
 
     return machine
 
 
 def threads(inherited, **options):
-    spec = devices.place(TrainSpec(local_size=2, **options), False, {}, inherited).spec
+    spec = placement.place(TrainSpec(local_size=2, **options), False, {}, inherited).spec
     return int((inherited | added_variables(spec, inherited, False))["OMP_NUM_THREADS"])
 
 

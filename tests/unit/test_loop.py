@@ -9,7 +9,7 @@ from trainmark.results.process import Process
 from trainmark.timing import loop
 from trainmark.timing.clocks import NoClock
 from trainmark.timing.loop import Check, Workload, run_loop
-from trainmark.timing.pacer import Plan
+from trainmark.timing.stopping import LoopOptions
 from trainmark.training.position import Periodic, Position
 
 
@@ -31,19 +31,19 @@ class QueuedDevice:
     def wait(self):
         self.now, self.queued, self.waits = self.now + self.queued, 0.0, self.waits + 1
 
-    def run(self, plan, hooks=(), check=lambda: Check({})):
+    def run(self, options, hooks=(), check=lambda: Check({})):
         channel = io.StringIO()
         work = Workload(
             step=self.step, wait=self.wait, check=check, work_per_step=32, clock=NoClock()
         )
-        run_loop(work, plan, Reporter(channel), hooks)
+        run_loop(work, options, Reporter(channel), hooks)
         return Process([json.loads(line) for line in channel.getvalue().splitlines()])
 
 
 def test_queued_work_is_waited_for_at_block_ends_alone(monkeypatch):
     device = QueuedDevice(monkeypatch)
     metrics = device.run(
-        Plan(min_time=10, max_time=30, block_seconds=0.25, costly_ends=True)
+        LoopOptions(min_time=10, max_time=30, block_seconds=0.25, costly_ends=True)
     ).metrics()
     assert metrics["throughput"].value == pytest.approx(3200)
     assert metrics["compile_time"].value == pytest.approx(59.99)
@@ -60,7 +60,7 @@ def test_hooks_run_on_their_steps_and_outside_the_timing(monkeypatch):
             device.queued += 100
             self.mark_done()
 
-    process = device.run(Plan(steps=95, warmup=5), [Slow(device.position, 100 / 3)])
+    process = device.run(LoopOptions(steps=95, warmup=5), [Slow(device.position, 100 / 3)])
     assert ran == [34, 67, 100]
     assert process.metrics()["throughput"].value == pytest.approx(3200)
 
@@ -80,13 +80,13 @@ def test_a_pause_neither_slows_a_block_nor_gives_it_the_queued_work_for_nothing(
 
     device.step = pausing_step
     monkeypatch.setattr(loop, "pauses", SimpleNamespace(between=between))
-    process = device.run(Plan(steps=95, warmup=5, max_time=30))
+    process = device.run(LoopOptions(steps=95, warmup=5, max_time=30))
     assert (process.stop, process.metrics()["steps"].value) == ("length", 95)
     assert process.metrics()["throughput"].value == pytest.approx(3200)
 
 
 def test_a_failed_check_ends_the_run_as_invalid(monkeypatch):
     device = QueuedDevice(monkeypatch)
-    process = device.run(Plan(steps=10**6), check=lambda: Check({}, "wrong"))
+    process = device.run(LoopOptions(steps=10**6), check=lambda: Check({}, "wrong"))
     assert process.failure == ("invalid", "wrong")
     assert device.position.step == 1

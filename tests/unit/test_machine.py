@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from trainmark.core.specs.train import TrainSpec
-from trainmark.host.variables import added_variables
-from trainmark.machine import limits, nvml
+from trainmark.accelerators import nvml
+from trainmark.agent.placement import added_variables
+from trainmark.machine import limits
+from trainmark.spec.train import TrainSpec
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from scipy import stats
 
 from trainmark.timing.intervals import between_runs_factor, t_95
 from trainmark.timing.meter import COMPILE, Meter
-from trainmark.timing.pacer import Pacer, Plan
+from trainmark.timing.stopping import LoopOptions, StoppingRule
 
 
 def read(times):
@@ -21,12 +21,12 @@ def noise(count, spread=0.01, seed=0):
     return 1 + spread * np.random.default_rng(seed).standard_normal(count)
 
 
-def pace(times, plan):
-    pacer = Pacer(plan)
+def pace(times, options):
+    stopping_rule = StoppingRule(options)
     while True:
-        done, steps = pacer.steps_done, pacer.next_length()
-        if reason := pacer.add(steps, steps, float(np.sum(times[done : done + steps]))):
-            return reason, pacer
+        done, steps = stopping_rule.steps_done, stopping_rule.next_length()
+        if reason := stopping_rule.add(steps, steps, float(np.sum(times[done : done + steps]))):
+            return reason, stopping_rule
 
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 4, 5, 9, 19, 200])
@@ -59,10 +59,12 @@ def test_a_slow_start_does_not_count():
 @pytest.mark.parametrize("fast_seconds", [3, 8, 20, 60, 86])
 def test_a_run_that_slows_down_keeps_its_fast_start_and_is_not_steady(fast_seconds):
     times = np.r_[[0.05] * 20 * fast_seconds, [0.1] * 1000]
-    _, pacer = pace(np.r_[1, times * noise(len(times))], Plan(min_time=90, max_time=90))
-    assert pacer.warmup_steps == 1
-    assert pacer.reading.rate == pytest.approx(10 + 10 * fast_seconds / 90, rel=0.005)
-    assert pacer.reading.drift == pytest.approx(-0.5, abs=0.02)
+    _, stopping_rule = pace(
+        np.r_[1, times * noise(len(times))], LoopOptions(min_time=90, max_time=90)
+    )
+    assert stopping_rule.warmup_steps == 1
+    assert stopping_rule.reading.rate == pytest.approx(10 + 10 * fast_seconds / 90, rel=0.005)
+    assert stopping_rule.reading.drift == pytest.approx(-0.5, abs=0.02)
 
 
 def test_warm_up_ends_where_a_slow_start_gives_way_to_a_fast_stretch():
@@ -93,31 +95,35 @@ def test_a_device_that_slows_is_not_steady():
 
 
 def test_a_quiet_run_stops_on_precision_but_not_before_min_time():
-    reason, pacer = pace(0.05 * noise(9000), Plan(min_time=10, max_time=30))
+    reason, stopping_rule = pace(0.05 * noise(9000), LoopOptions(min_time=10, max_time=30))
     assert reason == "precision"
-    assert 10 <= pacer.reading.seconds < 15
-    assert pacer.reading.margin <= 0.02
+    assert 10 <= stopping_rule.reading.seconds < 15
+    assert stopping_rule.reading.margin <= 0.02
 
 
 def test_a_noisy_run_stops_at_max_time():
-    reason, pacer = pace(0.5 * np.abs(noise(9000, spread=0.5)), Plan(max_time=30))
+    reason, stopping_rule = pace(0.5 * np.abs(noise(9000, spread=0.5)), LoopOptions(max_time=30))
     assert reason == "max_time"
-    assert 30 <= pacer.reading.seconds < 33
+    assert 30 <= stopping_rule.reading.seconds < 33
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_fixed_counts_are_exact(seed):
     rng = np.random.default_rng(seed)
     steps, warmup = int(rng.integers(1, 500)), int(rng.integers(0, 30))
-    plan = Plan(steps=steps, warmup=warmup, compile_steps=3, costly_ends=bool(seed % 2))
-    reason, pacer = pace(rng.uniform(0.001, 0.1, 600), plan)
-    assert (reason, pacer.warmup_steps, pacer.reading.work) == ("length", warmup, steps)
+    options = LoopOptions(steps=steps, warmup=warmup, compile_steps=3, costly_ends=bool(seed % 2))
+    reason, stopping_rule = pace(rng.uniform(0.001, 0.1, 600), options)
+    assert (reason, stopping_rule.warmup_steps, stopping_rule.reading.work) == (
+        "length",
+        warmup,
+        steps,
+    )
 
 
 def test_fixed_steps_still_leave_out_a_plainly_slow_start():
-    _, pacer = pace(np.r_[[1.0] * 8, 0.1 * noise(100)], Plan(steps=40))
-    assert pacer.reading.work == 40
-    assert pacer.reading.rate == pytest.approx(10, rel=0.02)
+    _, stopping_rule = pace(np.r_[[1.0] * 8, 0.1 * noise(100)], LoopOptions(steps=40))
+    assert stopping_rule.reading.work == 40
+    assert stopping_rule.reading.rate == pytest.approx(10, rel=0.02)
 
 
 def test_intervals_cover_the_truth_through_the_stopping_rule():

@@ -4,9 +4,9 @@ import random
 import pytest
 
 from trainmark import UsageError
-from trainmark.core.reduction_spec import parse_ranges
-from trainmark.core.specs.train import TrainSpec
-from trainmark.host.devices import place
+from trainmark.agent.placement import place
+from trainmark.spec.notation import parse_ranges
+from trainmark.spec.train import TrainSpec
 from trainmark.training.balance import balance
 
 EIGHT = {"gpus": [{"uuid": f"GPU-{index}"} for index in range(8)]}

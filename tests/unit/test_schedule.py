@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trainmark import UsageError
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.train import TrainSpec
 from trainmark.training.schedule import make_schedule
 from trainmark.training.trainer import count_hits
 

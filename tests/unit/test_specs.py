@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from trainmark import UsageError
-from trainmark.core.specs import LISTED_BENCHMARKS, make_spec
 from trainmark.report.reference import options_page
+from trainmark.spec import LISTED_BENCHMARKS, make_spec
 
 
 @pytest.mark.parametrize(

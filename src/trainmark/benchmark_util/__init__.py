@@ -24,8 +24,8 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import finite_or_null
 from trainmark.core.result import Result
 from trainmark.monitoring import Run, monitor
-from trainmark.results.store import read_events
-from trainmark.workflows.stepper import TIMED_PHASES
+from trainmark.store import read_events
+from trainmark.timing.step_timer import TIMED_PHASES
 
 __all__ = ["BenchmarkMonitor", "BenchmarkUtil", "CPUMonitor", "GPUMonitor", "MemoryMonitor"]
 

@@ -9,7 +9,7 @@ import psutil
 
 from trainmark.core.events import Event
 from trainmark.core.result import Result
-from trainmark.machine.monitors.base import Monitor, Value
+from trainmark.monitors.base import Monitor, Value
 from trainmark.results.monitors import channels_of
 
 _MIB = 2**20

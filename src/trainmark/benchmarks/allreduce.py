@@ -4,17 +4,17 @@ import dataclasses
 
 import torch
 
-from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.plans import loop_options, with_time_limits
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.core.events import Reporter
-from trainmark.core.specs.allreduce import AllReduceSpec
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.frameworks.torch.cuda import EventClock
+from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
-from trainmark.frameworks.torch.distributed.team import TorchTeam
 from trainmark.models import Graph
 from trainmark.models.registry import find_model
+from trainmark.spec.hardware import AllReduceSpec
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
 
@@ -24,8 +24,8 @@ PROBE_STRIDE = 4099
 COUNTED_RANKS = 128
 
 
-def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
-    runtime, spec = start_runtime(spec, report, team)
+def run(spec: AllReduceSpec, report: Reporter, communicator: TorchCommunicator) -> None:
+    runtime, spec = start_runtime(spec, report, communicator)
     shapes: dict[str, tuple[int, ...]]
     if spec.size:
         shapes = {"tensor": (spec.size[0] // 4,)}
@@ -34,9 +34,9 @@ def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
         graph = Graph(spec.graph) if spec.graph else find_model(str(spec.model)).graph()
         shapes = {name: each.shape for name, each in graph.trainable.items()}
     spec = with_time_limits(spec)
-    agree_and_report(spec, runtime.gpu, report, team)
-    flat, reducer = Flat(shapes, team.device), Reducer(spec, team)
-    own, wanted = _pattern(flat.buffer, team)
+    agree_and_report(spec, runtime.gpu, report, communicator)
+    flat, reducer = Flat(shapes, communicator.device), Reducer(spec, communicator)
+    own, wanted = _pattern(flat.buffer, communicator)
 
     flat.buffer.copy_(own)
     reducer.sum(flat.parts)
@@ -51,12 +51,12 @@ def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
 
     def check() -> Check:
         right = every_sum_right and torch.equal(probes, wanted)
-        return Check({}, None if right else f"Rank {team.rank} got wrong sums.")
+        return Check({}, None if right else f"Rank {communicator.rank} got wrong sums.")
 
     sent_share = TRANSFER_TYPES[spec.transfer].itemsize / 4
     factors = {
         "algorithm_bandwidth": 1,
-        "bus_bandwidth": sent_share * 2 * (team.size - 1) / team.size,
+        "bus_bandwidth": sent_share * 2 * (communicator.size - 1) / communicator.size,
     }
     report.metric("bytes", flat.buffer.nbytes, "bytes")
     report.emit("work", unit="GB", multiples=factors)
@@ -67,17 +67,19 @@ def run(spec: AllReduceSpec, report: Reporter, team: TorchTeam) -> None:
         work_per_step=flat.buffer.nbytes / 1e9,
         clock=EventClock() if runtime.gpu else HostClock(),
     )
-    run_loop(workload, plan_for(spec), report, team=team)
+    run_loop(workload, loop_options(spec), report, communicator=communicator)
 
 
-def _pattern(like: torch.Tensor, team: TorchTeam) -> tuple[torch.Tensor, torch.Tensor]:
+def _pattern(
+    like: torch.Tensor, communicator: TorchCommunicator
+) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's values, which vary by place and by rank, and their sums."""
-    period = 251 * -(-team.size // COUNTED_RANKS)
-    places, ranks = torch.arange(period), torch.arange(team.size)[:, None]
+    period = 251 * -(-communicator.size // COUNTED_RANKS)
+    places, ranks = torch.arange(period), torch.arange(communicator.size)[:, None]
     takes_part = ranks // COUNTED_RANKS == places // 251
     values = (takes_part * ((places * (ranks + 2) + ranks + 1) % 251 % 3)).to(like)
     own, total = (
         each.repeat(-(-len(like) // period))[: len(like)]
-        for each in (values[team.rank], values.sum(0))
+        for each in (values[communicator.rank], values.sum(0))
     )
     return own, total

@@ -5,10 +5,10 @@ import importlib.util
 import os
 
 from trainmark.core.events import Reporter
-from trainmark.core.specs.info import InfoSpec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import start_runtime
+from trainmark.spec.base import InfoSpec
+from trainmark.spec.train import TrainSpec
 
 OPTIONAL = {
     "jax": "--framework jax",

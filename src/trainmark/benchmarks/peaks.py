@@ -3,13 +3,13 @@
 import os
 import platform
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.core.events import Reporter
-from trainmark.core.specs.distributed import DistributedSpec
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine import peaks
-from trainmark.machine.cuda_driver import Gpu
 from trainmark.machine.limits import allowed_cpus
-from trainmark.timing.team import Team
+from trainmark.spec.distributed import DistributedSpec
+from trainmark.timing.communicator import Communicator
 
 COPY = "copy"  # in GB/s
 
@@ -22,15 +22,18 @@ def matmul(precision: object) -> str:
 class Peaks:
     """A GPU has its own, and a host's CPU ranks share theirs. Every rank makes each call."""
 
-    def __init__(self, spec: DistributedSpec, gpu: Gpu | None, team: Team) -> None:
+    def __init__(self, spec: DistributedSpec, gpu: Gpu | None, communicator: Communicator) -> None:
         # Only in a team is a device a process; otherwise this one has them all.
-        devices = spec.device_count if team.size == 1 else 1
+        devices = spec.device_count if communicator.size == 1 else 1
         pools = devices if FRAMEWORKS[spec.framework].threads_per_device else 1
         own = [platform.node(), sorted(allowed_cpus()), (spec.threads or 1) * pools]
-        everyone = team.exchange(own)
+        everyone = communicator.exchange(own)
         self.ranks_here = [rank for rank, each in enumerate(everyone) if each[0] == own[0]]
         self.cpus = sorted({cpu for rank in self.ranks_here for cpu in everyone[rank][1]})
-        self._team, self._sharers = team, [team.rank] if gpu else self.ranks_here
+        self._communicator, self._sharers = (
+            communicator,
+            [communicator.rank] if gpu else self.ranks_here,
+        )
         if gpu:
             others = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[1:devices]
             cards = [gpu, *(gpu._replace(uuid=uuid) for uuid in others)]
@@ -42,7 +45,9 @@ class Peaks:
     def of_job(self, what: str, report: Reporter | None = None) -> float | None:
         """None unless every device has one. `report` is told of it, with the oldest one's date."""
         own = [peaks.recall(what, each) for each in self._hardware if self._leads]
-        everyone = self._team.exchange([peak and [peak.rate, peak.measured] for peak in own])
+        everyone = self._communicator.exchange(
+            [peak and [peak.rate, peak.measured] for peak in own]
+        )
         found = [peak for each in everyone for peak in each]
         if not all(found):
             return None
@@ -60,4 +65,4 @@ class Peaks:
 
     @property
     def _leads(self) -> bool:
-        return self._team.rank == self._sharers[0]
+        return self._communicator.rank == self._sharers[0]

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import TypeVar
 
-from trainmark.core.specs.base import Spec
-from trainmark.timing.pacer import Plan
+from trainmark.spec.base import Spec
+from trainmark.timing.stopping import LoopOptions
 
 S = TypeVar("S", bound=Spec)
 
@@ -21,13 +21,17 @@ def with_time_limits(spec: S) -> S:
     return dataclasses.replace(spec, min_time=min_time, max_time=max_time)
 
 
-def plan_for(spec: Spec, compile_steps: int = 1, total_steps: int | None = None) -> Plan:
+def loop_options(spec: Spec, compile_steps: int = 1, total_steps: int | None = None) -> LoopOptions:
     costly = spec.device == "gpu" or getattr(spec, "needs_team", False)
     # Asynchronous workers drift apart only within a block, so theirs are long.
     seconds = (
-        2.0 if getattr(spec, "asynchronous", False) else 0.25 if costly else Plan.block_seconds
+        2.0
+        if getattr(spec, "asynchronous", False)
+        else 0.25
+        if costly
+        else LoopOptions.block_seconds
     )
-    return Plan(
+    return LoopOptions(
         steps=spec.steps,
         total_steps=total_steps,
         warmup=spec.warmup,

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.paths import cache_dir
-from trainmark.core.specs.input import InputSpec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
 from trainmark.machine.limits import usable_cores
-from trainmark.machine.private_packages import supplying_packages
-from trainmark.timing.team import SOLO, Team
+from trainmark.machine.packages import supplying_packages
+from trainmark.spec.input import InputSpec
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 S = TypeVar("S", TrainSpec, InputSpec)
 
@@ -90,9 +90,11 @@ def open_pipeline(
     )
 
 
-def report_reading(report: Reporter, own: list[PipelineStats], team: Team = SOLO) -> None:
+def report_reading(
+    report: Reporter, own: list[PipelineStats], communicator: Communicator = SINGLE_PROCESS
+) -> None:
     """Totals over each rank's pipelines, which ran one after another."""
-    ranks = team.exchange([dataclasses.asdict(part) for part in own])
+    ranks = communicator.exchange([dataclasses.asdict(part) for part in own])
     parts = [PipelineStats(**part) for theirs in ranks for part in theirs]
     read = sum(part.bytes_read for part in parts)
     skipped = sum(max(part["skipped"] for part in theirs) for theirs in ranks)

@@ -11,8 +11,8 @@ from trainmark.benchmarks.train.feeds import Placed, synthetic_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.verify import VerifySpec
 from trainmark.models import Graph
+from trainmark.spec.train import VerifySpec
 
 SAMPLE_SIZE = 2**16
 # Some true gradients are zero, such as that of a bias before batch norm. So a tensor's error is

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 from trainmark.cli.check import Runs
 from trainmark.cli.common import Json, Results, print_json, warn
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 command = App(name="baseline")
 
@@ -24,11 +24,11 @@ def save(
     results: Results = None,
 ) -> None:
     """Save runs, with their settings, machine and software, as a baseline for gates."""
-    from trainmark.analysis.comparable import comparison_key, contents_key, software_key
-    from trainmark.analysis.evidence import FEWEST_PROCESSES
+    from trainmark.gates.baselines import save_baseline
+    from trainmark.gates.history import chosen_runs
     from trainmark.report.text import printable
-    from trainmark.workflows.archive import chosen_runs
-    from trainmark.workflows.baselines import save_baseline
+    from trainmark.results.comparable import comparison_key, contents_key, software_key
+    from trainmark.stats.estimates import FEWEST_PROCESSES
 
     chosen = chosen_runs(Store(results), runs, warn)
     document = save_baseline(Path(file).expanduser(), chosen, note, replace)

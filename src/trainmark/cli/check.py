@@ -21,11 +21,11 @@ from trainmark.cli.common import (
 )
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
-from trainmark.results.selection import RUNS_HELP, read_runs
-from trainmark.results.store import Store
+from trainmark.store import Store
+from trainmark.store.selection import RUNS_HELP, read_runs
 
 if TYPE_CHECKING:
-    from trainmark.analysis.gates import Outcome
+    from trainmark.gates.model import Outcome
 
 VERDICT_STATUS = {"pass": 0, "fail": DIFFERS, "error": NOT_OK, "inconclusive": INCONCLUSIVE}
 
@@ -46,7 +46,7 @@ def command(
     results: Results = None,
 ) -> int:
     """Judge runs against gates. Exits with 0 (pass), 1 (fail), 3 (error) or 4 (inconclusive)."""
-    from trainmark.workflows.archive import chosen_runs
+    from trainmark.gates.history import chosen_runs
 
     gc.disable()  # a large store is millions of objects without cycles
     store = Store(results)
@@ -61,7 +61,7 @@ class GateChecker:
     """Its files always hold this command's outcome, or CI would show an earlier one's."""
 
     def __init__(self, file: str, junit: str | None, markdown: str | None) -> None:
-        from trainmark.workflows.gate_files import load_gates
+        from trainmark.gates.files import load_gates
 
         self._files = junit, markdown
         with self.recording_errors():
@@ -76,7 +76,7 @@ class GateChecker:
             raise
 
     def judge(self, store: Store, runs: Callable[[], list[Result]]) -> "Outcome":
-        from trainmark.workflows.gating import judge
+        from trainmark.gates.judge import judge
 
         with self.recording_errors():
             try:
@@ -96,7 +96,7 @@ class GateChecker:
 
 
 def _unjudged(gate: str, error: BaseException) -> "Outcome":
-    from trainmark.analysis.gates import Judgement, Outcome
+    from trainmark.gates.model import Judgement, Outcome
 
     reason = str(error) or "The command was interrupted."
     return Outcome([Judgement(gate=gate, metric=None, verdict="error", reason=reason)], [])

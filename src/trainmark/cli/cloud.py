@@ -6,11 +6,16 @@ from cyclopts import App, Parameter
 
 from trainmark.cli.common import Json, print_json, warn
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.cloud import parse_region
-from trainmark.launch import aws
-from trainmark.launch.ec2.inventory import Rental, find_rentals, owner, remove
-from trainmark.launch.ec2.keys import known_regions
+from trainmark.launchers import aws
+from trainmark.launchers.ec2.inventory import (
+    InstanceGroup,
+    find_instance_groups,
+    known_regions,
+    owner,
+    remove,
+)
 from trainmark.report.text import console, table
+from trainmark.spec.targets import parse_region
 
 Regions = Annotated[
     list[str] | None,
@@ -24,10 +29,10 @@ command = App(name="cloud")
 
 
 @command.command(name="list")
-def list_rentals(*, region: Regions = None, json: Json = False) -> None:
+def list_instance_groups(*, region: Regions = None, json: Json = False) -> None:
     """List the instances and security groups that trainmark made."""
     regions = _regions(region)
-    found = [rental.to_dict() for rental in _find(regions)]
+    found = [instance_group.to_dict() for instance_group in _find(regions)]
     _show(found, json, f"trainmark has nothing in {', '.join(regions)}.")
 
 
@@ -44,16 +49,20 @@ def down(
     """Remove instances and security groups that trainmark made, and nothing else."""
     regions, chosen = _regions(region), []
     found = _find(regions)
-    if unknown := set(ids) - {rental.id for rental in found}:
+    if unknown := set(ids) - {instance_group.id for instance_group in found}:
         raise UsageError(f"There is no {', '.join(sorted(unknown))} in {', '.join(regions)}.")
-    for rental in [rental for rental in found if rental.id in ids or not ids]:
-        if not (ids or everyones) and (why := _why_spared(rental)):
-            warn(f"Leaving {rental.id}, which is {why}. Name it, or add --all.")
+    for instance_group in [
+        instance_group for instance_group in found if instance_group.id in ids or not ids
+    ]:
+        if not (ids or everyones) and (why := _why_spared(instance_group)):
+            warn(f"Leaving {instance_group.id}, which is {why}. Name it, or add --all.")
         else:
-            chosen.append(rental)
-    removed = [rental.to_dict() for rental in chosen]
+            chosen.append(instance_group)
+    removed = [instance_group.to_dict() for instance_group in chosen]
     if chosen:
-        warn(f"Removing {', '.join(rental.id for rental in chosen)}. That can take minutes.")
+        warn(
+            f"Removing {', '.join(instance_group.id for instance_group in chosen)}. That can take minutes."
+        )
     remove(chosen)
     if json:
         print_json(removed)
@@ -62,11 +71,11 @@ def down(
         print(f"Removed {count} instance(s) and {len(removed)} security group(s).")
 
 
-def _why_spared(rental: Rental) -> str | None:
-    if rental.keys.in_use():
+def _why_spared(instance_group: InstanceGroup) -> str | None:
+    if instance_group.keys.in_use():
         return "in use"
-    mine = rental.keys.exist() or rental.tags.get("owner") == owner()
-    return None if mine else f"{rental.tags.get('owner')}'s"
+    mine = instance_group.keys.exist() or instance_group.tags.get("owner") == owner()
+    return None if mine else f"{instance_group.tags.get('owner')}'s"
 
 
 def _regions(named: list[str] | None) -> list[str]:
@@ -86,22 +95,27 @@ def _regions(named: list[str] | None) -> list[str]:
     return sorted(regions)
 
 
-def _find(regions: list[str]) -> list[Rental]:
-    return [rental for region in regions for rental in find_rentals(aws.client("ec2", region))]
+def _find(regions: list[str]) -> list[InstanceGroup]:
+    return [
+        instance_group
+        for region in regions
+        for instance_group in find_instance_groups(aws.client("ec2", region))
+    ]
 
 
-def _show(rentals: list[dict[str, Any]], json: bool, otherwise: str) -> None:
+def _show(instance_groups: list[dict[str, Any]], json: bool, otherwise: str) -> None:
     if json:
-        print_json(rentals)
+        print_json(instance_groups)
         return
     rows: list[list[object]] = [
         [
-            *(rental[key] for key in ("id", "region", "owner", "expires")),
-            "in use" if rental["in_use"] else "kept" if rental["kept"] else None,
+            *(instance_group[key] for key in ("id", "region", "owner", "expires")),
+            "in use" if instance_group["in_use"] else "kept" if instance_group["kept"] else None,
             *(instance.get(key) for key in ("id", "type", "state", "address")),
         ]
-        for rental in rentals
-        for instance in rental["instances"] or [{"state": "only its security group is left"}]
+        for instance_group in instance_groups
+        for instance in instance_group["instances"]
+        or [{"state": "only its security group is left"}]
     ]
     headers = ["Id", "Region", "Owner", "Ends", "Use", "Instance", "Type", "State", "Address"]
     console().print(table(headers, rows) if rows else otherwise)

@@ -13,8 +13,8 @@ from trainmark.cli.exits import INTERRUPTED as INTERRUPTED
 from trainmark.cli.exits import NOT_OK as NOT_OK
 from trainmark.cli.exits import warn as warn
 from trainmark.core.events import finite_or_null
-from trainmark.core.options import Option, without_none
 from trainmark.core.result import Result
+from trainmark.spec.options import Option, without_none
 
 DEFAULT_PARAMETER = Parameter(negative=(), show_env_var=False)
 
@@ -35,7 +35,7 @@ def measure_and_show(
     measure: Callable[[], list[Result]], show: Callable[[list[Result]], None]
 ) -> int:
     """The Results are shown even if their upload, or the removal of their machines, fails."""
-    from trainmark.workflows.cloud import AfterRunError
+    from trainmark.runner.cloud import AfterRunError
 
     try:
         found = measure()

@@ -11,10 +11,10 @@ from trainmark.cli.check import VERDICT_STATUS
 from trainmark.cli.common import INTERRUPTED, Json, Results, print_json, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.results.store import Store
+from trainmark.store import Store
 
 if TYPE_CHECKING:
-    from trainmark.analysis.comparison import Comparison, Question
+    from trainmark.compare.comparison import Comparison, Question
 
 DEFAULT_BUDGET = "10m"
 
@@ -45,10 +45,10 @@ def command(
     results: Results = None,
 ) -> int:
     """Compare two runs, two setups, or the hosts of a fleet."""
-    from trainmark.analysis.comparable import check_names
-    from trainmark.analysis.comparison import Question, compare_stored
-    from trainmark.analysis.evidence import TOLERANCE, parse_share
-    from trainmark.workflows.archive import chosen_runs
+    from trainmark.compare.comparison import Question, compare_stored
+    from trainmark.gates.history import chosen_runs
+    from trainmark.results.comparable import check_names
+    from trainmark.stats.estimates import TOLERANCE, parse_share
 
     share = TOLERANCE if tolerance is None else parse_share(tolerance, "--tolerance")
     question, store = Question(metric, share, check_names(may_differ or [])), Store(results)
@@ -87,8 +87,8 @@ def _run_both(
     json: bool,
 ) -> int:
     from trainmark.cli.sides import side_spec
+    from trainmark.compare import pairs
     from trainmark.report.text import console, printable
-    from trainmark.workflows import ab
 
     program = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     common = words[: len(words) - len(program)]
@@ -98,9 +98,9 @@ def _run_both(
     def tell(text: str) -> None:
         out.print(printable(text))
 
-    found = ab.compare_setups(a, b, question, budget, store, tell)
+    found = pairs.compare_setups(a, b, question, budget, store, tell)
     _show(found, json)
-    return INTERRUPTED if found.reason == ab.INTERRUPTED else VERDICT_STATUS[found.verdict]
+    return INTERRUPTED if found.reason == pairs.INTERRUPTED else VERDICT_STATUS[found.verdict]
 
 
 def _show(found: "Comparison", json: bool) -> None:
@@ -114,7 +114,7 @@ def _show(found: "Comparison", json: bool) -> None:
 
 
 def _judge_fleet(results: list[Result], question: "Question", json: bool) -> int:
-    from trainmark.analysis.fleet import compare_fleet, fleet_verdict
+    from trainmark.compare.fleet import compare_fleet, fleet_verdict
     from trainmark.report.comparisons import print_fleet
     from trainmark.report.text import console
 

@@ -12,9 +12,9 @@ from cyclopts import Parameter
 from trainmark.cli.common import NOT_OK, Json, Results, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.files import replacing
-from trainmark.results.exchange.writing import WRITERS
-from trainmark.results.selection import RUNS_HELP, select_runs
-from trainmark.results.store import Store
+from trainmark.interop.export import WRITERS
+from trainmark.store import Store
+from trainmark.store.selection import RUNS_HELP, select_runs
 
 Format = Annotated[
     Literal["json", "csv", "perfkit", "perfkit-csv"] | None,

@@ -6,11 +6,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from trainmark.cli.common import NOT_OK, Json, Results, print_json, warn
+from trainmark.interop.importing import import_logs
 from trainmark.report.listing import listing
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
-from trainmark.results.store import Store
-from trainmark.workflows.importing import import_logs
+from trainmark.store import Store
 
 _MOST_SUMMARIES = 10
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from trainmark.cli.common import Json, add_flags, print_json
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.options import options_of
-from trainmark.core.specs.base import Spec
 from trainmark.report.facts import print_facts
 from trainmark.report.progress import showing_progress
 from trainmark.report.text import console, printable
-from trainmark.workflows.survey import SURVEYED, survey
+from trainmark.runner.target_probe import SURVEYED, survey
+from trainmark.spec.base import Spec
+from trainmark.spec.options import options_of
 
 
 def command(*, json: Json = False, **options: Any) -> None:

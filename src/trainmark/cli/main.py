@@ -67,7 +67,7 @@ def _logged(arguments: list[str]) -> contextlib.AbstractContextManager[object]:
     is_idle = not own or own[0] in _READ_ONLY or flags & {"--help", "-h", "--version", "--dry-run"}
     if is_idle or (own[0] == "compare" and not flags & {"--a", "--b"}):
         return contextlib.nullcontext()
-    from trainmark.results.store import Store
+    from trainmark.store import Store
 
     words = [part for word in own for part in re.split(r"(?<=^--results)=", word)]
     store = Store(next((b for a, b in itertools.pairwise(words) if a == "--results"), None))

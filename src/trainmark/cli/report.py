@@ -12,8 +12,8 @@ from trainmark.cli.common import Json, Results, print_json, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.files import replacing
 from trainmark.report.figures import counted
-from trainmark.results.selection import RUNS_HELP, select_runs
-from trainmark.results.store import Store
+from trainmark.store import Store
+from trainmark.store.selection import RUNS_HELP, select_runs
 
 DEFAULT_PAGE = Path("trainmark-report.html")
 

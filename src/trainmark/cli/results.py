@@ -14,8 +14,8 @@ from trainmark.report.listing import listing
 from trainmark.report.monitors import print_monitors
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
-from trainmark.results.selection import RUNS_HELP, select_runs
-from trainmark.results.store import Store, naming_damage, read_result
+from trainmark.store import Store, naming_damage, read_result
+from trainmark.store.selection import RUNS_HELP, select_runs
 
 command = App(name="results")
 command.command("trainmark.cli.export:command", name="export", help="Write runs as JSON or CSV.")
@@ -36,7 +36,7 @@ def list_runs(
         else store.results(warn, brief=not json)
     )
     if json:
-        from trainmark.results.exchange.writing import write_json
+        from trainmark.interop.export import write_json
 
         write_json(sys.stdout, found)
     else:

@@ -16,7 +16,7 @@ from trainmark.cli.common import (
     warn,
 )
 from trainmark.core.result import Result
-from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
+from trainmark.spec import LISTED_BENCHMARKS, make_spec, spec_type
 
 
 def _command_for(benchmark: str) -> Callable[..., int]:
@@ -30,8 +30,8 @@ def _command_for(benchmark: str) -> Callable[..., int]:
         **options: Any,
     ) -> int:
         from trainmark.report.progress import showing_progress
-        from trainmark.results.store import Store
-        from trainmark.workflows.running import run_spec
+        from trainmark.runner import run_spec
+        from trainmark.store import Store
 
         store = Store(results)
 

@@ -8,8 +8,8 @@ from cyclopts import App
 
 from trainmark.cli.common import DEFAULT_PARAMETER, add_flags
 from trainmark.core.errors import UsageError
-from trainmark.core.specs import LISTED_BENCHMARKS, make_spec, spec_type
-from trainmark.core.specs.base import Spec
+from trainmark.spec import LISTED_BENCHMARKS, make_spec, spec_type
+from trainmark.spec.base import Spec
 
 _MERGED = ("env", "label")  # any other option of a side replaces the common one
 

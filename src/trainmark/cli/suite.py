@@ -7,8 +7,8 @@ from cyclopts import Parameter
 from trainmark.cli.check import VERDICT_STATUS, Junit, Markdown
 from trainmark.cli.common import NOT_OK, Json, Results, add_flags, print_json
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.options import options_of, parse_pairs
-from trainmark.core.specs.base import Spec
+from trainmark.spec.base import Spec
+from trainmark.spec.options import options_of, parse_pairs
 
 _FOR_EVERY_RUN = ("repeats", "timeout", "device", "python", "with", "env", "label", "gpu_clocks")
 
@@ -41,10 +41,10 @@ def command(
     from trainmark.report.gates import print_outcome, write_outcome
     from trainmark.report.suite import SuiteProgress, expansion, expansion_text, print_rows
     from trainmark.report.text import console
-    from trainmark.results.store import Store
-    from trainmark.workflows.cloud import check_access
-    from trainmark.workflows.suites.reading import Request, read_suite
-    from trainmark.workflows.suites.running import SuiteRun
+    from trainmark.runner.cloud import check_access
+    from trainmark.store import Store
+    from trainmark.suites.file import Request, read_suite
+    from trainmark.suites.run import SuiteRun
 
     try:
         folders = {name.lower(): path for name, path in parse_pairs(data or ()).items()}

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from trainmark.cli.common import Json, Results, add_flags, exit_status, print_json
-from trainmark.core.options import options_of
-from trainmark.core.specs.train import CheckpointOptions, EvaluationOptions, TrainSpec
+from trainmark.spec.options import options_of
+from trainmark.spec.train import CheckpointOptions, EvaluationOptions, TrainSpec
 
 # A trial is one short run of training steps alone, which this command starts whole.
 _LEFT_OUT = (
@@ -31,8 +31,8 @@ def command(
     from trainmark.report.progress import showing_progress
     from trainmark.report.text import console
     from trainmark.report.tuning import print_tuned
-    from trainmark.results.store import Store
-    from trainmark.workflows.tune import tune
+    from trainmark.store import Store
+    from trainmark.tune import tune
 
     store = Store(results)
     with showing_progress() as show:

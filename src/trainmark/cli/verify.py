@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from trainmark.cli.common import DIFFERS, Json, add_flags, print_json
-from trainmark.core.options import options_of
-from trainmark.core.specs.train import TrainSpec
+from trainmark.compare.verify import Verification, verify
 from trainmark.report.progress import showing_progress
 from trainmark.report.text import console, number, table
-from trainmark.workflows.verify import Verification, verify
+from trainmark.spec.options import options_of
+from trainmark.spec.train import TrainSpec
 
 _SHARED = ("model", "dataset", "image_size", "sequence_length", "classes", "device", "seed", "env")
 

@@ -21,8 +21,8 @@ from trainmark.cli.common import (
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
-from trainmark.core.specs.watch import WatchSpec
-from trainmark.results.store import Store
+from trainmark.spec.watch import WatchSpec
+from trainmark.store import Store
 
 _STDOUT, _STDERR = 1, 2
 
@@ -42,7 +42,7 @@ def command(
 
 
 def _watch(program: Sequence[str], options: dict[str, Any], store: Store, json: bool) -> int:
-    from trainmark.workflows.running import run_spec
+    from trainmark.runner import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
         raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")

@@ -24,7 +24,7 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     return UsageError(f"Unknown {what} {name!r}. {hint}")
 
 
-def refuse_differences(everyone: Sequence[Mapping[str, object]], whose: str) -> None:
+def require_hosts_agree(everyone: Sequence[Mapping[str, object]], whose: str) -> None:
     """The hosts of a job must all be asked for the same thing."""
     for index, theirs in enumerate(everyone):
         for key in sorted(everyone[0].keys() | theirs.keys()):

@@ -34,10 +34,10 @@ def remove_partials(folder: Path, pattern: str) -> None:
 
 
 def lock(
-    path: Path, patience: float = math.inf, waiting: Callable[[], object] = lambda: None
+    path: Path, timeout: float = math.inf, waiting: Callable[[], object] = lambda: None
 ) -> IO[bytes]:
     """Held until it is closed or its process dies. BlockingIOError after `patience` seconds."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as unless_taken:
         file = unless_taken.enter_context(path.open("ab"))
         while True:

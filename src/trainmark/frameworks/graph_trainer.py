@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.models import Graph
 from trainmark.models.weights import initial_weights
+from trainmark.spec.train import TrainSpec
 from trainmark.training.rules import Array, Arrays
 from trainmark.training.trainer import Trainer
 from trainmark.training.update import Updater, weight_name

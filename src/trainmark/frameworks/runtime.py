@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trainmark.accelerators.cuda import Gpu, first_cuda_device
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
-from trainmark.machine.cuda_driver import Gpu, first_cuda_device
 from trainmark.machine.limits import allowed_cpus
 from trainmark.models import Graph
-from trainmark.timing.team import SOLO, Team
+from trainmark.spec.base import Spec
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.training.trainer import Trainer
 
 S = TypeVar("S", bound=Spec)
@@ -27,8 +27,8 @@ S = TypeVar("S", bound=Spec)
 class Runtime(ABC):
     gpu: Gpu | None = None
 
-    def __init__(self, spec: Spec, team: Team) -> None:
-        self.framework, self.team = FRAMEWORKS[spec.framework], team
+    def __init__(self, spec: Spec, communicator: Communicator) -> None:
+        self.framework, self.communicator = FRAMEWORKS[spec.framework], communicator
         self.device_count: int = getattr(spec, "device_count", 1)
 
     @abstractmethod
@@ -90,11 +90,13 @@ def import_runtime(spec: Spec) -> type[Runtime]:
     return found
 
 
-def start_runtime(spec: S, report: Reporter, team: Team = SOLO) -> tuple[Runtime, S]:
+def start_runtime(
+    spec: S, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> tuple[Runtime, S]:
     """Import the framework, choose the device, and report what was found."""
     framework = FRAMEWORKS[spec.framework]
     report.progress(f"Loading {framework.title}")
-    runtime = import_runtime(spec)(spec, team)
+    runtime = import_runtime(spec)(spec, communicator)
     if spec.device != "cpu" and runtime.sees_gpu():
         runtime.gpu = runtime.describe_gpu()
     elif spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):

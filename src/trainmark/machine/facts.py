@@ -5,8 +5,8 @@ from typing import Any
 
 import psutil
 
+from trainmark.accelerators.nvml import gpu_facts
 from trainmark.machine import limits
-from trainmark.machine.nvml import gpu_facts
 
 
 def machine_facts() -> dict[str, Any]:

@@ -10,11 +10,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.core.files import replacing
 from trainmark.core.paths import cache_dir
 from trainmark.machine import limits
-from trainmark.machine.cuda_driver import Gpu
-from trainmark.machine.memory import physical_memory
+from trainmark.machine.limits import physical_memory
 
 Hardware = dict[str, Any]
 

@@ -60,7 +60,7 @@ def trainmark_image() -> str | None:
 @pytest.fixture(scope="session")
 def _trainmark_session(pytestconfig: pytest.Config) -> Iterator[Session]:
     from trainmark.pytest_plugin.session import Session
-    from trainmark.workflows.cloud import sharing_instances
+    from trainmark.runner.cloud import sharing_instances
 
     with sharing_instances():
         yield Session(

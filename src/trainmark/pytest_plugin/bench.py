@@ -11,19 +11,19 @@ from typing import Any
 
 import pytest
 
-from trainmark.analysis.gates import Outcome
-from trainmark.core.documents import Value
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.core.specs import make_spec
-from trainmark.core.specs.base import Spec
+from trainmark.core.yaml_document import Value
+from trainmark.gates.files import load_gates, read_gates
+from trainmark.gates.judge import judge
+from trainmark.gates.model import Outcome
 from trainmark.pytest_plugin.markers import Markers
 from trainmark.pytest_plugin.session import Session, ignore
 from trainmark.report.gates import line
-from trainmark.workflows.gate_files import load_gates, read_gates
-from trainmark.workflows.gating import judge
-from trainmark.workflows.post_processing import PostProcess, post_processed
-from trainmark.workflows.running import run_spec
+from trainmark.runner import run_spec
+from trainmark.runner.watch import PostProcess, post_processed
+from trainmark.spec import make_spec
+from trainmark.spec.base import Spec
 
 
 class Bench:

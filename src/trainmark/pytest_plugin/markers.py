@@ -5,9 +5,9 @@ from typing import Any
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from trainmark.analysis.versions import in_range
-from trainmark.core.specs.base import Spec
+from trainmark.gates.model import in_range
 from trainmark.pytest_plugin.session import Session
+from trainmark.spec.base import Spec
 
 
 class Markers:

@@ -4,12 +4,11 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.options import options_of
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.info import InfoSpec
-from trainmark.results.store import Store
-from trainmark.workflows.cloud import provisioned
-from trainmark.workflows.survey import survey
+from trainmark.runner.cloud import provisioned
+from trainmark.runner.target_probe import survey
+from trainmark.spec.base import InfoSpec, Spec
+from trainmark.spec.options import options_of
+from trainmark.store import Store
 
 _PLACES = {each.key for each in options_of(InfoSpec) if each.kind == "placement"}
 _ENVIRONMENT = _PLACES - {"device", "label", "monitor", "upload"} | {"framework", "env"}

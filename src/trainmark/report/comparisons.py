@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from trainmark.analysis.comparison import POWER, Comparison, Side
-from trainmark.analysis.fleet import FEWEST_MEMBERS, Member
+from trainmark.compare.comparison import POWER, Comparison, Side
+from trainmark.compare.fleet import FEWEST_MEMBERS, Member
 from trainmark.report.text import number, printable, table
 
 

@@ -11,8 +11,8 @@ from trainmark.core.errors import UsageError
 from trainmark.core.result import Metric, Result
 from trainmark.report.figures import doubts_of, valid_rate
 from trainmark.report.titles import where, work
-from trainmark.results.selection import Run
-from trainmark.results.store import DAMAGE, read_verdicts
+from trainmark.store import DAMAGE, read_verdicts
+from trainmark.store.selection import Run
 
 _URGENT_FIRST = ("not ok", "error", "fail", "inconclusive", "doubted", "pass", "ok")
 

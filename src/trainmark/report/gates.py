@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 from rich.console import Console
 
-from trainmark.analysis.gates import Judgement, Outcome
 from trainmark.core.errors import UsageError
+from trainmark.gates.model import Judgement, Outcome
 from trainmark.report.text import UNKNOWN, markdown_text, number, print_line, printable
 
 _HEADERS = ["Verdict", "Gate", "Run", "Measured", "Limit", "Why"]

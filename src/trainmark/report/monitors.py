@@ -8,8 +8,7 @@ from rich.console import Console
 from trainmark.core.result import Result
 from trainmark.report.rates import main_figure
 from trainmark.report.text import duration, number, print_line, size, table
-from trainmark.results.monitors import channels_of
-from trainmark.results.phases import MEASURE
+from trainmark.results.monitors import MEASURE, channels_of
 
 _STATISTICS = ("mean", "p95", "peak")
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, get_args, get_origin
 
-from trainmark.core.options import Option, without_none
-from trainmark.core.specs import LISTED_BENCHMARKS, spec_type
+from trainmark.spec import LISTED_BENCHMARKS, spec_type
+from trainmark.spec.options import Option, without_none
 
 _INTRODUCTION = """# Options of `trainmark run`
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from trainmark.core.command_line import command_for
 from trainmark.core.result import Result
-from trainmark.launch.link import Listener
+from trainmark.launchers.connection import Listener
 from trainmark.report.progress import showing_progress
 from trainmark.report.rates import figure_heading, figure_text
 from trainmark.report.text import console, duration, printable, table
-from trainmark.workflows.suites.entries import Suite, brief
-from trainmark.workflows.suites.running import POINT_OPTIONS, Row
+from trainmark.spec.command_line import command_for
+from trainmark.suites.entries import Suite, brief
+from trainmark.suites.run import POINT_OPTIONS, Row
 
 
 class SuiteProgress:

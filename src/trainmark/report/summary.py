@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trainmark.analysis.diagnosis import findings_of
 from trainmark.core.result import Result
+from trainmark.diagnosis import findings_of
 from trainmark.report.diagnosis import diagnosis_lines
 from trainmark.report.figures import bounds_text, coverage_text
 from trainmark.report.hardware import hardware_lines

@@ -8,8 +8,8 @@ from rich.console import Console
 from trainmark.report.summary import headline, print_stored
 from trainmark.report.text import duration, number, print_line, printable, table
 from trainmark.report.titles import where, work
-from trainmark.workflows.tune import Tuned
-from trainmark.workflows.tune_trials import Trial, title_of
+from trainmark.tune import Tuned
+from trainmark.tune.trials import Trial, title_of
 
 _OUTCOMES = {"ok": "", "dropped": "dropped early", "timeout": "out of time"}
 

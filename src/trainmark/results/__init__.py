@@ -1,1 +1,1 @@
-"""From events to a Result, and the store that keeps both."""
+"""From events to a Result, and which Results are comparable."""

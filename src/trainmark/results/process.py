@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainmark.core.events import UNFINISHED, Event
 from trainmark.core.result import Metric
-from trainmark.results.monitors import summarise
-from trainmark.results.phases import Span, find_spans
-from trainmark.results.usage import usage_metrics
+from trainmark.results.monitors import Span, find_spans, summarise, usage_metrics
 
 # NumPy and the meter load only for blocks: they would add a third to the time of `watch -- true`.
 if TYPE_CHECKING:
@@ -178,7 +176,7 @@ class Process:
     def stop_note(self) -> str | None:
         if not self.stop:
             return None
-        from trainmark.timing.pacer import TARGET_MARGIN
+        from trainmark.timing.stopping import TARGET_MARGIN
 
         target = f"±{TARGET_MARGIN:.0%}"
         return {

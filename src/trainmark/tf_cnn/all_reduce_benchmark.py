@@ -1,7 +1,7 @@
 """The original's benchmark of the all-reduce alone."""
 
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.allreduce import AllReduceSpec
+from trainmark.spec.hardware import AllReduceSpec
 from trainmark.tf_cnn import benchmark_cnn
 from trainmark.tf_cnn.cluster import reduction_options
 from trainmark.tf_cnn.params import note

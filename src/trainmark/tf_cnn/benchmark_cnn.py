@@ -11,11 +11,12 @@ from typing import Any
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.train import TrainSpec
-from trainmark.launch.link import Listener
+from trainmark.launchers.connection import Listener
 from trainmark.models import Graph
-from trainmark.results.store import Store
+from trainmark.runner import measure
+from trainmark.spec.base import Spec
+from trainmark.spec.train import TrainSpec
+from trainmark.store import Store
 from trainmark.tf_cnn import mlperf, rates, translate
 from trainmark.tf_cnn.cluster import Cluster, check_strategy, strategy_options
 from trainmark.tf_cnn.datasets import Dataset, create_dataset
@@ -32,7 +33,6 @@ from trainmark.tf_cnn.params import (
     note,
     validate_params,
 )
-from trainmark.workflows.measure import measure
 
 __all__ = [
     "BenchmarkCNN",

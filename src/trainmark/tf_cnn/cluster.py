@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.launch.launchers import launcher_options
+from trainmark.launchers.external import launcher_options
 from trainmark.tf_cnn.params import is_given, warn
 
 # Tasks of a cluster are often scheduled minutes apart.

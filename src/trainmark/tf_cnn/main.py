@@ -8,7 +8,7 @@ from absl import flags
 
 from trainmark.cli.exits import run_and_exit
 from trainmark.core.errors import UsageError
-from trainmark.results.store import Store
+from trainmark.store import Store
 from trainmark.tf_cnn import benchmark_cnn, mlperf
 from trainmark.tf_cnn.benchmark_cnn import BenchmarkCNN
 from trainmark.tf_cnn.translate import named_framework

@@ -13,9 +13,9 @@ from typing import Any
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data.photos import crops
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 
 mlperf_log = SimpleNamespace(LOGGER=logging.getLogger("mlperf_compliance"))
 mlperf_log.LOGGER.setLevel(logging.DEBUG)

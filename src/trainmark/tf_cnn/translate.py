@@ -6,9 +6,9 @@ import math
 import os
 from typing import Any
 
+from trainmark.accelerators.nvml import gpu_facts, offers_gpu
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.frameworks import FRAMEWORKS
-from trainmark.machine.nvml import gpu_facts, offers_gpu
 from trainmark.tf_cnn.cluster import Cluster, torch_only_flags
 from trainmark.tf_cnn.datasets import ArrayDataset
 from trainmark.tf_cnn.flags import Unset

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 from trainmark.core import pauses
 from trainmark.core.events import Reporter
 from trainmark.timing.clocks import Clock, HostClock
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
-from trainmark.timing.pacer import Pacer, Plan
-from trainmark.timing.team import SOLO, Team
+from trainmark.timing.stopping import LoopOptions, StoppingRule
 
 Seen = dict[str, Any]
 
@@ -55,21 +55,25 @@ class Hook(Protocol):
 
 
 def run_loop(
-    workload: Workload, plan: Plan, report: Reporter, hooks: Sequence[Hook] = (), team: Team = SOLO
+    workload: Workload,
+    options: LoopOptions,
+    report: Reporter,
+    hooks: Sequence[Hook] = (),
+    communicator: Communicator = SINGLE_PROCESS,
 ) -> str:
     """Run and report blocks of steps until rank 0's plan says stop; the answer is the reason."""
-    pacer = Pacer(plan)
+    stopping_rule = StoppingRule(options)
     step, mark = workload.step, workload.clock.mark
     reason: str | None = None
-    length = pacer.next_length()
-    report.phase = pacer.phase
+    length = stopping_rule.next_length()
+    report.phase = stopping_rule.phase
     report.progress("First step, with any compilation")
-    if 0 < (plan.warmup or 0) < plan.compile_steps:
+    if 0 < (options.warmup or 0) < options.compile_steps:
         report.note(
-            f"Compilation takes {plan.compile_steps} steps, so the rate includes some of it."
+            f"Compilation takes {options.compile_steps} steps, so the rate includes some of it."
         )
     recent: deque[float] = deque(maxlen=5)  # seconds a step, in the last blocks
-    start = _start_together(workload, team)
+    start = _start_together(workload, communicator)
     while reason is None:
         steps = min([length, *(due for hook in hooks if (due := hook.steps_until_due()))])
         mark()
@@ -84,7 +88,7 @@ def run_loop(
             own = _unpaused(own - paused, steps, recent)
             laps = [own / steps] * len(laps)
             seen |= {key: _less(seen[key], paused) for key in _WAITS if key in seen}
-        ranks = team.exchange([own, seen, fault])
+        ranks = communicator.exchange([own, seen, fault])
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
         seconds, paused, start = end - start, pauses.between(start, end), end
@@ -96,26 +100,26 @@ def run_loop(
             recent.append(seconds / steps)
         if workload.observe:
             workload.observe([seen for _, seen, _ in ranks], laps, seconds)
-        if team.rank == 0:
-            reason = _account(workload, pacer, report, steps, seconds, laps, ranks)
+        if communicator.rank == 0:
+            reason = _account(workload, stopping_rule, report, steps, seconds, laps, ranks)
         else:
             report.emit("alive")
         if fault := next((fault for *_, fault in ranks if fault), None):
             report.emit("failure", status="invalid", message=fault)
             reason = "invalid"
             break
-        decision = [reason, pacer.next_length(), [hook.is_due() for hook in hooks]]
-        decisions = team.exchange(decision)
+        decision = [reason, stopping_rule.next_length(), [hook.is_due() for hook in hooks]]
+        decisions = communicator.exchange(decision)
         reason, length, _ = decisions[0]
         for index, hook in enumerate(hooks):
             if any(due[index] for *_, due in decisions):
                 reason = hook.run() or reason
-                start = _start_together(workload, team)
+                start = _start_together(workload, communicator)
         if workload.untimed_check:
-            start = _start_together(workload, team)
-    if pacer.reading:
-        pacer.look()
-    report.emit("stop", reason=reason, warmup_steps=pacer.warmup_steps)
+            start = _start_together(workload, communicator)
+    if stopping_rule.reading:
+        stopping_rule.look()
+    report.emit("stop", reason=reason, warmup_steps=stopping_rule.warmup_steps)
     return reason
 
 
@@ -131,15 +135,15 @@ def _less(wait: Any, paused: float) -> Any:
     return max(0.0, wait - paused) if wait > paused / 2 else wait
 
 
-def _start_together(workload: Workload, team: Team) -> float:
+def _start_together(workload: Workload, communicator: Communicator) -> float:
     workload.wait()
-    team.exchange(None)
+    communicator.exchange(None)
     return time.perf_counter()
 
 
 def _account(
     workload: Workload,
-    pacer: Pacer,
+    stopping_rule: StoppingRule,
     report: Reporter,
     steps: int,
     seconds: float,
@@ -153,10 +157,10 @@ def _account(
         seen["rank_seconds"] = rank_seconds
     nanoseconds = [int(lap * 1e9) for lap in laps]
     report.emit("block", steps=steps, work=work, seconds=seconds, step_ns=nanoseconds, **seen)
-    shown = pacer.reading
-    reason = pacer.add(steps, work, seconds)
-    if pacer.reading and pacer.reading is not shown:
-        rate, margin = pacer.reading.rate, pacer.reading.margin
-        report.emit("estimate", rate=rate, margin=margin, last_step=pacer.last_step)
-    report.phase = pacer.phase
+    shown = stopping_rule.reading
+    reason = stopping_rule.add(steps, work, seconds)
+    if stopping_rule.reading and stopping_rule.reading is not shown:
+        rate, margin = stopping_rule.reading.rate, stopping_rule.reading.margin
+        report.emit("estimate", rate=rate, margin=margin, last_step=stopping_rule.last_step)
+    report.phase = stopping_rule.phase
     return reason

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from trainmark.core.errors import UsageError
 from trainmark.core.files import lock, remove_partials, replacing
-from trainmark.timing.team import Team
+from trainmark.timing.communicator import Communicator
 from trainmark.training.trainer import State
 from trainmark.training.update import LATE
 
@@ -48,7 +48,7 @@ class CheckpointFolder:
         """Become the folder's only writer until this process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = lock(self.path / ".lock", patience=0)
+            self._lock = lock(self.path / ".lock", timeout=0)
         except BlockingIOError:
             raise UsageError(f"Another run is writing checkpoints to {self.path}.") from None
         except OSError as error:
@@ -66,16 +66,18 @@ class CheckpointFolder:
         matches = [(_NAME.fullmatch(file.name), file) for file in self.path.glob("step-*")]
         return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
 
-    def share_newest(self, team: Team, seen: int | None = None) -> tuple[Header, State] | None:
+    def share_newest(
+        self, communicator: Communicator, seen: int | None = None
+    ) -> tuple[Header, State] | None:
         """The newest checkpoint, unless it is of step `seen`. Only rank 0 needs the folder."""
         header, state = None, State()
-        while team.rank == 0 and header is None and (files := self.files()):
+        while communicator.rank == 0 and header is None and (files := self.files()):
             if seen is not None and files[-1] in (self.path, self.path / _file_name(seen)):
                 break
             with contextlib.suppress(FileNotFoundError):  # a trainer has just replaced it
                 header, state = self._read(files[-1], tensors=True)
-        fields = team.exchange(header and dataclasses.asdict(header))[0]
-        return (Header(**fields), team.share_arrays(state)) if fields else None
+        fields = communicator.exchange(header and dataclasses.asdict(header))[0]
+        return (Header(**fields), communicator.share_arrays(state)) if fields else None
 
     def save(self, header: Header, state: State, keep: int) -> None:
         kept = (key for key in state if not key.startswith(LATE))  # one that overflowed is skipped

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
+from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
-from trainmark.timing.team import Team
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import Trainer, count_hits
 
@@ -23,13 +23,13 @@ class Evaluator:
     def __init__(
         self,
         trainer: Trainer,
-        team: Team,
+        communicator: Communicator,
         batches: Batches,
         shape: tuple[int, ...],
         size: int | None,
         report: Reporter,
     ) -> None:
-        self._trainer, self._team, self._report = trainer, team, report
+        self._trainer, self._communicator, self._report = trainer, communicator, report
         self._batches, self._shape, self._size = batches, shape, size
         self._batches_run = 0
 
@@ -65,7 +65,7 @@ class Evaluator:
         nothing = np.zeros((0, *self._shape[1:]), np.uint8), np.zeros(0, np.int64)
         with trainer.evaluating():
             for images, labels in itertools.chain(self._batches(), itertools.repeat(nothing)):
-                if not any(self._team.exchange(len(labels))):
+                if not any(self._communicator.exchange(len(labels))):
                     return
                 if images.shape != self._shape:  # another shape would compile again
                     images = np.resize(images, self._shape)
@@ -73,7 +73,7 @@ class Evaluator:
                 if not np.isfinite(logits := logits[: len(labels)]).all():
                     raise FloatingPointError("The model's outputs in evaluation are not finite.")
                 counts = [len(labels), *count_hits(logits, labels).tolist()]
-                yield np.sum(self._team.exchange(counts), axis=0)
+                yield np.sum(self._communicator.exchange(counts), axis=0)
 
 
 class Scorer(Periodic):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainmark.core import pauses
-from trainmark.core.spans import whole_steps
+from trainmark.spec.notation import whole_steps
 
 
 @dataclass

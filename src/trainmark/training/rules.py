@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trainmark.core.specs.optimizer import OptimizerOptions
+from trainmark.spec.optimizer import OptimizerOptions
 
 Array = Any
 

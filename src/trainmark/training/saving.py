@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.timing.team import Team
+from trainmark.timing.communicator import Communicator
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import State, Trainer
 from trainmark.training.update import LOSS_SCALE
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 def resume(
-    folder: "CheckpointFolder", trainer: Trainer, team: Team, report: Reporter
+    folder: "CheckpointFolder", trainer: Trainer, communicator: Communicator, report: Reporter
 ) -> Position | None:
     """None if the weights are only borrowed, and the folder must be left as it is."""
-    if team.rank == 0:
+    if communicator.rank == 0:
         folder.claim()
-    if not (newest := folder.share_newest(team)):
+    if not (newest := folder.share_newest(communicator)):
         return Position()
     header, state = newest
     if header.optimizer != folder.ours.optimizer and trainer.spec.forward_only:
@@ -76,13 +76,13 @@ class Saver(Periodic):
         self,
         folder: "CheckpointFolder",
         trainer: Trainer,
-        team: Team,
+        communicator: Communicator,
         position: Position,
         period: float | None,
     ) -> None:
         super().__init__(position, period)
         self._folder, self._trainer, self._spec = folder, trainer, trainer.spec
-        self._writes_files = team.rank == 0
+        self._writes_files = communicator.rank == 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_time = pauses.clock()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from trainmark.core.errors import UsageError
-from trainmark.core.spans import Span, span_steps, whole_steps
-from trainmark.core.specs.optimizer import ScheduleOptions
+from trainmark.spec.notation import Span, span_steps, whole_steps
+from trainmark.spec.optimizer import ScheduleOptions
 
 Schedule = Callable[[int], float]
 

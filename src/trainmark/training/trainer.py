@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, HostClock, NoClock
 from trainmark.training.rules import Array
 from trainmark.training.update import Updater

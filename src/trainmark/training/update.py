@@ -8,7 +8,7 @@ Variables have one flat naming in every framework and in checkpoints: `conv_1.we
 
 from collections.abc import Callable, Iterator, Mapping
 
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.train import TrainSpec
 from trainmark.training.rules import RULES, Array, Arrays, Step
 
 UPDATES = "counter/updates"

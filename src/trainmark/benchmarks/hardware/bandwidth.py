@@ -9,14 +9,14 @@ from trainmark.benchmarks.hardware.figures import (
     Figure,
     Figures,
     Task,
-    plan_iterations,
+    iteration_loop_options,
     with_iterations,
 )
 from trainmark.benchmarks.peaks import COPY
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.core.events import Reporter
-from trainmark.core.specs.hardware import BandwidthSpec
-from trainmark.timing.team import SOLO, Team
+from trainmark.spec.hardware import BandwidthSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 ITERATIONS = 30
 LEAST_DEFAULT = 2**28  # bytes, for each GPU or for all of a host's CPU ranks
@@ -25,19 +25,23 @@ MOST_COPIES, ITERATION_BYTES = 100, {"cpu": 2**29, "gpu": 2**32}
 TRIAD_FACTOR = 3.0
 
 
-def run(spec: BandwidthSpec, report: Reporter, team: Team = SOLO) -> None:
-    bench, spec = open_bench(spec, report, team)
+def run(spec: BandwidthSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
+    bench, spec = open_bench(spec, report, communicator)
     least = LEAST_DEFAULT // (1 if bench.gpu else len(bench.peaks.ranks_here))
-    past_caches = max(team.exchange(bench.past_caches()))
-    size = spec.size[0] if spec.size else max(team.exchange(max(least, past_caches))) // 8 * 8
+    past_caches = max(communicator.exchange(bench.past_caches()))
+    size = (
+        spec.size[0] if spec.size else max(communicator.exchange(max(least, past_caches))) // 8 * 8
+    )
     largest, both = spec.largest_size or size, spec.memory is None
     # PyTorch rounds pinned memory up to a power of two, and keeps it once it is freed.
     bench.require_memory(on_host=3.5 * largest, on_gpu=(2 + (spec.device_count > 1)) * largest)
     spec = dataclasses.replace(with_iterations(spec, ITERATIONS), size=(size,))
     if bench.gpu:
         spec = dataclasses.replace(spec, memory=spec.memory or "pinned")
-    agree_and_report(spec, bench.gpu, report, team, **{"the kinds of --memory": 1 + both})
-    figures = Figures("GB", plan_iterations(spec), report, team, bench.disturbances())
+    agree_and_report(spec, bench.gpu, report, communicator, **{"the kinds of --memory": 1 + both})
+    figures = Figures(
+        "GB", iteration_loop_options(spec), report, communicator, bench.disturbances()
+    )
     copies = min(MOST_COPIES, max(1, ITERATION_BYTES[spec.device] // size))
     report.metric("bytes", size, "bytes")
     if bench.gpu:
@@ -74,7 +78,9 @@ def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
             wrong = cpu_dense.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)
             return f"{wrong:,} of {count:,} values are wrong." if wrong else None
 
-        return Task(step, kernels.wait, fault, arrays * out.nbytes * copies * bench.team.size / 1e9)
+        return Task(
+            step, kernels.wait, fault, arrays * out.nbytes * copies * bench.communicator.size / 1e9
+        )
 
     figures.add("triad", task(3, is_triad=True))
     return figures.add("copy", task(2, is_triad=False))

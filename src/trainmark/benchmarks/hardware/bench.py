@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware.disturbances import Disturbances
 from trainmark.benchmarks.hardware.figures import Figure
 from trainmark.benchmarks.peaks import COPY, Peaks
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.core.paths import cache_dir
-from trainmark.core.specs.hardware import HardwareSpec
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import python_facts, start_runtime, threads_in
 from trainmark.kernels.interface import Kernels
-from trainmark.machine.cuda_driver import Gpu
-from trainmark.machine.memory import available_memory, cache_bytes
-from trainmark.machine.private_packages import supplying_packages
-from trainmark.timing.team import Team
+from trainmark.machine.limits import available_memory, cache_bytes
+from trainmark.machine.packages import supplying_packages
+from trainmark.spec.hardware import HardwareSpec
+from trainmark.timing.communicator import Communicator
 
 S = TypeVar("S", bound=HardwareSpec)
 
@@ -30,7 +30,7 @@ CACHES_EXCEEDED = 4  # STREAM's rule for an array that is well past them
 @dataclass(frozen=True)
 class Bench:
     report: Reporter
-    team: Team
+    communicator: Communicator
     gpu: Gpu | None
     threads: int
     peaks: Peaks
@@ -86,7 +86,7 @@ class Bench:
         return GpuKernels()
 
     def disturbances(self) -> Disturbances:
-        return Disturbances(self.gpu, self.team, self.peaks.ranks_here)
+        return Disturbances(self.gpu, self.communicator, self.peaks.ranks_here)
 
     def keep_peaks(self, peaks: Mapping[str, Figure], others: Sequence[Figure] = ()) -> None:
         """Keep them all, or none if any of these figures is in doubt."""
@@ -101,7 +101,7 @@ class Bench:
                 self.peaks.remember(what, figure.rank_rates)
         except OSError as error:
             failure = str(error)
-        if failure := next(filter(None, self.team.exchange(failure)), None):
+        if failure := next(filter(None, self.communicator.exchange(failure)), None):
             advice = "Set TRAINMARK_CACHE to a folder that you can write."
             self.report.note(f"The peak could not be stored: {failure}. {advice}")
 
@@ -112,18 +112,20 @@ class Bench:
         self.report.metric(f"bandwidth_share{suffix}", peak and rate / peak, "fraction", "higher")
 
 
-def open_bench(spec: S, report: Reporter, team: Team) -> tuple[Bench, S]:
+def open_bench(spec: S, report: Reporter, communicator: Communicator) -> tuple[Bench, S]:
     """Only a GPU needs PyTorch."""
     gpu = None
     if spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
-        runtime, spec = start_runtime(spec, report, team)
+        runtime, spec = start_runtime(spec, report, communicator)
         gpu = runtime.gpu
     else:
         report.emit("facts", software=python_facts(), machine={"gpu": None})
         spec = dataclasses.replace(spec, device="cpu", threads=threads_in("OMP_NUM_THREADS"))
-    return bench_for(spec, gpu, report, team), spec
+    return bench_for(spec, gpu, report, communicator), spec
 
 
-def bench_for(spec: HardwareSpec, gpu: Gpu | None, report: Reporter, team: Team) -> Bench:
+def bench_for(
+    spec: HardwareSpec, gpu: Gpu | None, report: Reporter, communicator: Communicator
+) -> Bench:
     assert spec.threads
-    return Bench(report, team, gpu, spec.threads, Peaks(spec, gpu, team))
+    return Bench(report, communicator, gpu, spec.threads, Peaks(spec, gpu, communicator))

@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from trainmark.machine.cuda_driver import Gpu
+from trainmark.accelerators.cuda import Gpu
 from trainmark.machine.doubts import THROTTLE_BITS, Doubt, cpu_doubts, gpu_doubts, is_crowded
 from trainmark.machine.limits import allowed_cpus
-from trainmark.machine.monitors.base import Target, UnavailableError, Value
-from trainmark.machine.monitors.contention import Contention
-from trainmark.machine.monitors.tree import Tree
-from trainmark.timing.team import Team
+from trainmark.monitors.base import Target, UnavailableError, Value
+from trainmark.monitors.contention import Contention
+from trainmark.monitors.process_tree import Tree
+from trainmark.timing.communicator import Communicator
 
 _SUCCESS, _INSUFFICIENT_SIZE = 0, 7  # of NVML's calls
 _CORES_PER_RANK = 0.02  # allowed for each rank's agent and launcher, which are no neighbours
@@ -39,8 +39,8 @@ class GpuState(NamedTuple):
 
 
 class Disturbances:
-    def __init__(self, gpu: Gpu | None, team: Team, ranks_here: list[int]) -> None:
-        self._gpu, self._team, self._ranks_here = gpu, team, ranks_here
+    def __init__(self, gpu: Gpu | None, communicator: Communicator, ranks_here: list[int]) -> None:
+        self._gpu, self._communicator, self._ranks_here = gpu, communicator, ranks_here
         self._cpu_reader, self._gpu_reader = CpuReader(), gpu and GpuReader(gpu.uuid)
         self._cpu: list[CpuSeconds] = []
         self._states: list[GpuState] = []
@@ -53,13 +53,13 @@ class Disturbances:
     def during(self, blocks: int) -> list[Doubt]:
         """On any rank, in so many of the latest blocks. Every rank makes this call."""
         own = [*self._on_cpu(blocks), *self._on_gpu(blocks)]
-        return [Doubt(*doubt) for each in self._team.exchange(own) for doubt in each]
+        return [Doubt(*doubt) for each in self._communicator.exchange(own) for doubt in each]
 
     def _on_cpu(self, blocks: int) -> Iterator[Doubt]:
         first, last, cpus = self._cpu[-blocks - 1], self._cpu[-1], allowed_cpus()
         wall = max(last.wall - first.wall, 1e-9)
         cores = CpuSeconds(*((b - a) / wall for a, b in zip(first, last, strict=True)))
-        everyone = self._team.exchange([cores.own, sorted(cpus)])
+        everyone = self._communicator.exchange([cores.own, sorted(cpus)])
         here = (everyone[rank] for rank in self._ranks_here)
         ours = [used for used, theirs in here if cpus.intersection(theirs)]
         others = cores.busy - sum(ours) - _CORES_PER_RANK * (len(ours) - 1)

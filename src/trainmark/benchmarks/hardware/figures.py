@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from trainmark.benchmarks.hardware.disturbances import Disturbances
-from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.plans import loop_options, with_time_limits
 from trainmark.core.events import Event, Reporter
-from trainmark.core.specs.base import Spec
 from trainmark.machine.doubts import Doubt, timing_doubts
+from trainmark.spec.base import Spec
+from trainmark.timing.communicator import Communicator
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.meter import Meter
-from trainmark.timing.pacer import Plan
-from trainmark.timing.team import Team
+from trainmark.timing.stopping import LoopOptions
 
 S = TypeVar("S", bound=Spec)
 
@@ -51,27 +51,27 @@ def with_iterations(spec: S, default: int) -> S:
     return dataclasses.replace(spec, **changes)
 
 
-def plan_iterations(spec: Spec) -> Plan:
+def iteration_loop_options(spec: Spec) -> LoopOptions:
     count = getattr(spec, "iterations", None)
-    return fixed_plan(spec, count) if count else plan_for(spec)
+    return fixed_loop_options(spec, count) if count else loop_options(spec)
 
 
-def fixed_plan(spec: Spec, count: int) -> Plan:
+def fixed_loop_options(spec: Spec, count: int) -> LoopOptions:
     """Each step is a block of its own, and so is timed and checked by itself."""
     warmup = 1 if spec.warmup is None else spec.warmup
-    return Plan(steps=count, warmup=warmup, max_time=spec.max_time, block_seconds=0)
+    return LoopOptions(steps=count, warmup=warmup, max_time=spec.max_time, block_seconds=0)
 
 
 class Figures:
     def __init__(
         self,
         unit: str,
-        plan: Plan,
+        plan: LoopOptions,
         report: Reporter,
-        team: Team,
+        communicator: Communicator,
         disturbances: Disturbances | None = None,
     ) -> None:
-        self._unit, self._plan, self._report, self._team = unit, plan, report, team
+        self._unit, self._plan, self._report, self._communicator = unit, plan, report, communicator
         self._disturbances = disturbances
         self.headline: Figure | None = None
 
@@ -94,11 +94,13 @@ class Figures:
             untimed_check=True,
         )
         sample()
-        run_loop(workload, self._plan, listener, team=self._team)
+        run_loop(workload, self._plan, listener, communicator=self._communicator)
         self._report.phase = "finish"
         if listener.fault:
             raise FloatingPointError(f"{title}: {listener.fault}")
-        figure = Figure(*self._team.exchange(listener.figure() if listener.blocks else None)[0])
+        figure = Figure(
+            *self._communicator.exchange(listener.figure() if listener.blocks else None)[0]
+        )
         disturbed = self._disturbances.during(len(figure.block_rates)) if self._disturbances else []
         figure = figure._replace(doubts=[*disturbed, *map(Doubt._make, figure.doubts)])
         self.headline = self.headline or figure

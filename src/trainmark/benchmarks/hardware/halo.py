@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.grids import process_grid
 from trainmark.kernels.interface import Array, Kernels
-from trainmark.timing.team import Team
+from trainmark.spec.notation import process_grid
+from trainmark.timing.communicator import Communicator
 
 Region = tuple[slice, ...]
 
@@ -21,10 +21,10 @@ _SHELL = {-1: slice(0, 1), 0: slice(1, -1), 1: slice(-1, None)}
 class Box:
     """Axes go as NumPy's do, the fastest last."""
 
-    def __init__(self, shape: tuple[int, ...], team: Team) -> None:
-        self.shape, self.team = shape, team
-        self.ranks = process_grid(team.size, len(shape))[::-1]
-        self._place = np.array(np.unravel_index(team.rank, self.ranks))
+    def __init__(self, shape: tuple[int, ...], communicator: Communicator) -> None:
+        self.shape, self.communicator = shape, communicator
+        self.ranks = process_grid(communicator.size, len(shape))[::-1]
+        self._place = np.array(np.unravel_index(communicator.rank, self.ranks))
         self.origin: list[int] = (self._place * shape).tolist()
         self.whole: list[int] = np.multiply(self.ranks, shape).tolist()
 
@@ -42,7 +42,7 @@ class Halo:
         self, box: Box, kernels: Kernels, indices: list[tuple[NDArray[Any], NDArray[Any]]]
     ) -> None:
         """`indices` are where each neighbour's edge and shell lie in a flat array."""
-        self._team, self._parts = box.team, {}
+        self._communicator, self._parts = box.communicator, {}
         end = 0
         for (rank, *_), (edge, _) in zip(box.neighbours(), indices, strict=True):
             self._parts[rank], end = slice(end, end + edge.size), end + edge.size
@@ -55,4 +55,4 @@ class Halo:
 
     def exchange(self, x: Array) -> None:
         if self._parts:
-            x[self._shell] = self._team.swap(x[self._edges], self._parts)
+            x[self._shell] = self._communicator.swap(x[self._edges], self._parts)

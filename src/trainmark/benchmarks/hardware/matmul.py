@@ -8,14 +8,14 @@ from typing import Any
 from trainmark.benchmarks import peaks
 from trainmark.benchmarks.hardware.bench import bench_for
 from trainmark.benchmarks.hardware.figures import Figures, Task
-from trainmark.benchmarks.plans import MIN_TIME, plan_for, with_time_limits
+from trainmark.benchmarks.plans import MIN_TIME, loop_options, with_time_limits
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.hardware import MatmulSpec
 from trainmark.frameworks.runtime import Runtime, start_runtime
-from trainmark.timing.team import SOLO, Team
+from trainmark.spec.hardware import MatmulSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
 TRIAL_SECONDS = 0.1  # of each side; and no larger one is tried once a product takes this long
@@ -24,32 +24,38 @@ TRIAL_SIDE, CLEARLY_FASTER = 512, 1.1  # for the choice between two libraries
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
 
-def run(spec: MatmulSpec, report: Reporter, team: Team = SOLO) -> None:
-    runtime, spec = start_runtime(spec, report, team)
+def run(spec: MatmulSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
+    runtime, spec = start_runtime(spec, report, communicator)
     from trainmark.benchmarks.hardware import products  # once PyTorch is known to be here
 
-    bench = bench_for(spec, runtime.gpu, report, team)
+    bench = bench_for(spec, runtime.gpu, report, communicator)
     precisions, sides = _precisions(spec, runtime, report), spec.size or SIDES[spec.device]
     needed = BYTES_PER_CELL * (spec.largest_size or max(sides)) ** 2
     bench.require_memory(on_host=0 if bench.gpu else needed, on_gpu=needed)
     if not (spec.steps or spec.max_time or spec.min_time):  # there are several to get through
         spec = dataclasses.replace(spec, max_time=2 * MIN_TIME[spec.device])
     spec = dataclasses.replace(with_time_limits(spec), precision=precisions[0])
-    agree_and_report(spec, bench.gpu, report, team, **{"the list of precisions": precisions})
-    figures = Figures("GFLOP", plan_for(spec), report, team, bench.disturbances())
+    agree_and_report(
+        spec, bench.gpu, report, communicator, **{"the list of precisions": precisions}
+    )
+    figures = Figures("GFLOP", loop_options(spec), report, communicator, bench.disturbances())
     device = "cuda" if bench.gpu else "cpu"
     found = {}
     for precision in precisions:
-        task_for = partial(products.product, precision=precision, device=device, ranks=team.size)
+        task_for = partial(
+            products.product, precision=precision, device=device, ranks=communicator.size
+        )
         report.progress(f"Preparing {precision}")
         with_onednn = partial(task_for, onednn=True)
         # Every rank makes the trial or none does, even where hosts have different builds.
-        can_choose = all(team.exchange(products.has_onednn_route(precision, device)))
+        can_choose = all(communicator.exchange(products.has_onednn_route(precision, device)))
         trial_side = min(spec.size[0], TRIAL_SIDE) if spec.size else TRIAL_SIDE
-        if can_choose and _is_clearly_faster(with_onednn(trial_side), task_for(trial_side), team):
+        if can_choose and _is_clearly_faster(
+            with_onednn(trial_side), task_for(trial_side), communicator
+        ):
             task_for = with_onednn
             report.note(f"{precision} uses oneDNN, which is faster here than `torch.mm`.")
-        side = spec.size[0] if spec.size else _fastest_side(sides, task_for, team)
+        side = spec.size[0] if spec.size else _fastest_side(sides, task_for, communicator)
         found[peaks.matmul(precision)] = figures.add(f"throughput_{precision}", task_for(side))
         report.metric(f"size_{precision}", side, "rows")
     if not spec.size or spec.size[0] >= SIDES[spec.device][-1]:
@@ -72,15 +78,17 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
     return usable
 
 
-def _is_clearly_faster(task: Task, other: Task, team: Team) -> bool:
-    own, others = (max(team.exchange(_seconds_of(each))) for each in (task, other))
+def _is_clearly_faster(task: Task, other: Task, communicator: Communicator) -> bool:
+    own, others = (max(communicator.exchange(_seconds_of(each))) for each in (task, other))
     return bool(own * CLEARLY_FASTER < others)
 
 
-def _fastest_side(sides: tuple[int, ...], task_for: Callable[[int], Task], team: Team) -> int:
+def _fastest_side(
+    sides: tuple[int, ...], task_for: Callable[[int], Task], communicator: Communicator
+) -> int:
     rates: dict[int, float] = {}
     for side in sides:
-        seconds = max(team.exchange(_seconds_of(task_for(side))))
+        seconds = max(communicator.exchange(_seconds_of(task_for(side))))
         if seconds <= LONGEST_PRODUCT or not rates:
             rates[side] = side**3 / seconds
         if seconds > TRIAL_SECONDS:

@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.hardware.bench import open_bench
-from trainmark.benchmarks.hardware.figures import Figures, Task, plan_iterations, with_iterations
+from trainmark.benchmarks.hardware.figures import (
+    Figures,
+    Task,
+    iteration_loop_options,
+    with_iterations,
+)
 from trainmark.benchmarks.hardware.halo import Box, Halo
 from trainmark.benchmarks.hardware.stencil_answer import Answer
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.core.events import Reporter
-from trainmark.core.specs.hardware import Stencil2DSpec
 from trainmark.kernels.interface import Kernels
-from trainmark.timing.team import SOLO, Team
+from trainmark.spec.hardware import Stencil2DSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 PASSES = 5
 FLOPS_PER_CELL = 11
@@ -61,24 +66,26 @@ class Grid:
         return cells
 
 
-def run(spec: Stencil2DSpec, report: Reporter, team: Team = SOLO) -> None:
-    bench, spec = open_bench(spec, report, team)
+def run(spec: Stencil2DSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
+    bench, spec = open_bench(spec, report, communicator)
     precisions: tuple[Any, ...] = spec.precisions
     side = spec.sides[0]
     largest = ((spec.largest_size or side) + _ROW_ALIGNMENT) ** 2 * _cell_bytes(precisions[0])
     bench.require_memory(on_host=(2 if bench.gpu else 4) * largest, on_gpu=4 * largest)
     spec = dataclasses.replace(with_iterations(spec, PASSES), size=(side,), precision=precisions[0])
-    agree_and_report(spec, bench.gpu, report, team, **{"the list of precisions": precisions})
-    kernels, box = bench.kernels(), Box((side, side), team)
+    agree_and_report(
+        spec, bench.gpu, report, communicator, **{"the list of precisions": precisions}
+    )
+    kernels, box = bench.kernels(), Box((side, side), communicator)
     answer, figures = (
         Answer(box, spec.sweeps),
-        Figures("GFLOP", plan_iterations(spec), report, team),
+        Figures("GFLOP", iteration_loop_options(spec), report, communicator),
     )
 
     def task(precision: str) -> Task:
         grid = Grid(box, kernels, TYPES[precision], spec.sweeps)
-        step = kernels.replayable(grid.run_pass) if team.size == 1 else grid.run_pass
-        work = FLOPS_PER_CELL * side**2 * spec.sweeps * team.size / 1e9
+        step = kernels.replayable(grid.run_pass) if communicator.size == 1 else grid.run_pass
+        work = FLOPS_PER_CELL * side**2 * spec.sweeps * communicator.size / 1e9
         return Task(step, kernels.wait, lambda: answer.fault(grid.take_cells()), work)
 
     for precision in precisions:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.hardware.halo import Box
-from trainmark.core.specs.hardware import STENCIL_GROWTH
 from trainmark.kernels.interface import CARDINAL, CENTRE, DIAGONAL
+from trainmark.spec.hardware import STENCIL_GROWTH
 
 PROBES = 33  # rows, and columns; the first and the last touch other ranks' cells
 _WAVES_AT_ONCE = 256

@@ -7,8 +7,8 @@ import torch
 
 from trainmark.benchmarks.hardware.bench import Bench
 from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
-from trainmark.core.specs.hardware import BandwidthSpec
-from trainmark.timing.team import Team
+from trainmark.spec.hardware import BandwidthSpec
+from trainmark.timing.communicator import Communicator
 
 WITHIN = "device_to_device"
 HOST = torch.device("cpu")
@@ -25,23 +25,29 @@ def measure_transfers(
     spec: BandwidthSpec, also_pageable: bool, copies: int, figures: Figures, bench: Bench
 ) -> Figure:
     """The answer is the figure of the copy within each GPU."""
-    own, team, found = torch.device("cuda", torch.cuda.current_device()), bench.team, {}
+    own, communicator, found = (
+        torch.device("cuda", torch.cuda.current_device()),
+        bench.communicator,
+        {},
+    )
     peer = torch.device("cuda", (own.index + 1) % spec.device_count)
     if peer != own and not torch.cuda.can_device_access_peer(own, peer):
         bench.report.note("The GPUs have no peer access, so copies between them pass the host.")
     for route in routes(own, peer, spec.memory == "pinned", also_pageable):
         found[route.name] = at_once_and_alone(
-            route.name, transfer(route, spec.size[0], copies), figures, team
+            route.name, transfer(route, spec.size[0], copies), figures, communicator
         )
     return found[WITHIN]
 
 
-def at_once_and_alone(name: str, task: Task, figures: Figures, team: Team) -> Figure:
-    at_once = figures.add(name, task._replace(work_per_step=task.work_per_step * team.size))
+def at_once_and_alone(
+    name: str, task: Task, figures: Figures, communicator: Communicator
+) -> Figure:
+    at_once = figures.add(name, task._replace(work_per_step=task.work_per_step * communicator.size))
     idle = task._replace(step=lambda: None, fault=lambda: None)
-    for rank in range(team.size) if team.size > 1 else ():
+    for rank in range(communicator.size) if communicator.size > 1 else ():
         title = f"{name.replace('_', ' ')} on rank {rank} alone"
-        alone = figures.measure(title, task if rank == team.rank else idle)
+        alone = figures.measure(title, task if rank == communicator.rank else idle)
         figures.report(f"{name}_rank_{rank}", alone.rate, alone.interval)
     return at_once
 

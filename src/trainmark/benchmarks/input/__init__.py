@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from trainmark.benchmarks import reading
-from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.plans import loop_options, with_time_limits
 from trainmark.benchmarks.train.feeds import real_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.options import options_of
-from trainmark.core.specs.input import InputSpec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Batch, Dataset, Pipeline, PipelineOptions, PipelineStats
 from trainmark.frameworks.runtime import python_facts
 from trainmark.machine.limits import usable_cores
 from trainmark.models.registry import DATASETS
+from trainmark.spec.input import InputSpec
+from trainmark.spec.options import options_of
+from trainmark.spec.train import TrainSpec
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.training.position import Position
 
@@ -49,7 +49,7 @@ def run(spec: InputSpec, report: Reporter) -> None:
         batches = _alternate([batches, validation], spec.switch_every)
     workload = _feeding(job, spec, batches) if job else _alone(spec, data, batches)
     report.emit("work", unit="images")
-    run_loop(workload, plan_for(spec, job.trainer.compile_steps if job else 1), report)
+    run_loop(workload, loop_options(spec, job.trainer.compile_steps if job else 1), report)
     if spec.loader == "trainmark":
         reading.report_reading(report, ours.stats())
 

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from trainmark.benchmarks import reading
-from trainmark.benchmarks.plans import plan_for, with_time_limits
+from trainmark.benchmarks.plans import loop_options, with_time_limits
 from trainmark.benchmarks.train.feeds import real_feed, synthetic_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
@@ -17,11 +17,11 @@ from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import INTERRUPTION, Reporter
 from trainmark.core.files import replacing
-from trainmark.core.spans import Span, span_steps, whole_steps
-from trainmark.core.specs.train import TrainSpec
+from trainmark.spec.notation import Span, span_steps, whole_steps
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.loop import Workload, run_loop
-from trainmark.timing.pacer import SETTLING_STEPS, Plan
-from trainmark.timing.team import SOLO, Team
+from trainmark.timing.stopping import SETTLING_STEPS, LoopOptions
 from trainmark.training.evaluation import Scorer
 from trainmark.training.position import Position
 from trainmark.training.saving import Saver, StopOnSignal, resume
@@ -31,8 +31,8 @@ TRACED_STEPS = 3
 EPOCHS_TO_REACH_TARGET = 100.0
 
 
-def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
-    job = prepare(spec, report, team)
+def run(spec: TrainSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
+    job = prepare(spec, report, communicator)
     if spec.eval:
         score_checkpoints(job, report)
         return
@@ -43,9 +43,11 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     position, saver, scorer, pipeline = Position(), None, None, None
     if spec.checkpoint_dir:
         folder = checkpoint_folder(job)
-        if resumed := resume(folder, trainer, team, report):
+        if resumed := resume(folder, trainer, communicator, report):
             position = resumed
-            saver = Saver(folder, trainer, team, position, _steps_in(spec.checkpoint_every, job))
+            saver = Saver(
+                folder, trainer, communicator, position, _steps_in(spec.checkpoint_every, job)
+            )
     if spec.steps and spec.steps_include_resumed:
         if position.step >= spec.steps:
             raise UsageError(
@@ -66,7 +68,11 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     utilisation = Utilisation(job, report)
     waits, batches_done = trainer.new_clock(), position.examples // spec.global_batch
     if job.data:
-        shares = {"batch_size": job.own_batch, "rank": team.rank, "ranks": team.size}
+        shares = {
+            "batch_size": job.own_batch,
+            "rank": communicator.rank,
+            "ranks": communicator.size,
+        }
         options = reading.pipeline_options(spec, start=batches_done, **shares)
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
     feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
@@ -76,20 +82,20 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     position.began = pauses.clock()
     with StopOnSignal(report) if saver else contextlib.nullcontext() as stop:
         hooks = [hook for hook in (saver, scorer, stop) if hook]
-        reason = run_loop(workload, plan, report, hooks, team)
+        reason = run_loop(workload, plan, report, hooks, communicator)
         valid = reason != "invalid"
         report.phase = "finish"
         if saver:
             saver.finish(report, save=valid)
         # A signal may also have come during that last save.
-        if stop and valid and any(team.exchange(stop.is_due())):
+        if stop and valid and any(communicator.exchange(stop.is_due())):
             saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
             report.emit("progress", text=saved, done=None, total=None, lasting=True)
             report.note(saved)
             report.emit("failure", status=INTERRUPTION[0], message=INTERRUPTION[1])
             valid = False
     if pipeline:
-        reading.report_reading(report, [pipeline.stats()], team)
+        reading.report_reading(report, [pipeline.stats()], communicator)
     if scorer and valid:
         scorer.finish(report)
     if spec.trace and valid:
@@ -97,7 +103,7 @@ def run(spec: TrainSpec, report: Reporter, team: Team = SOLO) -> None:
     if valid:
         utilisation.finish()
     trainer.finish()
-    team.tell_onlookers(None)
+    communicator.tell_controller_ranks(None)
 
 
 def _with_length_resolved(job: Job) -> TrainSpec:
@@ -128,7 +134,7 @@ def _steps_in(span: Span | None, job: Job) -> float | None:
     return None if span is None else span_steps(span, _steps_per_epoch(job))
 
 
-def _plan(job: Job, position: Position) -> Plan:
+def _plan(job: Job, position: Position) -> LoopOptions:
     spec, remaining = job.spec, None
     if spec.epochs:
         done = position.examples / (spec.global_batch * spec.accumulate)
@@ -140,7 +146,7 @@ def _plan(job: Job, position: Position) -> Plan:
             raise UsageError(
                 f"--warmup {spec.warmup} leaves none of the {remaining} steps to time."
             )
-    return plan_for(spec, job.trainer.compile_steps, remaining)
+    return loop_options(spec, job.trainer.compile_steps, remaining)
 
 
 def _schedule(job: Job, last_step: int) -> Schedule:
@@ -164,7 +170,7 @@ def _scorer(job: Job, position: Position, report: Reporter) -> Scorer:
 def _trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
     report.progress(f"Tracing {TRACED_STEPS} more steps")
     with contextlib.ExitStack() as stack:
-        if job.team.rank == 0:
+        if job.communicator.rank == 0:
             stack.enter_context(job.trainer.tracing(stack.enter_context(replacing(path))))
         for _ in range(TRACED_STEPS):
             workload.step()

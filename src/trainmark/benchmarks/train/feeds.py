@@ -33,15 +33,15 @@ def synthetic_batches(job: Job, count: int) -> list[Batch]:
         images, labels = (
             np.array(each, kind) for each, kind in zip(job.spec.examples, "Bq", strict=True)
         )
-        whole = count * job.team.size
-        rows = np.arange(math.lcm(len(labels), whole)).reshape(-1, job.team.size, count) % len(
-            labels
-        )
-        return [Batch(images[own], labels[own]) for own in rows[:, job.team.rank]]
+        whole = count * job.communicator.size
+        rows = np.arange(math.lcm(len(labels), whole)).reshape(
+            -1, job.communicator.size, count
+        ) % len(labels)
+        return [Batch(images[own], labels[own]) for own in rows[:, job.communicator.rank]]
 
     def draw(stream: int, words: int) -> NDArray[np.uint64]:
         bits = np.random.PCG64([job.spec.seed, 2**31, stream])
-        bits.advance(job.team.rank * count * words)
+        bits.advance(job.communicator.rank * count * words)
         return bits.random_raw((count, words))
 
     def below_classes(stream: int) -> NDArray[Any]:

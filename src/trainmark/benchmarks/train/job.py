@@ -5,21 +5,21 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.benchmarks.reading import open_split, with_data_resolved
 from trainmark.benchmarks.train.models import Chosen, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset
 from trainmark.frameworks.runtime import Runtime, start_runtime
-from trainmark.machine.cuda_driver import Gpu
 from trainmark.machine.limits import usable_cores
 from trainmark.models import Graph
 from trainmark.models.registry import Examples
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
-from trainmark.timing.team import SOLO, Team
 from trainmark.training.rules import RULES
 from trainmark.training.trainer import Trainer
 
@@ -34,7 +34,7 @@ class Job:
     spec: TrainSpec
     model: "Graph | UserModel"
     trainer: Trainer
-    team: Team
+    communicator: Communicator
     examples: Examples
     data: Dataset | None
     gpu: Gpu | None
@@ -51,18 +51,24 @@ class Job:
     @property
     def own_batch(self) -> int:
         """This process's share of a batch: one device's, or all of them outside PyTorch."""
-        return self.spec.global_batch // self.team.size
+        return self.spec.global_batch // self.communicator.size
 
 
-def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bool = True) -> Job:
+def prepare(
+    spec: TrainSpec,
+    report: Reporter,
+    communicator: Communicator = SINGLE_PROCESS,
+    *,
+    dropout: bool = True,
+) -> Job:
     asked, data = spec, None
     if spec.data:
         data = open_split(spec, spec.split or ("val" if spec.eval else "train"), report)
         spec = with_data_resolved(spec, data, report)
-    runtime, spec = start_runtime(spec, report, team)
+    runtime, spec = start_runtime(spec, report, communicator)
     if data and not spec.loader_threads:
         spec = dataclasses.replace(
-            spec, loader_threads=spec.threads if team.size > 1 else usable_cores()
+            spec, loader_threads=spec.threads if communicator.size > 1 else usable_cores()
         )
     spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec.precision))
     spec = runtime.resolve(spec, report)
@@ -75,7 +81,7 @@ def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bo
         runtime.choose_precision(spec.precision)  # the module may have brought its own
     spec = _with_model_resolved(spec, chosen, runtime)
     terms = {"the count of examples": data and data.size, "the model": model.fingerprint}
-    agree_and_report(spec, runtime.gpu, report, team, **terms)
+    agree_and_report(spec, runtime.gpu, report, communicator, **terms)
     if isinstance(model, Graph):
         model = model if dropout else model.without_dropout()
         _check_batch_norm(model, spec)
@@ -84,9 +90,9 @@ def prepare(spec: TrainSpec, report: Reporter, team: Team = SOLO, *, dropout: bo
     else:
         from trainmark.frameworks.torch.user_models import UserTrainer
 
-        trainer = UserTrainer(spec, team, model)
+        trainer = UserTrainer(spec, communicator, model)
         example_batch = trainer.example_batch() if chosen.has_own_batch else None
-    job = Job(spec, model, trainer, team, chosen.examples, data, runtime.gpu, example_batch)
+    job = Job(spec, model, trainer, communicator, chosen.examples, data, runtime.gpu, example_batch)
     report.metric("parameters", model.parameter_count, "parameters")
     report.emit("facts", spec=spec.to_record(), settings=trainer.settings)
     _report_model(job, report)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainmark.core.errors import UsageError, unknown_name
-from trainmark.core.options import options_of
-from trainmark.core.specs.train import TrainSpec
 from trainmark.data import Dataset
 from trainmark.models import Graph, Node
 from trainmark.models.registry import DATASETS, Examples, Model, find_model
+from trainmark.spec.options import options_of
+from trainmark.spec.train import TrainSpec
 
 if TYPE_CHECKING:
     from trainmark.frameworks.torch.user_models import UserModel

@@ -34,7 +34,7 @@ def profiled(workload: Workload, job: Job) -> Workload:
 def _costliest(workload: Workload, job: Job) -> list[dict[str, Any]]:
     """Of rank 0. The others only keep in step with it."""
     with tempfile.TemporaryDirectory() as folder:
-        path, leads = Path(folder, "profile"), job.team.rank == 0
+        path, leads = Path(folder, "profile"), job.communicator.rank == 0
         with job.trainer.tracing(path) if leads else contextlib.nullcontext():
             for _ in range(PROFILED_STEPS):
                 workload.step()

@@ -18,15 +18,15 @@ POLL_SECONDS = 0.2
 
 
 def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator:
-    spec, team, (size, channels, *_) = job.spec, job.team, job.examples
+    spec, communicator, (size, channels, *_) = job.spec, job.communicator, job.examples
     if not channels or job.example_batch:
         raise UsageError(f"{spec.model} is no image classifier, so it cannot be scored.")
-    count = (spec.eval_batch_size or spec.batch_size or 1) * spec.worker_count // team.size
+    count = (spec.eval_batch_size or spec.batch_size or 1) * spec.worker_count // communicator.size
     # Independent ranks hold different models, and rank 0's is the job's.
-    ranks = 1 if spec.strategy == "independent" else team.size
+    ranks = 1 if spec.strategy == "independent" else communicator.size
 
     def passes(data: Dataset) -> Iterator[Batch]:
-        shares = {"batch_size": count, "rank": team.rank, "ranks": ranks}
+        shares = {"batch_size": count, "rank": communicator.rank, "ranks": ranks}
         options = pipeline_options(spec, training=False, **shares)
         while True:
             with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
@@ -36,25 +36,27 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
 
     def batches() -> Iterator[Batch]:
         source = passes(data) if data else itertools.cycle(synthetic_batches(job, count))
-        limit = spec.eval_batches and spec.eval_batches * team.size // ranks
-        return itertools.islice(source, limit if team.rank < ranks else 0)
+        limit = spec.eval_batches and spec.eval_batches * communicator.size // ranks
+        return itertools.islice(source, limit if communicator.rank < ranks else 0)
 
     whole = data.size if data and not spec.eval_batches else None
-    return Evaluator(job.trainer, team, batches, (count, size, size, channels), whole, report)
+    return Evaluator(
+        job.trainer, communicator, batches, (count, size, size, channels), whole, report
+    )
 
 
 def score_checkpoints(job: Job, report: Reporter) -> None:
     """Score the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
     report.emit("work", unit=job.unit)
-    patience, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
+    timeout, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
     while True:
-        if newest := folder.share_newest(job.team, scored):
+        if newest := folder.share_newest(job.communicator, scored):
             header, state = newest
             job.trainer.load_state(state)
             evaluator.score(header.step, timed=True)
             scored, since = header.step, pauses.clock()
-        if job.team.exchange(pauses.clock() - since >= patience)[0]:
+        if job.communicator.exchange(pauses.clock() - since >= timeout)[0]:
             break
         report.progress("Waiting for a new checkpoint")
         time.sleep(POLL_SECONDS)

@@ -13,7 +13,7 @@ class StepReports:
         self._resumed_at = self._reported = position.step
 
     def __call__(self, ranks: list[Seen], laps: list[float], seconds: float) -> None:
-        spec, team = self._job.spec, self._job.team
+        spec, communicator = self._job.spec, self._job.communicator
         count, first = self._position.step - self._reported, self._reported - self._resumed_at
         self._reported = self._position.step
         block = {
@@ -22,7 +22,7 @@ class StepReports:
             "times": laps or [seconds / count] * count,
             "seconds": seconds,
         }
-        team.tell_onlookers(block | merge_ranks(ranks))
-        per_host = spec.device_count if team.size > 1 else 1
-        if team.rank % per_host == 0:
-            self._report.emit("steps", **block | merge_ranks(ranks[team.rank :][:per_host]))
+        communicator.tell_controller_ranks(block | merge_ranks(ranks))
+        per_host = spec.device_count if communicator.size > 1 else 1
+        if communicator.rank % per_host == 0:
+            self._report.emit("steps", **block | merge_ranks(ranks[communicator.rank :][:per_host]))

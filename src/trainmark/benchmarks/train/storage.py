@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trainmark.benchmarks.train.job import Job
-from trainmark.machine.private_packages import supplying_packages
+from trainmark.machine.packages import supplying_packages
 
 if TYPE_CHECKING:
     from trainmark.training.checkpoints import CheckpointFolder

@@ -14,7 +14,7 @@ class Utilisation:
 
     def __init__(self, job: Job, report: Reporter) -> None:
         self._job, self._report, spec = job, report, job.spec
-        known = peaks.Peaks(spec, job.gpu, job.team)
+        known = peaks.Peaks(spec, job.gpu, job.communicator)
         self._peak = known.of_job(peaks.matmul(spec.precision), report)
         if isinstance(job.model, Graph):
             self._tell(job.model.flops, job.model.backward_flops, job.model.samples_per_input)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.models.graph import Layer
+from trainmark.spec.train import TrainSpec
 
 Array = Any
 

@@ -7,18 +7,18 @@ import jax
 import jaxlib.version
 
 from trainmark.core.events import Reporter
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.jax.spread import SpreadTrainer
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
-from trainmark.timing.team import Team
+from trainmark.spec.base import Spec
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import Communicator
 
 
 class JaxRuntime(Runtime):
-    def __init__(self, spec: Spec, team: Team) -> None:
-        super().__init__(spec, team)
+    def __init__(self, spec: Spec, communicator: Communicator) -> None:
+        super().__init__(spec, communicator)
         if self.device_count > 1:
             jax.config.update("jax_num_cpu_devices", self.device_count)  # type: ignore[no-untyped-call]
 

@@ -11,10 +11,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.jax.operators import Array
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 from trainmark.training.update import Variables
 
 AXIS = "devices"

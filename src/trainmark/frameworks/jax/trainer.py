@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.jax.operators import Array, Operators
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 from trainmark.training.rules import Arrays
 from trainmark.training.update import UPDATES, Variables
 

@@ -8,9 +8,9 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.mxnet.trainer import Array, MXNetTrainer
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 
 
 class KVStoreTrainer(MXNetTrainer):

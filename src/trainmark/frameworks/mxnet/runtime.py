@@ -9,12 +9,12 @@ import mxnet as mx
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.mxnet.kvstore import KVStoreTrainer
 from trainmark.frameworks.mxnet.operators import Operators
 from trainmark.frameworks.mxnet.trainer import MXNetTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 
 
 class MXNetRuntime(Runtime):

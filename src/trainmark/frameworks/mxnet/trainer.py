@@ -10,11 +10,11 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.mxnet.operators import Operators, Symbol
 from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 from trainmark.training.update import UPDATES
 
 Array = Any

@@ -9,11 +9,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from trainmark.core.errors import UsageError
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import apply_gradients
 from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 from trainmark.training.balance import balance
 from trainmark.training.update import Variables, weight_name
 

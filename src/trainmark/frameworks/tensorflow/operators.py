@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.models.graph import Layer
 from trainmark.models.kinds import same_padding
+from trainmark.spec.train import TrainSpec
 
 Tensor = Any
 

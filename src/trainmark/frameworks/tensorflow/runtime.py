@@ -7,18 +7,18 @@ import tensorflow as tf
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.runtime import Runtime
 from trainmark.frameworks.tensorflow.mirrored import MirroredTrainer
 from trainmark.frameworks.tensorflow.trainer import TensorFlowTrainer
 from trainmark.models import Graph
-from trainmark.timing.team import Team
+from trainmark.spec.base import Spec
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import Communicator
 
 
 class TensorFlowRuntime(Runtime):
-    def __init__(self, spec: Spec, team: Team) -> None:
-        super().__init__(spec, team)
+    def __init__(self, spec: Spec, communicator: Communicator) -> None:
+        super().__init__(spec, communicator)
         if spec.threads:  # or operators would run side by side, on more threads than that
             tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
         # By default it would take all the memory of every GPU.

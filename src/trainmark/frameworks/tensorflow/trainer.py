@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
 from trainmark.models import Graph
+from trainmark.spec.train import TrainSpec
 from trainmark.training.update import UPDATES, Variables
 
 SUM = "sum/"

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.operators import Operators
 from trainmark.models.graph import Graph, Layer
 from trainmark.models.weights import initial_weights
+from trainmark.spec.train import TrainSpec
 
 
 class Weighted(nn.Module):

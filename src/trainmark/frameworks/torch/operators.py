@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.gradients import Convolution, faster_weight_gradient
 from trainmark.models.graph import Layer
+from trainmark.spec.train import TrainSpec
 
 # From this many weights on, a 1×1 convolution's gradient is faster as a matrix product.
 WIDE_POINTWISE = 256 * 512

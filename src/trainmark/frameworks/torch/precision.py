@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.trainer import HALF_TYPES
+from trainmark.spec.train import TrainSpec
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32"} | {v: k for k, v in HALF_TYPES.items()}
 _PRODUCTS = {

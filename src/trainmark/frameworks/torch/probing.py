@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch import batch_axes, losses, precision
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
 from trainmark.frameworks.torch.trainer import autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
 from trainmark.frameworks.torch.user_models import TARGETS, UserModel, placed
 from trainmark.models.registry import Examples
+from trainmark.spec.train import TrainSpec
 
 _IMPORT = "after `from trainmark.models import TorchModel`"
 _TAKE_BATCH_SIZE = "Give the function a `batch_size` parameter, and build a batch of that size."

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
+from trainmark.accelerators.cuda import Gpu
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.core.specs.base import Spec
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.runtime import Runtime
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
-from trainmark.machine.cuda_driver import Gpu
 from trainmark.models import Graph
-from trainmark.timing.team import Team
+from trainmark.spec.base import Spec
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import Communicator
 
 
 class TorchRuntime(Runtime):
-    def __init__(self, spec: Spec, team: Team) -> None:
-        super().__init__(spec, team)
+    def __init__(self, spec: Spec, communicator: Communicator) -> None:
+        super().__init__(spec, communicator)
         torch.manual_seed(spec.seed)  # a user's module draws its own weights
 
     def versions(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class TorchRuntime(Runtime):
 
     def trainer(self, spec: TrainSpec, graph: Graph) -> TorchTrainer:
         loss = cross_entropy if spec.loss == "cross_entropy" else lambda logits, _: logits.mean()
-        return TorchTrainer(spec, self.team, GraphNetwork(graph, spec), loss)
+        return TorchTrainer(spec, self.communicator, GraphNetwork(graph, spec), loss)
 
     def _missing_for_compiling(self, spec: TrainSpec) -> str | None:
         if spec.strategy == "sharded":

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.optimizer import Optimizer
+from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, NoClock
-from trainmark.timing.team import Team
+from trainmark.timing.communicator import Communicator
 from trainmark.training.rules import Arrays
 from trainmark.training.trainer import State
 from trainmark.training.update import Updater
@@ -86,10 +86,12 @@ class Strategy:
         pass
 
 
-def choose_strategy(spec: TrainSpec, team: Team, waits: Clock) -> Strategy:
-    if not (spec.needs_team and spec.trains) or spec.strategy == "independent":
+def choose_strategy(spec: TrainSpec, communicator: Communicator, waits: Clock) -> Strategy:
+    if not (spec.is_distributed and spec.trains) or spec.strategy == "independent":
         return Strategy(spec)
     reduces = spec.shapes_reduction or spec.late_gradients
     name = "replicated:Reduced" if reduces else _DISTRIBUTED[spec.strategy]
-    chosen: Strategy = pkgutil.resolve_name(f"{__package__}.distributed.{name}")(spec, team, waits)
+    chosen: Strategy = pkgutil.resolve_name(f"{__package__}.distributed.{name}")(
+        spec, communicator, waits
+    )
     return chosen

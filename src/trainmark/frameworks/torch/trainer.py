@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.cuda import EventClock, Uploader
 from trainmark.frameworks.torch.optimizer import ARRAYS, uses_fused_kernel
 from trainmark.frameworks.torch.strategy import choose_strategy
 from trainmark.models.graph import Layer
+from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, HostClock
-from trainmark.timing.team import Team
+from trainmark.timing.communicator import Communicator
 from trainmark.training.trainer import State, Trainer
 from trainmark.training.update import Updater, weight_name
 
@@ -41,20 +41,28 @@ def autocast(spec: TrainSpec) -> contextlib.AbstractContextManager[Any]:
 
 class TorchTrainer(Trainer):
     def __init__(
-        self, spec: TrainSpec, team: Team, module: nn.Module, loss: Loss = cross_entropy
+        self,
+        spec: TrainSpec,
+        communicator: Communicator,
+        module: nn.Module,
+        loss: Loss = cross_entropy,
     ) -> None:
         super().__init__(spec)
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
         self.layout = memory_format(spec)
-        self.module, self._loss, self._team = module.to(self.device).train(spec.trains), loss, team
+        self.module, self._loss, self._communicator = (
+            module.to(self.device).train(spec.trains),
+            loss,
+            communicator,
+        )
         self._shift = torch.tensor(self.pixel_shift, device=self.device).view(-1, 1, 1)
         self._uploader = Uploader() if self.on_gpu else None
         self._generator = torch.default_generator
         if self.on_gpu:
             self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
             self._configure_gpu()
-        self._generator.manual_seed(spec.seed + team.rank)
-        self._strategy = choose_strategy(spec, team, self.new_clock())
+        self._generator.manual_seed(spec.seed + communicator.rank)
+        self._strategy = choose_strategy(spec, communicator, self.new_clock())
         is_norm = self._arrange_weights()
         self._trained = self._strategy.wrap(module)
         self.updater = Updater(self._strategy.arrays(ARRAYS), spec, is_norm)
@@ -198,9 +206,11 @@ class TorchTrainer(Trainer):
         return f"random/torch.{self.device.type}.{rank}"
 
     def state(self) -> State:
-        has_a_part = self._team.rank == 0 or self._strategy.splits_weights
+        has_a_part = self._communicator.rank == 0 or self._strategy.splits_weights
         state = (super().state() if has_a_part else {}) | self._strategy.extra_state()
-        generators = self._team.exchange(self._generator.get_state().numpy().tobytes().hex())
+        generators = self._communicator.exchange(
+            self._generator.get_state().numpy().tobytes().hex()
+        )
         for rank, text in enumerate(generators):
             state[self._random_key(rank)] = np.frombuffer(bytes.fromhex(text), np.uint8)
         return state
@@ -208,7 +218,7 @@ class TorchTrainer(Trainer):
     def load_state(self, state: State) -> None:
         super().load_state(state)
         self._strategy.load(state)
-        if (key := self._random_key(self._team.rank)) in state:
+        if (key := self._random_key(self._communicator.rank)) in state:
             self._generator.set_state(torch.tensor(state[key]))
 
     def evaluating(self) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from trainmark.core.errors import UsageError, unknown_name
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.batch_axes import BatchAxes
 from trainmark.frameworks.torch.losses import Objective, main_output
 from trainmark.frameworks.torch.trainer import (
@@ -24,7 +23,8 @@ from trainmark.frameworks.torch.trainer import (
 from trainmark.frameworks.torch.trees import mapped, path_name, tensors
 from trainmark.models import TorchModel
 from trainmark.models.registry import Examples
-from trainmark.timing.team import Team
+from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import Communicator
 
 TARGETS = "(targets)"  # their key in a batch, which no argument can have
 
@@ -196,9 +196,9 @@ def placed(tree: Any, spec: TrainSpec) -> Any:
 
 
 class UserTrainer(TorchTrainer):
-    def __init__(self, spec: TrainSpec, team: Team, model: UserModel) -> None:
+    def __init__(self, spec: TrainSpec, communicator: Communicator, model: UserModel) -> None:
         self._model = model
-        super().__init__(spec, team, model.module, model.objective or cross_entropy)
+        super().__init__(spec, communicator, model.module, model.objective or cross_entropy)
 
     def call(self, module: nn.Module, inputs: Any) -> Any:
         return self._model.call(module, inputs)
@@ -224,6 +224,6 @@ class UserTrainer(TorchTrainer):
 
     def example_batch(self) -> tuple[Any, Any]:
         """This rank's inputs and targets, on the device."""
-        batch = self._model.resized_batch(self.spec.batch_size or 0, self._team.rank)
+        batch = self._model.resized_batch(self.spec.batch_size or 0, self._communicator.rank)
         batch = placed(batch, self.spec)
         return self._model.inputs_of(batch), batch.get(TARGETS)

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from trainmark.analysis.comparable import HARDWARE, is_ours
-from trainmark.core.options import options_of
-from trainmark.core.specs.distributed import ReductionOptions
 from trainmark.report.hardware import FIGURES
 from trainmark.report.html.points import (
     Facts,
@@ -16,6 +13,9 @@ from trainmark.report.html.points import (
     without,
     work_title,
 )
+from trainmark.results.comparable import HARDWARE, is_ours
+from trainmark.spec.distributed import ReductionOptions
+from trainmark.spec.options import options_of
 
 Chart = dict[str, Any]
 Line = tuple[str, list[dict[str, Any]]]

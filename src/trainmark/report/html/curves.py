@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from trainmark.core.events import Event
 from trainmark.report.text import printable
-from trainmark.results.phases import MEASURE, WARMUP, Span
+from trainmark.results.monitors import MEASURE, WARMUP, Span
 from trainmark.results.process import Process
-from trainmark.results.store import EVENTS_FILE
+from trainmark.store import EVENTS_FILE
 
 Array = NDArray[Any]
 

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from trainmark.analysis.comparable import comparison_key, differences
-from trainmark.analysis.history import SHORTEST_LEVEL, belongs_in_history, change_points
 from trainmark.report.html.charts import Chart, Sorting, joined, place_of
 from trainmark.report.html.points import Point, facts_of
+from trainmark.results.comparable import comparison_key, differences
+from trainmark.stats.change_points import SHORTEST_LEVEL, belongs_in_history, change_points
 
 _MOST_DIFFERENCES = 12
 

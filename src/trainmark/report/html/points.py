@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainmark.analysis.comparable import HARDWARE, comparison_key, is_ours
 from trainmark.core.result import Metric, Result
 from trainmark.report.entries import Entry
 from trainmark.report.figures import interval_text
 from trainmark.report.text import amount, number
 from trainmark.report.titles import work
+from trainmark.results.comparable import HARDWARE, comparison_key, is_ours
 
 T = TypeVar("T")
 Facts = tuple[tuple[str, str], ...]  # sorted by name

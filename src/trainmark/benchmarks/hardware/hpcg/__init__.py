@@ -6,10 +6,9 @@ import math
 from trainmark.benchmarks.hardware.bench import Bench, open_bench
 from trainmark.benchmarks.ranks import agree_and_report
 from trainmark.core.events import Reporter
-from trainmark.core.specs.hardware import HpcgSpec
-from trainmark.machine.limits import memory_limit
-from trainmark.machine.memory import physical_memory
-from trainmark.timing.team import SOLO, Team
+from trainmark.machine.limits import memory_limit, physical_memory
+from trainmark.spec.hardware import HpcgSpec
+from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 SIDE, GPU_SIDES = 104, (256, 192, 128)
 # For each row of the finest level: on the host, on a GPU, and as the reference counts them.
@@ -17,12 +16,12 @@ HOST_BYTES, GPU_BYTES, REFERENCE_BYTES = 950, 560, 715
 OFFICIAL_SECONDS, OFFICIAL_SHARE_OF_MEMORY = 1800, 0.25
 
 
-def run(spec: HpcgSpec, report: Reporter, team: Team = SOLO) -> None:
-    bench, spec = open_bench(spec, report, team)
-    spec = dataclasses.replace(spec, size=spec.size or (min(team.exchange(_side(bench))),))
+def run(spec: HpcgSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
+    bench, spec = open_bench(spec, report, communicator)
+    spec = dataclasses.replace(spec, size=spec.size or (min(communicator.exchange(_side(bench))),))
     rows = math.prod(spec.size)
     bench.require_memory(on_host=HOST_BYTES * rows, on_gpu=GPU_BYTES * rows)
-    agree_and_report(spec, bench.gpu, report, team)
+    agree_and_report(spec, bench.gpu, report, communicator)
     kernels = bench.kernels()
     if bench.gpu:
         bench.load_numba()  # the host generates the problem, and solves it as the reference does
@@ -30,7 +29,7 @@ def run(spec: HpcgSpec, report: Reporter, team: Team = SOLO) -> None:
 
     seconds = rate_machine(spec, kernels, bench)
     memory = bench.gpu.memory if bench.gpu else physical_memory() / len(bench.peaks.ranks_here)
-    share = min(team.exchange(REFERENCE_BYTES * rows / memory))
+    share = min(communicator.exchange(REFERENCE_BYTES * rows / memory))
     if seconds < OFFICIAL_SECONDS:
         report.note(f"Too short to be official: {seconds:,.1f} s timed, of the 1,800 s required.")
     if share < OFFICIAL_SHARE_OF_MEMORY:

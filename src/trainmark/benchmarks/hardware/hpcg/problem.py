@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.hardware.halo import Box
-from trainmark.core.specs.hardware import HPCG_LEVELS
 from trainmark.kernels import assembly
-from trainmark.timing.team import Team
+from trainmark.spec.hardware import HPCG_LEVELS
+from trainmark.timing.communicator import Communicator
 
 DIAGONAL = float(assembly.NEIGHBOURS)
 
@@ -29,10 +29,10 @@ class Problem:
         return self.places[1:-1:2, 1:-1:2, 1:-1:2].ravel()
 
 
-def generate_levels(size: tuple[int, ...], team: Team) -> list[Problem]:
+def generate_levels(size: tuple[int, ...], communicator: Communicator) -> list[Problem]:
     """From fine to coarse. `size` is X, Y, Z."""
     shapes = [tuple(side >> level for side in reversed(size)) for level in range(HPCG_LEVELS)]
-    return [_generate(Box(shape, team)) for shape in shapes]
+    return [_generate(Box(shape, communicator)) for shape in shapes]
 
 
 def _generate(box: Box) -> Problem:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from trainmark.core.specs.hardware import HPCG_LEVELS
+from trainmark.spec.hardware import HPCG_LEVELS
 
 REFERENCE_ITERATIONS = 50
 

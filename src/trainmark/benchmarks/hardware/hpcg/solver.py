@@ -29,11 +29,11 @@ class Solver:
         self.first_norm = math.nan
         # From `finest.r` to `finest.x`.
         self.precondition: Callable[[], None] = partial(_cycle, kernels, self.levels)
-        if self.box.team.size == 1:
+        if self.box.communicator.size == 1:
             self.precondition = kernels.replayable(self.precondition)
 
     def dot(self, x: Array, y: Array) -> float:
-        return self.box.team.sum(self.kernels.dot(x[: self.rows], y[: self.rows]))
+        return self.box.communicator.sum(self.kernels.dot(x[: self.rows], y[: self.rows]))
 
     def multiply(self, x: Array) -> Array:
         """The answer lasts until the next call."""

@@ -5,16 +5,16 @@ from functools import partial
 from typing import TypeVar
 
 from trainmark.benchmarks.hardware.bench import Bench
-from trainmark.benchmarks.hardware.figures import Figures, Task, fixed_plan
+from trainmark.benchmarks.hardware.figures import Figures, Task, fixed_loop_options
 from trainmark.benchmarks.hardware.hpcg import orderings, validation
 from trainmark.benchmarks.hardware.hpcg.problem import Problem, generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import REFERENCE_ITERATIONS, flops_per_set, rating
 from trainmark.benchmarks.hardware.hpcg.solver import SLACK, Solver
 from trainmark.core import pauses
-from trainmark.core.specs.hardware import HpcgSpec
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.interface import Kernels
-from trainmark.timing.team import SOLO
+from trainmark.spec.hardware import HpcgSpec
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ MOST_ITERATIONS = 500
 
 def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
     """Report the rating; the answer is the timed seconds."""
-    report, team = bench.report, bench.team
+    report, communicator = bench.report, bench.communicator
     order = (
         partial(orderings.by_points, lanes=kernels.lanes)
         if kernels.lanes > 1
@@ -32,14 +32,16 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
 
     def timed(text: str, work: Callable[[], T]) -> tuple[T, float]:
         report.progress(text)
-        team.exchange(None)
+        communicator.exchange(None)
         start, made = pauses.clock(), work()
         kernels.wait()
-        return made, max(team.exchange(pauses.clock() - start))
+        return made, max(communicator.exchange(pauses.clock() - start))
 
     # The rating pays for the set-up, but not for compiling it.
-    Solver(generate_levels((16, 16, 16), SOLO), kernels, order).solve(1)
-    problems, setup = timed("Generating the problem", partial(generate_levels, spec.size, team))
+    Solver(generate_levels((16, 16, 16), SINGLE_PROCESS), kernels, order).solve(1)
+    problems, setup = timed(
+        "Generating the problem", partial(generate_levels, spec.size, communicator)
+    )
     target = _reference_residual(problems, bench)
     solver, optimisation = timed("Reordering", partial(Solver, problems, kernels, order))
     problems.clear()
@@ -65,7 +67,7 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
         fault=lambda: validation.fault_of_sets(solver, ends),
         work_per_step=earned,
     )
-    figures = Figures("GFLOP", fixed_plan(spec, sets), report, team)
+    figures = Figures("GFLOP", fixed_loop_options(spec, sets), report, communicator)
     figure = figures.measure("HPCG", task)
 
     def rated(rate: float) -> float:
@@ -79,7 +81,9 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
     report.metric("scaled_residual", ends[-1], "fraction")
     report.metric("setup_time", setup, "s", "lower")
     report.metric("optimization_time", optimisation, "s", "lower")
-    bench.report_traffic(team.sum(solver.bytes_per_iteration()) * iterations / seconds / 1e9)
+    bench.report_traffic(
+        communicator.sum(solver.bytes_per_iteration()) * iterations / seconds / 1e9
+    )
     return sets * seconds
 
 

@@ -29,7 +29,7 @@ def check_spectrum(solver: Solver) -> None:
 
 
 def check_symmetry(solver: Solver) -> None:
-    finest, random = solver.finest, np.random.default_rng(solver.box.team.rank)
+    finest, random = solver.finest, np.random.default_rng(solver.box.communicator.rank)
     x, y = (solver.kernels.upload(random.uniform(1, 2, len(finest.x))) for _ in range(2))
     bound = 4 * DIAGONAL * solver.dot(x, x) * solver.dot(y, y) * sys.float_info.epsilon
 

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainmark.core.errors import UsageError
-from trainmark.core.reduction_spec import GPU_ALGORITHMS, SizeRange, parse_ranges
-from trainmark.core.specs.distributed import ReductionOptions
-from trainmark.frameworks.torch.distributed.team import TorchTeam
+from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
+from trainmark.spec.distributed import ReductionOptions
+from trainmark.spec.notation import GPU_ALGORITHMS, SizeRange, parse_ranges
 
 TRANSFER_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Reducer:
-    def __init__(self, options: ReductionOptions, team: TorchTeam) -> None:
-        self._options, self._team = options, team
+    def __init__(self, options: ReductionOptions, communicator: TorchCommunicator) -> None:
+        self._options, self._communicator = options, communicator
         default = SizeRange(
             "hierarchical" if options.hierarchical_copy else "collective", 1, math.inf
         )
@@ -27,11 +27,11 @@ class Reducer:
             parse_ranges(options.all_reduce_spec) if options.all_reduce_spec else [default]
         )
         for algorithm, shards, _ in self._ranges:
-            if algorithm in GPU_ALGORITHMS and team.device.type != "cuda":
+            if algorithm in GPU_ALGORITHMS and communicator.device.type != "cuda":
                 raise UsageError(f"{algorithm} needs GPUs. On CPUs use collective, xring or pscpu.")
-            if algorithm.startswith("ps") and shards > team.size:
+            if algorithm.startswith("ps") and shards > communicator.size:
                 raise UsageError(f"{algorithm}#{shards} needs at least {shards} ranks.")
-        if options.hierarchical_copy and team.size < 2:
+        if options.hierarchical_copy and communicator.size < 2:
             raise UsageError("--hierarchical-copy needs at least two ranks.")
 
     def sum(self, tensors: Sequence[Tensor]) -> None:
@@ -47,10 +47,10 @@ class Reducer:
             for shard in filter(len, bucket.tensor_split(shards)):
                 if algorithm in ("nccl", "collective"):
                     queued.append(
-                        dist.all_reduce(shard, group=self._team.on_devices, async_op=True)
+                        dist.all_reduce(shard, group=self._communicator.on_devices, async_op=True)
                     )
                 else:
-                    ALGORITHMS[algorithm](shard, self._team, next(turns))
+                    ALGORITHMS[algorithm](shard, self._communicator, next(turns))
         for work in queued:
             work.wait()
         for group, pack in zip(groups, packs, strict=True):
@@ -74,37 +74,49 @@ class Reducer:
         return groups
 
 
-def ring(tensor: Tensor, team: TorchTeam, turn: int) -> None:
+def ring(tensor: Tensor, communicator: TorchCommunicator, turn: int) -> None:
     """Reduce-scatter, then all-gather, between neighbours. Every other ring runs the other way."""
-    size, direction = team.size, -1 if turn % 2 else 1
-    place, chunks = team.rank * direction % size, tensor.tensor_split(size)
-    after, before = (team.rank + direction) % size, (team.rank - direction) % size
+    size, direction = communicator.size, -1 if turn % 2 else 1
+    place, chunks = communicator.rank * direction % size, tensor.tensor_split(size)
+    after, before = (communicator.rank + direction) % size, (communicator.rank - direction) % size
     for step in range(2 * (size - 1)):
         sent, kept = chunks[(place - step) % size], chunks[(place - step - 1) % size]
         adding = step < size - 1
         received = torch.empty_like(kept) if adding else kept
-        _transfer(team.on_devices, sends=[(sent, after)], receives=[(received, before)])
+        _transfer(communicator.on_devices, sends=[(sent, after)], receives=[(received, before)])
         if adding:
             kept += received
 
 
-def on_one_gpu(tensor: Tensor, team: TorchTeam, turn: int) -> None:
-    _sum_on_owner(tensor, team.rank, turn % team.size, range(team.size), team.on_devices)
+def on_one_gpu(tensor: Tensor, communicator: TorchCommunicator, turn: int) -> None:
+    _sum_on_owner(
+        tensor,
+        communicator.rank,
+        turn % communicator.size,
+        range(communicator.size),
+        communicator.on_devices,
+    )
 
 
-def on_one_cpu(tensor: Tensor, team: TorchTeam, turn: int) -> None:
+def on_one_cpu(tensor: Tensor, communicator: TorchCommunicator, turn: int) -> None:
     on_host = tensor.cpu()
-    _sum_on_owner(on_host, team.rank, turn % team.size, range(team.size), team.on_hosts)
+    _sum_on_owner(
+        on_host,
+        communicator.rank,
+        turn % communicator.size,
+        range(communicator.size),
+        communicator.on_hosts,
+    )
     tensor.copy_(on_host)
 
 
-def hierarchical(tensor: Tensor, team: TorchTeam, turn: int) -> None:
-    halves = range(team.size // 2), range(team.size // 2, team.size)
-    leaders, own = [half[turn % len(half)] for half in halves], team.rank in halves[1]
-    _gather(tensor, team.rank, leaders[own], halves[own], team.on_devices)
-    if team.rank in leaders:
-        _sum_on_owner(tensor, team.rank, leaders[0], leaders, team.on_devices)
-    _copy_out(tensor, team.rank, leaders[own], halves[own], team.on_devices)
+def hierarchical(tensor: Tensor, communicator: TorchCommunicator, turn: int) -> None:
+    halves = range(communicator.size // 2), range(communicator.size // 2, communicator.size)
+    leaders, own = [half[turn % len(half)] for half in halves], communicator.rank in halves[1]
+    _gather(tensor, communicator.rank, leaders[own], halves[own], communicator.on_devices)
+    if communicator.rank in leaders:
+        _sum_on_owner(tensor, communicator.rank, leaders[0], leaders, communicator.on_devices)
+    _copy_out(tensor, communicator.rank, leaders[own], halves[own], communicator.on_devices)
 
 
 ALGORITHMS = {"xring": ring, "psgpu": on_one_gpu, "pscpu": on_one_cpu, "hierarchical": hierarchical}

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainmark.core.specs.train import TrainSpec
+from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, receive_json
 from trainmark.frameworks.torch.distributed.flat import Flat
-from trainmark.frameworks.torch.distributed.team import TorchTeam, receive_json
 from trainmark.frameworks.torch.optimizer import ARRAYS, Optimizer
+from trainmark.spec.train import TrainSpec
 from trainmark.training.rules import RULES
 from trainmark.training.update import UPDATES, Updater
 
@@ -68,13 +68,13 @@ class Shard:
         flat.fill(self.variables)
 
 
-def serve(team: TorchTeam) -> None:
+def serve(communicator: TorchCommunicator) -> None:
     """A server's life. Rank 0 tells it what it holds, and when to stop."""
     order = receive_json(0)
     spec, clients = TrainSpec.from_options(order["options"]), order["clients"]
     part = {name: Weight(*weight) for name, weight in order["part"].items()}
     shard, command = (
-        Shard(spec, part, team.device, team.servers),
+        Shard(spec, part, communicator.device, communicator.servers),
         torch.zeros(2, dtype=torch.float64),
     )
     flat = Flat(weight_shapes(part))

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainmark.core.specs.train import TrainSpec
 from trainmark.frameworks.torch.distributed import shards
+from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, send_json
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.shards import Part, Shard, state_shapes, wait_for
-from trainmark.frameworks.torch.distributed.team import TorchTeam, send_json
+from trainmark.spec.train import TrainSpec
 
 
 class Transport(Protocol):
@@ -30,11 +30,15 @@ class Transport(Protocol):
 
 
 class Servers:
-    def __init__(self, spec: TrainSpec, team: TorchTeam, parts: list[Part]) -> None:
-        self._spec, self._team = spec, team
-        self._parts = dict(zip(team.server_ranks, parts, strict=True))
-        self._clients = team.host_leaders if team.within_host else list(range(team.size))
-        for server, part in self._parts.items() if team.rank == 0 else ():
+    def __init__(self, spec: TrainSpec, communicator: TorchCommunicator, parts: list[Part]) -> None:
+        self._spec, self._communicator = spec, communicator
+        self._parts = dict(zip(communicator.server_ranks, parts, strict=True))
+        self._clients = (
+            communicator.host_leaders
+            if communicator.within_host
+            else list(range(communicator.size))
+        )
+        for server, part in self._parts.items() if communicator.rank == 0 else ():
             send_json({"options": spec.to_record(), "part": part, "clients": self._clients}, server)
 
     def _command(self, server: int, command: int, rate: float = 0.0) -> None:
@@ -43,8 +47,8 @@ class Servers:
         )
 
     def step(self, flats: list[Flat], rate: float) -> None:
-        team = self._team
-        if team.within_host:
+        communicator = self._communicator
+        if communicator.within_host:
             self._within_host(flats, dist.reduce)
         pairs = [(flat.buffer, server) for flat, server in zip(flats, self._parts, strict=True)]
         if self._spec.asynchronous:
@@ -52,60 +56,62 @@ class Servers:
                 self._command(server, shards.STEP, rate)
                 dist.send(buffer, server)
                 dist.recv(buffer, server)
-        elif team.rank in self._clients:
-            for server in self._parts if team.rank == 0 else ():
+        elif communicator.rank in self._clients:
+            for server in self._parts if communicator.rank == 0 else ():
                 self._command(server, shards.STEP, rate)
             wait_for([dist.isend(*pair) for pair in pairs])
             wait_for([dist.irecv(*pair) for pair in pairs])
-        if team.within_host:
+        if communicator.within_host:
             self._within_host(flats, dist.broadcast)
 
     def _within_host(self, flats: list[Flat], collective: Callable[..., object]) -> None:
         for flat in flats:
-            on_device = flat.buffer.to(self._team.device)
-            collective(on_device, self._team.host_leader, group=self._team.within_host)
+            on_device = flat.buffer.to(self._communicator.device)
+            collective(
+                on_device, self._communicator.host_leader, group=self._communicator.within_host
+            )
             flat.buffer.copy_(on_device)
 
     def fetch(self) -> dict[str, Tensor]:
-        self._team.exchange(None)  # every worker's last gradient is in
+        self._communicator.exchange(None)  # every worker's last gradient is in
         state: dict[str, Tensor] = {}
         for server, part in self._parts.items():
             flat = Flat(state_shapes(part, self._spec))
-            if self._team.rank == 0:
+            if self._communicator.rank == 0:
                 self._command(server, shards.FETCH)
                 dist.recv(flat.buffer, server)
-            dist.broadcast(flat.buffer, 0, self._team.control)
+            dist.broadcast(flat.buffer, 0, self._communicator.control)
             state |= flat.views
         return state
 
     def store(self, state: Mapping[str, Tensor]) -> None:
-        for server, part in self._parts.items() if self._team.rank == 0 else ():
+        for server, part in self._parts.items() if self._communicator.rank == 0 else ():
             flat = Flat(state_shapes(part, self._spec))
             flat.fill(state)
             self._command(server, shards.STORE)
             dist.send(flat.buffer, server)
-        self._team.exchange(None)
+        self._communicator.exchange(None)
 
     def stop(self) -> None:
-        self._team.exchange(None)
-        for server in self._parts if self._team.rank == 0 else ():
+        self._communicator.exchange(None)
+        for server in self._parts if self._communicator.rank == 0 else ():
             self._command(server, shards.STOP)
 
 
 class AmongWorkers:
     """Rank i holds part i: one part on rank 0's CPU, or one on each rank's device."""
 
-    def __init__(self, spec: TrainSpec, team: TorchTeam, parts: list[Part]) -> None:
-        self._spec, self._team, self._parts = spec, team, parts
+    def __init__(self, spec: TrainSpec, communicator: TorchCommunicator, parts: list[Part]) -> None:
+        self._spec, self._communicator, self._parts = spec, communicator, parts
         spread = spec.parameter_device == "devices"
-        self._group = team.on_devices if spread else team.on_hosts
-        own = parts[team.rank] if team.rank < len(parts) else {}
+        self._group = communicator.on_devices if spread else communicator.on_hosts
+        own = parts[communicator.rank] if communicator.rank < len(parts) else {}
         self._shard = Shard(
-            spec, own, team.device if spread else torch.device("cpu"), team.on_hosts
+            spec, own, communicator.device if spread else torch.device("cpu"), communicator.on_hosts
         )
 
     def step(self, flats: list[Flat], rate: float) -> None:
-        group, rank = self._group, self._team.rank
+        group, rank = self._group, self._communicator.rank
         wait_for(
             [dist.reduce(f.buffer, i, group=group, async_op=True) for i, f in enumerate(flats)]
         )
@@ -116,8 +122,8 @@ class AmongWorkers:
         state: dict[str, Tensor] = {}
         for owner, part in enumerate(self._parts):
             flat = Flat(state_shapes(part, self._spec))
-            flat.fill(self._shard.variables if owner == self._team.rank else {})
-            dist.broadcast(flat.buffer, owner, self._team.control)
+            flat.fill(self._shard.variables if owner == self._communicator.rank else {})
+            dist.broadcast(flat.buffer, owner, self._communicator.control)
             state |= flat.views
         return state
 

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: finding them, and setting their clocks."""

@@ -1,0 +1,25 @@
+"""Run as a script in any interpreter: `python boot.py agent|worker [ARGUMENT...]`.
+
+It loads trainmark from beside itself and adds no folder to the import path, so the measured
+environment needs no trainmark and has none of its packages shadowed.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    package = Path(__file__).resolve().parents[1]
+    sys.path[:] = [each for each in sys.path if Path(each).resolve() != package / "agent"]
+    found = importlib.util.spec_from_file_location("trainmark", package / "__init__.py")
+    assert found
+    assert found.loader
+    module = sys.modules["trainmark"] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    importlib.import_module("trainmark.agent." + sys.argv.pop(1)).main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""The agent's part in `trainmark watch`: any program, run as a shell would have run it."""
+
+import base64
+import contextlib
+import math
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+from functools import partial
+from typing import IO
+
+import psutil
+
+from trainmark.agent import processes
+from trainmark.agent.child import Child, in_threads
+from trainmark.agent.watchdog import GracefulStop, Watchdog
+from trainmark.core import pauses, secrets
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter
+from trainmark.machine import linux
+from trainmark.spec.watch import WatchSpec
+from trainmark.worker import exit_status
+
+_POLL_SECONDS = 0.1
+_NOTICE_SECONDS = 0.5  # a `tee` that the program leaves behind ends sooner
+_IDLE_SECONDS = 20.0  # what uses no CPU time for this long is a daemon, and may never end
+
+
+def run_program(
+    spec: WatchSpec, standard_input: int | None, watchdog: Watchdog, report: Reporter
+) -> None:
+    environment = linux.given_environment() | dict(spec.env)
+    report.emit("facts", software={"environment": secrets.recorded(environment)})
+    child = Child(spec, environment, watchdog, report)
+    try:
+        process = child.start(
+            spec.command,
+            stdin=subprocess.DEVNULL if standard_input is None else standard_input,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+    except OSError as error:
+        name = secrets.masked_command(spec.command)[0]
+        raise UsageError(f"Cannot run {name!r}: {error.strerror}.") from None
+    follow_program(spec, Program(process, child), watchdog, report)
+
+
+class Program:
+    """A watched program's processes."""
+
+    leftovers_fate = "goes on, and its output is dropped"
+
+    def __init__(self, process: "subprocess.Popen[bytes]", child: Child) -> None:
+        self.process, self.child = process, child
+        self.sessions: tuple[int, ...] = (os.getsid(0), process.pid)
+
+    def wait(self) -> int:
+        return self.child.wait()
+
+    def living(self) -> list[psutil.Process]:
+        return processes.descendants()
+
+    def attached(self) -> list[psutil.Process]:
+        """Those that a terminal's Ctrl-C would reach.
+
+        One in a session of its own is meant to be spared, or gets signals from its parent, as
+        torchrun's workers do.
+        """
+        return processes.in_sessions(self.living(), *self.sessions)
+
+    def release(self) -> None:
+        """We wait for none of them any longer."""
+
+
+def follow_program(spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter) -> None:
+    def ask(number: signal.Signals) -> None:
+        processes.signal_each(program.attached(), number)
+
+    watchdog.graceful = GracefulStop(ask, "the program to end", spec.grace_period)
+    process = program.process
+    assert process.stdout
+    assert process.stderr
+    pipes, leaving = {"stdout": process.stdout, "stderr": process.stderr}, threading.Event()
+    threads = in_threads(partial(_forward, *each, leaving, report) for each in pipes.items())
+    code, verdict = program.wait(), watchdog.verdict
+    while verdict and program.attached():  # a shell ends before its program has saved
+        time.sleep(_POLL_SECONDS)
+    watchdog.graceful = GracefulStop(ask, "what the program left running", spec.grace_period)
+    watchdog.may_kill = bool(verdict)
+    program.child.finish(status=code)
+    _wait_for_leftovers(spec, program, watchdog, report)
+    program.release()
+    watchdog.may_kill = False
+    leaving.set()
+    for thread in threads:
+        thread.join()  # whoever reads our output may be slow, and none of it may be lost
+    if verdict or code:
+        status, message = verdict or exit_status.of_exit(code, "The program")
+        report.emit("failure", status=status, message=message.replace(" early,", ""))
+    else:
+        report.emit("done")
+
+
+def _wait_for_leftovers(
+    spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter
+) -> None:
+    """Such as a checkpoint's upload. What outlasts the wait is left running, as by a shell."""
+    earlier, names, used = watchdog.verdict, "", dict[int, float]()
+    began = last_busy = pauses.clock()
+    fate = "ends with the instance" if spec.instance_group else program.leftovers_fate
+    idle_limit = _IDLE_SECONDS if fate == Program.leftovers_fate else math.inf
+    while left := program.living():
+        now, before, used = pauses.clock(), used, _cpu_times(left)
+        last_busy = last_busy if used == before else now
+        is_over = now - began >= spec.grace_period or now - last_busy >= idle_limit
+        if is_over or watchdog.verdict != earlier:
+            text = f"Stopped waiting for {_names(left)}, which the program left running: it {fate}."
+            report.progress(text)
+            report.note(text)
+            return
+        if not names and now - began > _NOTICE_SECONDS:
+            names = _names(left)
+            report.progress(
+                f"The program left {names} running. Waiting up to {spec.grace_period:g} s; "
+                + ("Ctrl-C again kills it." if earlier else "Ctrl-C stops waiting.")
+            )
+        time.sleep(_POLL_SECONDS)
+    if names:
+        report.note(f"The program left {names} running, for {pauses.clock() - began:,.0f} s more.")
+
+
+def _cpu_times(left: list[psutil.Process]) -> dict[int, float]:
+    found = {}
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            found[process.pid] = sum(process.cpu_times())
+    return found
+
+
+def _names(left: list[psutil.Process]) -> str:
+    """Without arguments, which may hold secrets."""
+    names = []
+    for process in left[:5]:
+        with contextlib.suppress(psutil.Error):
+            names.append(f"{process.name()} (pid {process.pid})")
+    return ", ".join(names) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
+
+
+def _forward(stream: str, pipe: IO[bytes], leaving: threading.Event, report: Reporter) -> None:
+    is_last = False
+    while not is_last:
+        is_last = leaving.is_set()
+        if select.select([pipe], [], [], 0 if is_last else _POLL_SECONDS)[0]:
+            if not (chunk := os.read(pipe.fileno(), 2**20 if is_last else 2**16)):
+                return
+            report.emit("output", stream=stream, data=base64.b64encode(chunk).decode())
+    # What is left running holds the pipe, and would die of its next line if that had no reader.
+    with contextlib.suppress(OSError):
+        nowhere = subprocess.DEVNULL
+        subprocess.Popen(["cat"], stdin=pipe, stdout=nowhere, stderr=nowhere, cwd="/")

@@ -1,0 +1,199 @@
+"""Pauses and ends the agent's work: when the launcher says so or goes, or when time runs out."""
+
+import contextlib
+import json
+import math
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from trainmark.agent import processes, protocol
+from trainmark.core import pauses
+from trainmark.core.errors import UsageError
+from trainmark.core.events import INTERRUPTION, Failure, Reporter
+from trainmark.spec.base import Spec
+from trainmark.spec.watch import GRACE_SECONDS, WatchSpec
+
+_POLL_SECONDS = 0.25
+_NOTICE_SECONDS = 0.5  # what ends sooner needs no word on waiting for it
+_EXIT_REPORT_SECONDS = 10.0
+_GONE = "gone"  # the launcher's input has ended
+_SIGNALS = {protocol.INTERRUPT: signal.SIGINT, protocol.TERMINATE: signal.SIGTERM}
+
+
+@dataclass(frozen=True)
+class GracefulStop:
+    """How to end work that has something to save. Any other is killed at once."""
+
+    ask: Callable[[signal.Signals], None]
+    awaited: str | None  # what to tell the user that we wait for
+    seconds_when_alone: float  # how long it gets once the launcher has gone
+
+
+class Watchdog:
+    def __init__(
+        self, spec: Spec, order: dict[str, Any], channel: protocol.Channel, report: Reporter
+    ) -> None:
+        self.verdict: Failure | None = None
+        self.graceful: GracefulStop | None = None
+        self.pause: Callable[[bool], None] = processes.TreePause()
+        self.running = threading.Event()  # that is, not paused
+        self.may_kill = True
+        self._spec, self._channel, self._report = spec, channel, report
+        self._grace: float = getattr(spec, "grace_period", GRACE_SECONDS)
+        self._instance_ends = time.monotonic() + (order["seconds_left"] or math.inf)
+        is_local = not (spec.host or order.get("inside"))
+        self._launcher = psutil.Process(os.getppid()) if is_local else None
+        self._has_worker = self._told_to_pause = self._is_alone = False
+        self._started = self.last_progress = self._last_heard = pauses.clock()
+        self._kill_at, self._paused_before = math.inf, 0.0
+        self._telling: list[threading.Timer] = []
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self.running.set()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # as Slurm sends to us all
+            signal.signal(number, lambda *_: self._commands.put(protocol.TERMINATE))
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def watch_worker(self) -> None:
+        self._started = self.last_progress = pauses.clock()
+        self._has_worker = True
+
+    def forget_worker(self) -> None:
+        self._has_worker = False
+
+    def next_answer(self) -> Any:
+        """The launcher's, since we alone read its lines."""
+        if (answer := self._answers.get()) is None:
+            self.verdict = self.verdict or INTERRUPTION
+            raise UsageError(self.verdict[1])
+        return answer
+
+    def tell(self, report: Callable[[], None], delay: float = 0) -> None:
+        """On a thread, since writing waits for the launcher's reader, which we must never do."""
+        timer = threading.Timer(delay, report)
+        timer.daemon = True
+        timer.start()
+        if not delay:
+            self._telling.append(timer)
+
+    def finish_telling(self) -> None:
+        for thread in self._telling:
+            thread.join()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                line = protocol.read_line()
+                self._last_heard = pauses.clock()
+                if line in protocol.COMMANDS:
+                    self._commands.put(line)
+                elif line:
+                    self._answers.put(json.loads(line))
+        self._commands.put(_GONE)
+
+    def _watch(self) -> None:
+        while pauses.clock() < self._kill_at:
+            with contextlib.suppress(queue.Empty):
+                self._obey(self._commands.get(timeout=_POLL_SECONDS))
+            self._follow_pause()
+            self._check_limits()
+        self._answers.put(None)
+        if self.may_kill and (graceful := self.graceful) and graceful.awaited:
+            self.tell(lambda: self._report.note(f"Killed while waiting for {graceful.awaited}."))
+        deadline = time.monotonic() + _EXIT_REPORT_SECONDS
+        while True:  # the main thread may be about to start another process
+            if self.may_kill:
+                processes.kill_descendants()
+            with contextlib.suppress(queue.Empty):
+                self._is_alone |= self._commands.get(timeout=_POLL_SECONDS) == _GONE
+            if self._is_alone and time.monotonic() > deadline:
+                os._exit(1)
+
+    def _obey(self, command: str) -> None:
+        self._told_to_pause = command == protocol.PAUSE
+        if command in _SIGNALS:
+            self._stop(INTERRUPTION, _SIGNALS[command], math.inf)
+        elif command == protocol.KILL:
+            self._stop(INTERRUPTION, signal.SIGTERM, 0)
+        elif command == _GONE:
+            self._go_on_alone(INTERRUPTION)
+
+    def _go_on_alone(self, verdict: Failure) -> None:
+        self._is_alone = self._channel.may_drop = True
+        self._answers.put(None)
+        seconds = self.graceful.seconds_when_alone if self.graceful else 0
+        self._stop(verdict, signal.SIGTERM, seconds)
+
+    def _follow_pause(self) -> None:
+        paused = not self._is_alone and (self._told_to_pause or self._launcher_is_stopped())
+        if paused and self.running.is_set():
+            self.running.clear()
+            self._paused_before = pauses.total()
+            self.pause(True)
+            pauses.record(True)
+        elif not paused:
+            self._resume()
+
+    def _resume(self) -> None:
+        if not self.running.is_set():
+            pauses.record(False)
+            if self._has_worker:
+                seconds = pauses.total() - self._paused_before
+                self.tell(lambda: self._report.pause(seconds))
+            self.pause(False)
+            self.running.set()
+
+    def _launcher_is_stopped(self) -> bool:
+        """It cannot say so after SIGSTOP, or where it runs on a thread that gets no signals."""
+        with contextlib.suppress(psutil.Error):
+            return bool(self._launcher and self._launcher.status() == psutil.STATUS_STOPPED)
+        return False
+
+    def _check_limits(self) -> None:
+        now, spec = pauses.clock(), self._spec
+        if not self._is_alone and now - self._last_heard > protocol.HEARTBEAT_LIMIT:
+            silence = f"The launcher was silent for {wire.HEARTBEAT_LIMIT:g} s."
+            self._go_on_alone(("incomplete", silence))
+        if not self._has_worker or self._kill_at < math.inf:
+            return
+        if not isinstance(spec, WatchSpec) and now - self.last_progress > spec.stall_timeout:
+            self._time_out(f"The worker hung: no progress for {spec.stall_timeout:g} s.", 0)
+        elif time.monotonic() > self._instance_ends:
+            advice = "Raise --ec2-minutes."
+            self._time_out(f"The instance was about to reach its time limit. {advice}", self._grace)
+        elif not self.verdict and spec.timeout and now - self._started > spec.timeout:
+            self._time_out(f"The run took longer than --timeout, {spec.timeout:g} s.", self._grace)
+
+    def _time_out(self, cause: str, seconds: float) -> None:
+        self._stop(("timeout", cause), signal.SIGTERM, seconds)
+        if not isinstance(self._spec, WatchSpec) and not (self.graceful and seconds):
+            processes.signal_each(processes.descendants(), signal.SIGUSR1)  # it prints its stack
+            time.sleep(0.3)
+
+    def _stop(self, verdict: Failure, number: signal.Signals, seconds: float) -> None:
+        """Only the first call sends a signal. A later one can shorten the wait."""
+        is_first, self.verdict = not self.verdict, self.verdict or verdict
+        graceful = self.graceful
+        self._kill_at = min(self._kill_at, pauses.clock() + (seconds if graceful else 0))
+        if is_first and graceful and seconds and self.may_kill:
+            graceful.ask(number)
+            if graceful.awaited:
+                limit = "" if seconds == math.inf else f" up to {seconds:g} s"
+                way_out = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
+                text = f"{verdict[1]} Waiting{limit} for {graceful.awaited}; {way_out} kills it."
+
+                def notice() -> None:
+                    if self.graceful is graceful:
+                        self._report.progress(text)
+
+                self.tell(notice, _NOTICE_SECONDS)
+        self._resume()

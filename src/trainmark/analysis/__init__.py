@@ -1,1 +1,0 @@
-"""Pure judgements on what runs reported."""

@@ -1,0 +1,1 @@
+"""Two runs or setups, the hosts of a fleet, and frameworks side by side."""

@@ -1,0 +1,104 @@
+"""Show that several frameworks train the same network."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.events import REFUSED, Event
+from trainmark.launchers.connection import Listener, run_agent
+from trainmark.results.process import Process
+from trainmark.runner import check_before_launch
+from trainmark.spec.train import VerifySpec
+
+# In the order in which a fault shows itself. Rounding flips a few ReLUs and maxima, which moves
+# gradients far more than outputs.
+FP32_BOUNDS = {"output": 1e-3, "loss": 1e-4, "statistic": 1e-3, "gradient": 5e-2, "weight": 5e-2}
+# Each batch norm in a long chain magnifies the rounding of those before it.
+DEEP_FP32_BOUNDS = FP32_BOUNDS | {"output": 1e-2, "gradient": 0.25, "weight": 0.25}
+DEEP_FROM_BATCH_NORMS = 50
+
+
+def bounds_for(comparisons: Sequence[Event]) -> dict[str, float]:
+    norms = sum(key.startswith("output/batch_norm") for key in comparisons[0]["errors"])
+    return DEEP_FP32_BOUNDS if norms >= DEEP_FROM_BATCH_NORMS else FP32_BOUNDS
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    quantity: str
+    layer: str
+    error: float
+    bound: float
+
+
+@dataclass(frozen=True)
+class Agreement:
+    framework: str
+    version: str
+    losses: list[float]
+    worst: dict[str, float]  # the largest relative error of each quantity
+    first_difference: Difference | None
+
+
+def judge(
+    framework: str, version: str, comparisons: Sequence[Event], bounds: Mapping[str, float]
+) -> Agreement:
+    worst: dict[str, float] = {}
+    first = None
+    for comparison in comparisons:
+        for quantity, bound in bounds.items():
+            for key, reported in comparison["errors"].items():
+                kind, _, name = key.partition("/")
+                if kind != quantity:
+                    continue
+                error = math.inf if reported is None else reported
+                worst[quantity] = max(worst.get(quantity, 0.0), error)
+                if first is None and error > bound:
+                    first = Difference(comparison["step"], quantity, name, error, bound)
+    return Agreement(framework, version, [each["loss"] for each in comparisons], worst, first)
+
+
+@dataclass(frozen=True)
+class Verification:
+    model: str
+    agrees: bool
+    bounds: dict[str, float]
+    frameworks: list[Agreement]  # the first is the reference
+
+
+def verify(frameworks: Sequence[str], options: Mapping[str, Any], show: Listener) -> Verification:
+    if len(set(frameworks)) < 2:
+        raise UsageError("--frameworks needs at least two different ones, as in torch,jax.")
+    with tempfile.TemporaryDirectory(prefix="trainmark-verify-") as exchange:
+        common = {**options, "precision": "fp32", "exchange": exchange}
+        specs = [
+            VerifySpec.from_options(common | {"framework": framework, "reference": index == 0})
+            for index, framework in enumerate(frameworks)
+        ]
+        check_before_launch(specs[0])
+        parts = [_take_part(spec, show) for spec in specs]
+    bounds = bounds_for(parts[1][1])
+    found = [judge(name, *part, bounds) for name, part in zip(frameworks, parts, strict=True)]
+    agrees = not any(each.first_difference for each in found)
+    return Verification(specs[0].model, agrees, bounds, found)
+
+
+def _take_part(spec: VerifySpec, show: Listener) -> tuple[str, list[Event]]:
+    """The framework's version, and its comparisons."""
+    events: list[Event] = []
+
+    def listen(event: Event) -> None:
+        events.append(event)
+        show(event)
+
+    run_agent(spec, 0, listen)
+    if failure := Process(events).failure:
+        status, message = failure
+        raise UsageError(message) if status == REFUSED else RunError(f"{spec.framework}: {message}")
+    software = {key: value for event in events for key, value in event.get("software", {}).items()}
+    comparisons = [event for event in events if event["event"] == "comparison"]
+    return software["framework_version"], comparisons

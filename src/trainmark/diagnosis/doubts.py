@@ -1,0 +1,75 @@
+"""Reasons not to trust a run's number."""
+
+import statistics
+from collections.abc import Iterator
+
+from trainmark.core.events import Event
+from trainmark.core.result import Result
+from trainmark.diagnosis.time_breakdown import Measured
+from trainmark.machine.doubts import THROTTLE_BITS, Doubt, cpu_doubts, gpu_doubts, timing_doubts
+from trainmark.results.monitors import channels_of, measured_means
+
+STRAGGLER = "straggler"
+
+_STRAGGLING = 1.15  # times the other ranks' median
+_FEWEST_BLOCKS_TO_STRAGGLE = 4
+
+
+def doubts_about(result: Result, parts: list[Measured]) -> Iterator[Doubt]:
+    for part in parts:
+        is_cold = any(b["steps"] for b in part.blocks) and not any(b["steps"] for b in part.warmup)
+        # With several processes, they give the interval.
+        yield from timing_doubts(part.reading, len(result.repeats) == 1, has_warmup=not is_cold)
+    yield from _cores(result)
+    yield from _gpus(result)
+    yield from _straggler(result, [block for part in parts for block in part.blocks])
+    yield from _over_peak(result)
+
+
+def _cores(result: Result) -> Iterator[Doubt]:
+    def mean(name: str, monitor: str = "contention") -> float:
+        return sum(measured_means(result.monitors, monitor, name).values())
+
+    has_other_tasks = result.spec.get("local_size", 1) > 1  # which would pass for neighbours
+    others = 0.0 if has_other_tasks else mean("other_processes")
+    allowed = result.machine.get("cpu_affinity", 1)
+    return cpu_doubts(allowed, mean("cores", "cpu"), others, mean("steal"), mean("throttled"))
+
+
+def _gpus(result: Result) -> Iterator[Doubt]:
+    for name in (*(f"throttled_{reason}" for reason in THROTTLE_BITS), "shared"):
+        for device, share in measured_means(result.monitors, "gpu", name).items():
+            yield from gpu_doubts(device, name.removeprefix("throttled_"), share)
+    for kind in ("corrected", "uncorrected"):
+        for device, channel in channels_of(result.monitors, "gpu", f"ecc_{kind}").items():
+            if count := round(channel.get("total", 0)):
+                yield Doubt("gpu_ecc", f"{device} had {count:,} {kind} ECC error(s).")
+
+
+def _over_peak(result: Result) -> Iterator[Doubt]:
+    causes = {
+        "mfu": "the FLOPs are overcounted, or the peak is too low: `run matmul` measures it again",
+        "bandwidth_share": "the data fits in the caches or is mostly read, or the peak is too low: "
+        "`run bandwidth` measures it again",
+    }
+    for share, cause in causes.items():
+        found = {name: result.value(name) or 0 for name in result.metrics if name.startswith(share)}
+        if found and found[name := max(found, key=found.__getitem__)] > 1:
+            text = f"`{name}` is {found[name]:.1%} of the measured peak. Either {cause}."
+            yield Doubt("over_peak", text)
+
+
+def _straggler(result: Result, blocks: list[Event]) -> Iterator[Doubt]:
+    """Some rank is always the slowest. A straggler is far behind in three blocks of four."""
+    slowest = result.value("slowest_rank")
+    if slowest is None or len(result.ranks) < 2 or len(blocks) < _FEWEST_BLOCKS_TO_STRAGGLE:
+        return
+    ratios, rank = [], int(slowest)
+    for block in blocks:
+        waits = block.get("communication", [0.0] * len(block["rank_seconds"]))
+        busy = [own - wait for own, wait in zip(block["rank_seconds"], waits, strict=True)]
+        ratios.append(busy.pop(rank) / max(statistics.median(busy), 1e-9))
+    lower_quartile, median, _ = statistics.quantiles(ratios)
+    if lower_quartile >= _STRAGGLING:
+        who = f"Rank {rank} on {result.ranks[rank]['host']}"
+        yield Doubt(STRAGGLER, f"{who} straggles: its steps take {median:.2f} times the others'.")

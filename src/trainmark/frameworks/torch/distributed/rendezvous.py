@@ -1,0 +1,130 @@
+"""The key-value store through which hosts find each other, and hear of each other's failures."""
+
+import json
+import os
+import socket
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from trainmark.core import pauses
+from trainmark.core.errors import UsageError, require_hosts_agree
+from trainmark.core.events import REFUSED, Failure
+from trainmark.spec.distributed import FILE_RENDEZVOUS, DistributedSpec
+
+_BEAT_SECONDS = 0.5
+
+
+def open_store(spec: DistributedSpec, scratch: Path, serve: bool = False) -> Any:
+    """One host needs no port, so a file serves."""
+    if spec.hosts_count == 1:
+        return dist.FileStore(str(scratch / "store"), -1)
+    assert spec.rendezvous
+    if spec.rendezvous.startswith(FILE_RENDEZVOUS):
+        return dist.FileStore(spec.rendezvous.removeprefix(FILE_RENDEZVOUS), -1)
+    host, port = spec.rendezvous_address
+    options: dict[str, Any] = {"timeout": timedelta(seconds=spec.peer_timeout)}
+    if serve and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or torchrun serves
+        try:  # PyTorch's own socket would listen on every interface
+            family = socket.getaddrinfo(host, port)[0][0]
+            listener = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise UsageError(f"Host 0 cannot listen on {spec.rendezvous}: {error}") from None
+        options |= {
+            "is_master": True,
+            "wait_for_workers": False,
+            "master_listen_fd": listener.detach(),
+        }
+    return dist.TCPStore(host, port, **options)
+
+
+class Rendezvous:
+    """This host's place in the store. Calls block on a cut link, so a thread makes them."""
+
+    def __init__(self, spec: DistributedSpec, scratch: Path, terms: dict[str, Any]) -> None:
+        self.prefix: str | None = None  # of this job's keys, once every host has come
+        self.first_terms: dict[str, Any] = {}  # host 0's
+        self.heard_failure: Failure | None = None
+        self.may_leave = threading.Event()
+        self._spec, self._scratch, self._terms = spec, scratch, terms
+        self._ending: Failure | tuple[()] | None = None
+        # Host 0 watches all the others, and they watch it.
+        watched = range(1, spec.hosts_count) if spec.host_rank == 0 else [0]
+        self._heard_at = dict.fromkeys(watched, pauses.clock())
+        self._absent = list(self._heard_at)
+        threading.Thread(target=self._attend, daemon=True).start()
+
+    def announce_end(self, failure: Failure | None) -> None:
+        self._ending = failure or ()
+
+    def silent_hosts(self, seconds: float) -> list[int]:
+        return [host for host, at in self._heard_at.copy().items() if pauses.clock() - at > seconds]
+
+    def timed_out(self) -> Failure | None:
+        spec = self._spec
+        if not (silent := self.silent_hosts(spec.peer_timeout)):
+            return None
+        hosts, what = (
+            (silent, "went silent for") if self.prefix else (self._absent, "did not join within")
+        )
+        names = ", ".join(map(str, hosts))
+        return (
+            "timeout",
+            f"Host {names} {what} {spec.peer_timeout:g} s (rendezvous {spec.rendezvous}).",
+        )
+
+    def _attend(self) -> None:
+        try:
+            self._keep_in_touch(self._join())
+        except UsageError as error:
+            self.heard_failure = REFUSED, str(error)
+        except dist.DistError as error:
+            if self.prefix and self._ending is None:
+                self.heard_failure = self.timed_out() or ("failed", f"Lost host 0: {error}")
+        self.may_leave.set()
+
+    def _join(self) -> Any:
+        spec = self._spec
+        self._root = open_store(spec, self._scratch, serve=spec.host_rank == 0)
+        # Another launcher's store outlives a run, so each run has keys of its own.
+        prefix = f"trainmark/{self._root.add(f'trainmark/runs/{spec.host_rank}', 1)}"
+        store = dist.PrefixStore(prefix, self._root)
+        store.set(f"terms/{spec.host_rank}", json.dumps(self._terms))
+        hosts = range(spec.hosts_count)
+        while absent := [host for host in hosts if not store.check([f"terms/{host}"])]:
+            self._absent = absent
+            time.sleep(0.05)
+        try:
+            everyone = [json.loads(store.get(f"terms/{host}")) for host in hosts]
+            self.first_terms = everyone[0]
+            require_hosts_agree([everyone[0] | theirs for theirs in everyone], "host")
+        except UsageError:
+            time.sleep(2 * _BEAT_SECONDS)  # so that the others can read the terms too
+            raise
+        self._heard_at = dict.fromkeys(self._heard_at, pauses.clock())
+        self.prefix = prefix
+        return store
+
+    def _keep_in_touch(self, store: Any) -> None:
+        own, beats = self._spec.host_rank, dict.fromkeys(self._heard_at, 0)
+        while self._heard_at:
+            store.add(f"beats/{own}", 1)
+            if self._ending is not None:
+                if self._ending:
+                    store.compare_set("failure", "", json.dumps(self._ending))
+                store.set(f"ended/{own}", "")
+                if own:
+                    return
+            for host in list(self._heard_at):
+                if (count := store.add(f"beats/{host}", 0)) > beats[host]:
+                    beats[host], self._heard_at[host] = count, pauses.clock()
+                if own == 0 and store.check([f"ended/{host}"]):
+                    del self._heard_at[host]
+            if store.check(["failure"]):
+                status, message = json.loads(store.get("failure"))
+                self.heard_failure = status, message
+            time.sleep(_BEAT_SECONDS)

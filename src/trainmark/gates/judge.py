@@ -1,0 +1,119 @@
+"""Judge runs against gates, with the store's history and any further repeats that they earn."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Result
+from trainmark.gates.history import Archive
+from trainmark.gates.model import Gate, Judgement, Outcome, Relative
+from trainmark.gates.rules import Case, Pool, blank_judgement, make_case
+from trainmark.stats.change_points import pooled
+from trainmark.stats.estimates import holm
+from trainmark.store import Store, read_verdicts, write_verdicts
+from trainmark.store.selection import facts_named
+
+Again = Callable[[Result, int], Result]
+Warn = Callable[[str], None]
+
+# Each look has an equal share of the error rate, and doubles the processes.
+INTERIM_ANALYSES, PROCESSES_AT_SECOND_LOOK = 4, 5
+MOST_HISTORY_JUDGEMENTS = 2000
+
+
+def judge(
+    results: Sequence[Result],
+    gates: Sequence[Gate],
+    store: Store,
+    warn: Warn,
+    again: Again | None = None,
+    stored: Sequence[Result] | None = None,
+) -> Outcome:
+    """Each run's verdicts are written into its folder.
+
+    `again(result, repeats)` runs the same Spec with that many repeats, for inconclusive gates.
+    `stored` stands in for the store's runs, where the caller holds them already.
+    """
+    pools = pooled(results)
+    matched = [[gate for gate in gates if not gate.unmet(pool[0])] for pool in pools]
+    if sum(map(_uses_history, (g for own in matched for g in own))) > MOST_HISTORY_JUDGEMENTS:
+        raise UsageError(f"At most {MOST_HISTORY_JUDGEMENTS:,} runs can face a history at once.")
+    history = Archive(store, stored, results, warn)
+
+    def cases_of(index: int) -> list[Case]:
+        return [make_case(gate, pools[index], history.before) for gate in matched[index]]
+
+    # A suite's runs may have earned repeats, whoever judges them now.
+    rates = [
+        [gate.error_rate / (INTERIM_ANALYSES if again or pool[0].suite else 1) for gate in own]
+        for pool, own in zip(pools, matched, strict=True)
+    ]
+    cases = list(map(cases_of, range(len(pools))))
+    while True:
+        judged = _decide(cases, rates)
+        undecided = [
+            i for i, pool in enumerate(pools) if _earns_more(pool, cases[i], rates[i], judged[i])
+        ]
+        if not (again and undecided) or any(pool[-1].status == "interrupted" for pool in pools):
+            break
+        for index in undecided:
+            pool = pools[index]
+            done = sum(max(len(result.repeats), 1) for result in pool)
+            pool.append(again(pool[0], max(done, PROCESSES_AT_SECOND_LOOK - done)))
+            cases[index] = cases_of(index)
+            if pool[-1].status == "interrupted":
+                break
+    for pool, own in zip(pools, judged, strict=True):
+        # What a failed run would have matched is unknown, so it is never let off.
+        if not own and (failure := blank_judgement("every run ends well", None, pool)).reason:
+            own.append(failure)
+        _record(pool, own, store, warn)
+    used = {gate for own in matched for gate in own}
+    idle = [gate for gate in gates if gate not in used and not (gate.optional and used)]
+    return Outcome(
+        [each for own in judged for each in own] + [_checked_nothing(g, results) for g in idle],
+        [pool[0].id for pool, own in zip(pools, judged, strict=True) if not own],
+    )
+
+
+def _uses_history(gate: Gate) -> bool:
+    return isinstance(gate.rule, Relative) and gate.rule.runs is None
+
+
+def _decide(cases: list[list[Case]], rates: list[list[float]]) -> list[list[Judgement]]:
+    """Any failure fails the whole, so only failing needs Holm's correction."""
+    paired = [list(zip(*each, strict=True)) for each in zip(cases, rates, strict=True)]
+    tested = [(case, rate) for own in paired for case, rate in own if case.estimate]
+    allowed = iter(holm([case.chance_that_it_holds for case, _ in tested], [r for _, r in tested]))
+    return [
+        [case.decide(rate, next(allowed) if case.estimate else rate) for case, rate in own]
+        for own in paired
+    ]
+
+
+def _earns_more(pool: Pool, cases: list[Case], rates: list[float], judged: list[Judgement]) -> bool:
+    return len(pool) < INTERIM_ANALYSES and any(
+        judgement.verdict == "inconclusive" and case.repeats_help(rate)
+        for case, rate, judgement in zip(cases, rates, judged, strict=True)
+    )
+
+
+def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
+    reason = "It matches no run."
+    if nearest := min(results, key=lambda result: len(gate.unmet(result)), default=None):
+        facts = {key: facts_named(nearest, key) or ["none"] for key in gate.unmet(nearest)}
+        reason += f" The nearest has {', '.join(f'{k}={v[0]}' for k, v in facts.items())}."
+    return Judgement(gate=gate.name, metric=gate.metric, verdict="error", reason=reason)
+
+
+def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
+    """Other gates' verdicts stay, or a second gate file would let a failure into the history."""
+    names = {each.gate for each in judged}
+    for folder in filter(Path.is_dir, (store.path / run.id for run in pool if judged)):
+        try:
+            others = [each for each in read_verdicts(folder) if each.get("gate") not in names]
+            write_verdicts(folder, [*others, *map(vars, judged)])
+        except OSError as error:
+            warn(f"Cannot record the verdicts in {folder}: {error.strerror}.")
+        except UsageError as error:
+            warn(str(error))

@@ -1,1 +1,0 @@
-"""The entry points that run on the measured host: the agent and its worker."""

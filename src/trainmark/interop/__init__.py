@@ -1,0 +1,1 @@
+"""Other tools' logs and files, in and out."""

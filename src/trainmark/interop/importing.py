@@ -1,0 +1,210 @@
+"""Results from other programs' saved logs, from PerfKit's files, and from our own export."""
+
+import gzip
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Event, encode
+from trainmark.core.result import Result
+from trainmark.diagnosis import diagnosed
+from trainmark.interop.logs import LogReader
+from trainmark.interop.logs.formats import FORMATS
+from trainmark.interop.perfkit.importing import read_perfkit
+from trainmark.results.finalize import build_result
+from trainmark.store import (
+    DAMAGE,
+    EVENTS_FILE,
+    RunFolder,
+    Store,
+    cannot_store,
+    checked_result,
+    is_id,
+    read_result,
+    read_results,
+)
+
+MOST_BYTES = 2**31
+
+LOG_FILE = "imported.log"
+_READER = 2  # raise it when logs are read otherwise, so that an earlier import is not reused
+_CHUNK_BYTES = 1 << 20
+# Always in a training run's spec, and null where the log does not say.
+_TRAINING_KEYS = ("model", "batch_size", "forward_only", "framework", "precision", "device")
+
+
+class Entry(NamedTuple):
+    result: Result
+    lines: str | None = None  # those that it was made from
+    original: str | None = None  # the id of the run of ours that they were made from
+
+
+def kind_of(head: bytes) -> str | None:
+    """`json` or `perfkit`, by a file's start; None for a log."""
+    text = head.decode(json.detect_encoding(head), "replace").lstrip()
+    first_line = text.partition("\n")[0]
+    if text.startswith("{") and all(f'"{key}"' in first_line for key in ("metric", "unit", "test")):
+        return "perfkit"
+    is_ours = (
+        re.match(r'(\[\s*)?\{\s*"', text) and '"schema_version"' in text and '"requested"' in text
+    )
+    return "json" if is_ours or re.fullmatch(r"\[\s*\]\s*", text) else None
+
+
+def read_entries(kind: str, file: Path, name: str) -> list[Entry]:
+    try:
+        entries = list(map(Entry, read_results(file)) if kind == "json" else _perfkit(file))
+        for entry in entries:
+            if not is_id(entry.result.id):  # it names a folder in the store
+                raise ValueError(f"{entry.result.id[:80]!r} is not a run's id")
+            datetime.fromisoformat(entry.result.started.replace("Z", "+00:00"))
+    except UsageError as error:
+        raise UsageError(str(error).replace(str(file), name)) from None
+    except DAMAGE as error:
+        raise UsageError(f"Cannot read {name}: {error}.") from None
+    return entries
+
+
+def _perfkit(file: Path) -> Iterator[Entry]:
+    content = file.read_bytes()
+    for result, run in read_perfkit(content.decode(json.detect_encoding(content)).split("\n")):
+        checked_result(result.to_dict())  # or a bad status would be stored, and unreadable
+        original = run[0].run_uri if run[0].is_ours and is_id(run[0].run_uri) else None
+        yield Entry(result, "".join(f"{sample.line}\n" for sample in run), original)
+
+
+@dataclass(frozen=True)
+class Imported:
+    result: Result
+    folder: Path
+    new: bool  # or it was in the store already
+    differs: bool = False  # from the stored run with its id, which stays
+
+
+@dataclass(frozen=True)
+class _Log:
+    name: str
+    copy: Path
+    digest: str
+    runs: list[list[Event]]
+
+
+def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None) -> list[Imported]:
+    """One Result for each run in each file. If any file is refused, nothing is stored."""
+    try:
+        store.create()
+        # Inside the store, so that a whole run appears there with one rename.
+        with tempfile.TemporaryDirectory(prefix=".import-", dir=store.path) as staging:
+            imported = _import(files, Path(staging), store, pattern)
+        for each in imported:
+            store.commands.add_run(each.folder.name)
+        return imported
+    except OSError as error:
+        raise UsageError(cannot_store(store.path, error)) from None
+
+
+def _import(
+    files: Sequence[Path], staging: Path, store: Store, pattern: str | None
+) -> list[Imported]:
+    read = [_read(file, staging / f"{n}.log", pattern) for n, file in enumerate(files)]
+    logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
+    entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
+    return [_store(log, index, store) for log in logs for index in range(len(log.runs))] + [
+        _store_entry(entry, staging, store) for entry in entries
+    ]
+
+
+def _chunks(file: Path) -> Iterator[bytes]:
+    try:
+        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as source:
+            while chunk := source.read(_CHUNK_BYTES):
+                yield chunk
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[Entry]:
+    rest = _chunks(file)
+    chunks = itertools.chain([head := next(rest, b"")], rest)
+    if pattern is not None or not (kind := kind_of(head)):
+        return _read_log(file, chunks, copy, pattern)
+    with copy.open("wb") as kept:
+        for chunk in chunks:
+            kept.write(chunk)
+            if kept.tell() > MOST_BYTES:
+                raise UsageError(f"{file} is over {MOST_BYTES >> 30} GiB. Import it in parts.")
+    return read_entries(kind, copy, str(file))
+
+
+def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | None) -> _Log:
+    """In one pass, so that a pipe or a growing file is stored just as it was read."""
+    reader, digest = LogReader(pattern), hashlib.sha256(ascii([_READER, pattern]).encode())
+    copy.touch(0o600)  # nobody has looked for secrets in it
+    with copy.open("wb") as kept:
+        for chunk in chunks:
+            reader.feed(chunk)
+            digest.update(chunk)
+            kept.write(chunk)
+    if runs := reader.finish_runs():
+        return _Log(file.name, copy, digest.hexdigest(), runs)
+    if pattern is not None:
+        raise UsageError(f"No line of {file} matches --pattern {pattern!r}.")
+    raise UsageError(
+        f"Nothing was recognised in {file}. The known formats are {', '.join(FORMATS)}, "
+        "PerfKit's JSON lines and our own JSON; --pattern reads any other."
+    )
+
+
+def _store(log: _Log, index: int, store: Store) -> Imported:
+    suffix = f"{index:03d}{log.digest[:12]}"
+    for stored in store.path.glob(f"*{suffix}"):
+        return Imported(read_result(stored), stored, new=False)
+    events = log.runs[index]
+    blank = _blank(events[0], suffix, log.name, store)
+    result = diagnosed(build_result(blank, events), events)
+    folder = RunFolder(log.copy.parent / blank.id, result)
+    folder.close()
+    (folder.path / EVENTS_FILE).write_text("".join(map(encode, events)))
+    try:
+        os.link(log.copy, folder.path / LOG_FILE)  # so that a log of many runs takes room once
+    except OSError:
+        shutil.copy(log.copy, folder.path / LOG_FILE)
+    return Imported(result, folder.path.rename(store.path / blank.id), new=True)
+
+
+def _store_entry(entry: Entry, staging: Path, store: Store) -> Imported:
+    result = entry.result
+    for name in filter(None, (entry.original, result.id)):
+        if (place := store.path / name).exists():
+            stored = read_result(place)
+            return Imported(stored, place, new=False, differs=not entry.lines and stored != result)
+    folder = RunFolder(staging / result.id, result)
+    folder.close()
+    if entry.lines:
+        (folder.path / LOG_FILE).write_text(entry.lines, "utf-8")
+    return Imported(result, folder.path.rename(store.path / result.id), new=True)
+
+
+def _blank(facts: Event, suffix: str, name: str, store: Store) -> Result:
+    now = datetime.now(timezone.utc)
+    spec = dict.fromkeys(_TRAINING_KEYS if facts["benchmark"] == "train" else ()) | facts["spec"]
+    return Result(
+        id=store.next_id(now) + suffix,
+        started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        benchmark=facts["benchmark"],
+        status="incomplete",
+        spec=spec,
+        requested=spec,
+        labels={"log": name},
+    )

@@ -1,0 +1,167 @@
+"""tf_cnn_benchmarks: a heading, running means, and a total that every worker prints."""
+
+import re
+import statistics
+
+import numpy as np
+
+from trainmark.core.events import finite_or_null
+from trainmark.interop.logs.run import (
+    COUNT,
+    GAP,
+    NUMBER,
+    PAD,
+    AnotherRun,
+    Match,
+    TrainingRun,
+    line_before,
+    on,
+)
+from trainmark.interop.logs.windows import Progress
+
+MOST_TOTALS = 4096
+SAME_TOTAL = 0.01  # ranks time the same steps with their own clocks
+# The running mean leaves out checkpoints, which the total counts, and the last few steps.
+SLOWEST_TOTAL, FASTEST_TOTAL, UNPRINTED_STEPS = 0.5, 1.25, 9
+# `10 images/sec: 215.0 +/-` in reverse. The step comes before the words that can be found fast.
+_ROW_REVERSED = re.compile(r"-/\+ (\S{1,30}) :ces/segami[ \t]+(\d{1,15})")
+_LOSS = re.compile(rf"jitter = [^)\n]{{0,40}}\){GAP}({NUMBER})")
+
+
+class TfCnn(TrainingRun):
+    marks = ("TensorFlow:  ", "images/sec:")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._totals: list[float] = []
+        self._running: float | None = None
+        self._last_loss: Match | None = None
+        self._several_workers = self._is_horovod = False
+        self._ends_without_total = False
+        self._progress = Progress()
+
+    @on(rf"TensorFlow:{GAP}(\d[\w.]*)", begins_run=True)
+    def version(self, match: Match) -> None:
+        self.spec["framework"] = "tensorflow"
+        self.software["tensorflow"] = match[1]
+
+    def _heading(self, **values: object) -> None:
+        if not self.measured:  # later, such a line is some other program's
+            self.spec |= values
+
+    @on(rf"Model:{GAP}(\S{{1,100}})")
+    def model(self, match: Match) -> None:
+        self._heading(model=match[1])
+
+    @on(rf"Dataset:{GAP}(\w{{1,100}})( \(synthetic\))?")
+    def dataset(self, match: Match) -> None:
+        self._heading(dataset=match[1], synthetic=bool(match[2]))
+
+    @on(rf"Mode:{GAP}(?:BenchmarkMode\.)?(?i:(forward|eval)|train)")
+    def mode(self, match: Match) -> None:
+        self._heading(forward_only=bool(match[1]))
+
+    @on(rf"Batch size:{GAP}({COUNT}) global")
+    def global_batch(self, match: Match) -> None:
+        self._heading(global_batch_size=int(match[1]))
+
+    @on(" per device")
+    def batch(self, match: Match) -> None:
+        if size := re.search(rf"({COUNT})(?:\.0)?$", line_before(match)[-20:]):
+            self._heading(batch_size=int(size[1]))
+
+    @on(rf"Devices:{GAP}\[(.*)\]")
+    def devices(self, match: Match) -> None:
+        self._heading(
+            device="gpu" if "gpu" in match[1].lower() else "cpu", devices=match[1].count(",") + 1
+        )
+        self._is_horovod |= "horovod" in match[1]
+        self._several_workers |= "job:" in match[1] or self._is_horovod
+
+    @on(rf"Data format:{GAP}(N[CHW]{{3}})")
+    def layout(self, match: Match) -> None:
+        self._heading(layout=match[1].lower())
+        self.recognised = True
+
+    @on(rf"Optimizer:{GAP}(\w{{1,100}})")
+    def optimizer(self, match: Match) -> None:
+        self._heading(optimizer=match[1])
+
+    @on("Done with training")
+    def trained_with_evaluations(self, _: Match) -> None:
+        self._ends_without_total = True
+
+    @on(rf"total images/sec:{PAD}({NUMBER})")
+    def total(self, match: Match) -> None:
+        total = float(match[1])
+        one_job = self._several_workers or self._progress.repeats
+        if self._totals and not one_job and abs(total - self._totals[0]) > SAME_TOTAL * total:
+            raise AnotherRun
+        self.recognised = self.measured = True
+        if len(self._totals) < MOST_TOTALS:
+            self._totals.append(total)
+
+    @on(rf"jitter = [^)\n]{{0,40}}\){GAP}-?(?i:nan|inf)\b")
+    def step_loss_not_finite(self, match: Match) -> None:
+        self.loss_not_finite(match)
+
+    def find_rows(self, text: str, start: int, end: int) -> list[tuple[str, str]]:
+        last = text.rfind("jitter = ", start, end)
+        self._last_loss = _LOSS.match(text, last) if last >= 0 else None
+        return _ROW_REVERSED.findall(text[start:end][::-1])[::-1]
+
+    def rows(self, rows: list[tuple[str, str]]) -> int:
+        steps = np.array([float(step[::-1]) for _, step in rows])
+        _, count = self._progress.advance(steps, np.array([hash(rate) for rate, _ in rows], float))
+        if self._several_workers:  # one may lag behind; another run would have its own heading
+            count = len(rows)
+        if count and re.fullmatch(NUMBER, rate := rows[count - 1][0][::-1]):
+            self._running = float(rate)
+        if count == len(rows) and self._last_loss and not self.spec.get("forward_only"):
+            self.metric("loss", finite_or_null(float(self._last_loss[1])), "nats", "lower")
+        elif count:
+            self.metrics.pop("loss", None)
+        return count
+
+    def _workers(self) -> int | None:
+        """How many share the job's batch. A running figure is one worker's."""
+        job, each, devices = map(self.spec.get, ("global_batch_size", "batch_size", "devices"))
+        if not (job and each and devices):
+            return None
+        return max(1, int(job // (each if self._is_horovod else each * devices)))
+
+    def conclude(self) -> None:
+        workers = self._workers()
+        if workers == 1 and not self._several_workers and self._progress.several_printed:
+            self.refuse(
+                "Several independent copies of the benchmark printed these lines, so no total is "
+                "the job's. Save each copy's output in a file of its own."
+            )
+        totals = [total for total in self._totals if not 0 < total < np.inf][:1] or self._totals
+        if len(set(totals)) > 1:
+            self.throughput(statistics.harmonic_mean(totals))
+            self.check(min(totals), max(totals), "one worker's total", "another's")
+            self.notes.append(f"The workers' totals are {', '.join(map(str, totals[:64]))}.")
+        elif totals:
+            self.throughput(totals[0])
+            if len(totals) > 1:
+                self.notes.append(f"{len(totals)} ranks print the job's total; it counts once.")
+        else:
+            if not self._ends_without_total:
+                self.fail("incomplete", "The log ends without its `total images/sec` line.")
+            if self._running is not None and not workers and self._progress.repeats:
+                self.refuse("Several workers printed rates, and the log does not say how many.")
+            elif self._running is not None:
+                self.throughput(self._running * (workers or 1))
+                times = f", times {workers} workers" if workers and workers > 1 else ""
+                self.notes.append(f"The rate is the last running figure{times}.")
+        if totals and workers:
+            self._check_total(workers)
+
+    def _check_total(self, workers: int) -> None:
+        step = self._progress.furthest
+        if self.rate and self._running and step > UNPRINTED_STEPS:
+            running = self._running * workers
+            slack = 1 + UNPRINTED_STEPS / step
+            if not SLOWEST_TOTAL / slack < self.rate / running < FASTEST_TOTAL * slack:
+                self.disagree(self.rate, running, "its total", "its running figure")

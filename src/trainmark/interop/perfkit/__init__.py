@@ -1,0 +1,1 @@
+"""PerfKit Benchmarker's files, written and read."""

@@ -1,0 +1,194 @@
+"""Rented machines around a run, and the upload after it.
+
+Every run passes through here, so what only these need is imported late.
+"""
+
+import contextlib
+import dataclasses
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.result import Result
+from trainmark.launchers import aws
+from trainmark.launchers.connection import Listener, announce
+from trainmark.runner import check_before_launch
+from trainmark.spec.base import Spec
+from trainmark.spec.watch import WatchSpec
+from trainmark.store import RESULT_FILE, Store
+
+if TYPE_CHECKING:
+    from trainmark.launchers.ec2.inventory import InstanceGroup
+
+
+class Destination:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix and f"{prefix}/"
+        self._s3 = aws.client("s3")
+
+    def check(self) -> None:
+        """S3 names a missing bucket or a bad key even to one who may only write to it."""
+        with aws.explaining(f"upload to {self.url}"), aws.tolerating("AccessDenied"):
+            self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=0)
+
+    def put(self, folder: Path) -> None:
+        """`result.json` goes last, so that a run which has it there is whole."""
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        with aws.explaining(f"upload to {self.url}"):
+            for file in sorted(files, key=lambda file: file.name == RESULT_FILE):
+                key = self._prefix + file.relative_to(folder.parent).as_posix()
+                self._s3.upload_file(str(file), self._bucket, key)
+
+
+class AfterRunError(RunError):
+    """What follows the runs failed. They themselves are stored, and can still be shown."""
+
+    def __init__(self, message: str, results: list[Result]) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+def _interrupt_once(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a closed terminal may send several
+    raise KeyboardInterrupt
+
+
+def _catch_endings(restoring: contextlib.ExitStack) -> None:
+    """A closed terminal or a cancelled job would end us at once, and leave instances running."""
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        is_fatal = signal.getsignal(number) == signal.SIG_DFL
+        if is_fatal and threading.current_thread() is threading.main_thread():
+            restoring.callback(signal.signal, number, signal.signal(number, _interrupt_once))
+
+
+class InstancePool:
+    def __init__(self, show: Listener, afterwards: contextlib.ExitStack) -> None:
+        self._show, self._afterwards = show, afterwards
+        self._held: dict[str, InstanceGroup] = {}
+        self._failed: dict[str, Exception] = {}  # or each Spec would pay for the same failure
+
+    def get(self, spec: Spec, show: Listener) -> "InstanceGroup":
+        from trainmark.launchers.ec2 import provisioning
+
+        shape = provisioning.shape(spec)
+        if shape in self._failed:
+            raise self._failed[shape]
+        if shape in self._held:  # never others in their place: runs on them may be compared
+            provisioning.require_running(self._held[shape], spec)
+            return self._held[shape]
+        _catch_endings(self._afterwards)
+        try:
+            self._held[shape] = provisioning.rent(spec, partial(announce, show))
+        except (UsageError, RunError) as error:
+            self._failed[shape] = error
+            raise
+        return self._held[shape]
+
+    def terminate(self, spec: Spec) -> None:
+        """No later Spec needs its instances. If they cannot be removed, `end` tries again."""
+        from trainmark.launchers.ec2.inventory import remove
+        from trainmark.launchers.ec2.provisioning import shape
+
+        if not spec.keep and (instance_group := self._held.get(shape(spec))):
+            announce(self._show, f"Removing {instance_group.id}")
+            with contextlib.suppress(RunError):
+                remove([instance_group])
+                self._held.pop(shape(spec)).keys.release()
+
+    def end(self) -> None:
+        if not self._held:
+            return
+        from trainmark.launchers.ec2.inventory import remove
+
+        ending = [
+            instance_group
+            for instance_group in self._held.values()
+            if "kept" not in instance_group.tags
+        ]
+        try:
+            for instance_group in self._held.values():
+                instance_group.keys.release()
+                if "kept" in instance_group.tags:  # not as progress, which a terminal wipes
+                    end = f"{instance_group.tags['expires']} or `trainmark cloud down`"
+                    print(
+                        f"trainmark: {instance_group.id} keeps running until {end}.",
+                        file=sys.stderr,
+                    )
+                else:
+                    announce(self._show, f"Removing {instance_group.id}")
+        finally:  # also when there is no terminal left to tell
+            remove(ending)
+
+
+_shared: ContextVar[InstancePool | None] = ContextVar("rentals", default=None)
+
+
+@contextlib.contextmanager
+def sharing_instances(show: Listener = lambda event: None) -> Iterator[InstancePool]:
+    """Inside, Specs with equal cloud options start their instances once. Its end removes them."""
+    if outer := _shared.get():
+        yield outer
+        return
+    with contextlib.ExitStack() as afterwards:
+        token = _shared.set(instance_groups := InstancePool(show, afterwards))
+        try:
+            yield instance_groups
+        finally:
+            _shared.reset(token)
+            instance_groups.end()
+
+
+def check_access(specs: Sequence[Spec]) -> None:
+    """Name a missing bucket, region or credentials before the first of many runs."""
+    for url in {spec.upload for spec in specs if spec.upload}:
+        Destination(url).check()
+    for region in {spec.region for spec in specs if spec.ec2}:
+        aws.client("ec2", region)
+
+
+@contextlib.contextmanager
+def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, object]]]:
+    """The Spec with the hosts that were started for it, and facts for the Result's `machine`."""
+    if spec.upload:
+        Destination(spec.upload).check()
+    if not spec.ec2:
+        yield spec, {}
+        return
+    from trainmark.launchers.ec2 import provisioning
+
+    if not (spec.ami or spec.with_ or spec.python or spec.image or isinstance(spec, WatchSpec)):
+        # The default AMI has no framework, and any built environment gets the Spec's.
+        spec = dataclasses.replace(spec, with_=("numpy",))
+    check_before_launch(spec)
+    with sharing_instances(show) as instance_groups:
+        instance_group = instance_groups.get(spec, show)
+        options = provisioning.ssh_options(instance_group, spec)
+        placed = dataclasses.replace(
+            spec,
+            host=provisioning.hosts(instance_group),
+            ssh_option=options,
+            instance_group=instance_group.id,
+            rental_ends=provisioning.runs_end(instance_group),
+        )
+        yield placed, provisioning.facts(instance_group, spec)
+
+
+def upload(spec: Spec, ids: Sequence[str], store: Store) -> None:
+    """Copy these runs' folders to --upload, however they ended. RunError if that fails."""
+    folders = [store.path / name for name in ids if (store.path / name).is_dir()]
+    if not (spec.upload and folders):  # a refused run leaves none, and only host 0 keeps a job's
+        return
+    try:
+        destination = Destination(spec.upload)
+        for folder in folders:
+            destination.put(folder)
+    except (UsageError, RunError, OSError) as error:
+        raise RunError(f"{error}\nNothing is lost: see {', '.join(map(str, folders))}.") from None

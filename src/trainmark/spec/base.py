@@ -1,0 +1,223 @@
+"""The options that every benchmark has."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
+
+from trainmark.core import secrets
+from trainmark.core.errors import UsageError, unknown_name
+from trainmark.spec.options import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Bounds,
+    Needs,
+    Option,
+    as_items,
+    option,
+    options_of,
+    parse_pairs,
+)
+from trainmark.spec.targets import CloudOptions, TargetOptions
+
+S = TypeVar("S", bound="Spec")
+
+NO_PAIRS: Mapping[str, str] = {}
+
+
+def _parse_clocks(value: object) -> str:
+    text = ",".join(map(str, as_items(value)))
+    if not (found := re.fullmatch(r"\s*([1-9][0-9]{1,4})\s*,\s*([1-9][0-9]{1,4})\s*", text)):
+        raise ValueError(f"expected MEMORY,GRAPHICS in MHz, as in 877,1312, not {text!r}.")
+    return f"{found[1]},{found[2]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClockOptions:
+    group: ClassVar[str] = "Machine and environment"
+
+    gpu_clocks: str | None = option(
+        None,
+        "setting",
+        "Set the GPUs' clocks to MEMORY,GRAPHICS MHz during the run, which takes root.",
+        parse=_parse_clocks,
+        needs=Needs("a GPU", lambda spec: spec.device != "cpu"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimingOptions:
+    group: ClassVar[str] = "Timing"
+
+    steps: int | None = option(
+        None, "setting", "Time exactly this many steps, after warm-up.", POSITIVE
+    )
+    warmup: int | None = option(
+        None, "setting", "Untimed steps before the timed ones. Default: detected.", NOT_NEGATIVE
+    )
+    min_time: float | None = option(
+        None,
+        "setting",
+        "Measure at least this many seconds. Default: 10 on a GPU, 3 on a CPU.",
+        NOT_NEGATIVE,
+    )
+    max_time: float | None = option(
+        None,
+        "setting",
+        "Stop after this many measured seconds. Default: 30, unless the length is given.",
+        POSITIVE,
+    )
+    repeats: int = option(
+        1,
+        "setting",
+        "Run this many fresh processes, and give the interval across them.",
+        Bounds(at_least=1, at_most=10_000),
+    )
+    timeout: float | None = option(
+        None, "setting", "End a process that runs longer than this many seconds.", POSITIVE
+    )
+    stall_timeout: float = option(
+        900.0, "setting", "End a process that makes no progress for this many seconds.", POSITIVE
+    )
+
+    def check_together(self) -> None:
+        if self.min_time is None:
+            return
+        if self.steps is not None:
+            raise UsageError("--steps fixes the length, so --min-time cannot apply. Drop one.")
+        if self.max_time is not None and self.min_time > self.max_time:
+            raise UsageError(f"--min-time {self.min_time:g} exceeds --max-time {self.max_time:g}.")
+
+
+_MONITORS_ON = Needs("the monitors on", lambda spec: not spec.no_monitors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorOptions:
+    group: ClassVar[str] = "Monitors"
+
+    no_monitors: bool = option(False, "setting", "Sample nothing while it runs.")
+    monitor_rate: float = option(
+        10.0, "setting", "Samples a second.", Bounds(at_least=0.01, at_most=100), needs=_MONITORS_ON
+    )
+    monitor: tuple[str, ...] = option(
+        (),
+        "placement",
+        "Add a monitor of your own: FILE.py:CLASS or MODULE:CLASS. Repeatable.",
+        needs=_MONITORS_ON,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOptions):
+    """What to run. None stands for an automatic choice, which the worker resolves."""
+
+    group: ClassVar[str] = "Machine and environment"
+    benchmark: ClassVar[str]
+    meaningless: ClassVar[tuple[str, ...]] = ()  # the keys of inherited options that do not apply
+
+    framework: Literal["torch", "jax", "tensorflow", "mxnet"] = option(
+        "torch", "setting", "The framework to measure."
+    )
+    device: Literal["auto", "cpu", "gpu"] = option(
+        "auto", "placement", "auto is the GPU if the machine has one."
+    )
+    threads: int | None = option(
+        None,
+        "setting",
+        "CPU threads for computing. Default: the physical cores allowed.",
+        Bounds(at_least=1, at_most=4096),
+    )
+    preset: Literal["tuned", "stock"] = option(
+        "tuned", "setting", "tuned gets the most from the framework; stock keeps its defaults."
+    )
+    seed: int = option(
+        0, "setting", "Seeds the weights, the data and dropout.", Bounds(at_least=0, below=2**31)
+    )
+    python: str | None = option(
+        None, "placement", "Measure the framework of this interpreter or virtual environment."
+    )
+    with_: tuple[str, ...] = option(
+        (), "placement", "Measure in a cached environment with this requirement. Repeatable."
+    )
+    env: Mapping[str, str] = option(
+        NO_PAIRS, "setting", "Set KEY=VALUE in the worker. Repeatable.", parse=parse_pairs
+    )
+    label: Mapping[str, str] = option(
+        NO_PAIRS, "placement", "Store KEY=VALUE with the Result. Repeatable.", parse=parse_pairs
+    )
+
+    def __post_init__(self) -> None:
+        options = options_of(type(self))
+        for each in options:
+            object.__setattr__(self, each.name, each.convert(getattr(self, each.name)))
+        for each in options:
+            given = getattr(self, each.name) != each.default
+            if given and each.needs and not each.needs.holds(self):
+                raise UsageError(f"{each.flag} needs {each.needs.description}.")
+        for base in type(self).__mro__:
+            if check := vars(base).get("check_together"):
+                check(self)
+
+    def check_together(self) -> None:
+        if len(self.host) > 1 and not self.each and not hasattr(self, "hosts_count"):
+            raise UsageError(f"`{self.benchmark}` is no distributed job. Add --each.")
+        files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
+        if self.each and len(self.host) > 1 and (written := next(filter(None, files), None)):
+            raise UsageError(f"With --each, every host would write to {written}.")
+
+    @classmethod
+    def offered_options(cls) -> list[Option]:
+        """Those that help, the docs and suite files list."""
+        return [o for o in options_of(cls) if not o.hidden and o.key not in cls.meaningless]
+
+    @classmethod
+    def from_options(cls: type[S], options: Mapping[str, Any]) -> S:
+        names = {each.key: each.name for each in options_of(cls)}
+        for key in options:
+            if key.rstrip("_") not in names:
+                raise unknown_name(f"{cls.benchmark} option", key, names)
+        return cls(**{names[key.rstrip("_")]: value for key, value in options.items()})
+
+    def to_options(self) -> dict[str, Any]:
+        """As JSON data, for the agent and the workers. It may hold secrets: never store it."""
+        values = {each.key: getattr(self, each.name) for each in options_of(type(self))}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON data, for a Result."""
+        return self.to_options() | {
+            "env": secrets.masked(self.env),
+            "with": [secrets.without_credentials(text) for text in self.with_],
+            "ssh_option": [secrets.masked_ssh_option(text) for text in self.ssh_option],
+            "engine_option": secrets.masked_engine_options(self.engine_option),
+        }
+
+    def hidden_values(self) -> list[tuple[str, str]]:
+        """The names and values that `to_record` hides."""
+        options = (*self.ssh_option, *self.engine_option)
+        record = self.to_record()
+        shown = (*record["ssh_option"], *record["engine_option"]) if options else ()
+        found = [pair for pair in self.env.items() if pair[0] not in secrets.RECORDED_VARIABLES]
+        for text in set(options) - set(shown):
+            name, _, value = text.removeprefix("--env").lstrip("= ").partition("=")
+            found.append((name, value))
+        return found + [("with", text) for text in self.with_ if secrets.is_secret("with", text)]
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it gives a list of Results, one for each point."""
+        return self.each
+
+    def points(self) -> list["Spec"]:
+        return [self]
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether steps compute a model, whose churn of memory the tuned preset serves."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InfoSpec(Spec):
+    benchmark: ClassVar[str] = "info"

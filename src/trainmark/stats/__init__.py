@@ -1,0 +1,1 @@
+"""Intervals, tests and change points over the figures of many runs."""

@@ -1,0 +1,33 @@
+"""The ranks that run one timing loop together."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+class Communicator:
+    """A team of one. Every rank of a larger team must make the same calls in the same order."""
+
+    rank = 0
+    size = 1
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, by rank."""
+        return [value]
+
+    def sum(self, value: float) -> float:
+        return value
+
+    def swap(self, outgoing: Any, parts: dict[int, slice]) -> Any:
+        """Send each of those ranks its part of an array; the answer holds theirs in its place."""
+        return outgoing
+
+    def tell_controller_ranks(self, value: Any) -> None:
+        """Pass rank 0's JSON value to any hosts that only watch. None is the last."""
+
+    def share_arrays(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Rank 0's arrays."""
+        return arrays
+
+
+SINGLE_PROCESS = Communicator()

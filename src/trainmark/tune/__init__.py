@@ -1,0 +1,125 @@
+"""`trainmark tune`: search, then measure the winner afresh against the starting point."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainmark.core.errors import RunError, UsageError
+from trainmark.core.result import Result
+from trainmark.launchers.connection import Listener
+from trainmark.launchers.external import launcher_options
+from trainmark.runner.cloud import sharing_instances
+from trainmark.spec.command_line import command_for
+from trainmark.spec.options import options_of
+from trainmark.spec.train import TrainSpec
+from trainmark.store import Store
+from trainmark.tune.candidates import free_settings, speedup
+from trainmark.tune.search import Search
+from trainmark.tune.trials import Changes, Trial, Trials, title_of
+
+_WEEK = 7 * 24 * 3600
+_TRIAL_SHARE, _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.01, 1.0, 10.0
+_MOST_FINAL_PROCESSES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned:
+    command: str  # for the winner, or for the starting point if that is faster after all
+    changes: Changes  # that the command makes to the starting point
+    changes_work: list[str]
+    speedup: dict[str, float | None] | None  # of the search's winner, measured afresh
+    is_complete: bool
+    seconds: float
+    notes: list[str]
+    trials: list[Trial]
+    result: Result
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("changes", "status", "rate", "seconds", "error")
+        trials = [{key: getattr(trial, key) for key in keys} for trial in self.trials]
+        return vars(self) | {"trials": trials, "result": self.result.to_dict()}
+
+
+def tune(options: Mapping[str, Any], budget: float, store: Store, show: Listener) -> Tuned:
+    """Whatever `options` gives stays fixed."""
+    asked = TrainSpec.from_options(options)
+    free = free_settings(asked)
+    _check(asked, budget, free)
+    with sharing_instances(show), tempfile.TemporaryDirectory(prefix="trainmark-") as scratch:
+        trials = Trials(_shortened(asked, budget), budget, Store(scratch), show)
+        search = Search(trials, free)
+        search.run()
+        result, ratio = _afresh(search, trials, store, options.get("repeats"))
+        seconds = trials.spent
+    holds = ratio is None or (ratio["value"] or 0) > 1
+    changes = (search.best if holds else search.start).changes
+    work = [o.key for o in options_of(TrainSpec) if o.kind == "work" and o.key in changes]
+    return Tuned(
+        command=command_for("train", asked.to_record() | dict(changes)),
+        changes=changes,
+        changes_work=work,
+        speedup=ratio,
+        is_complete=search.is_complete,
+        seconds=seconds,
+        notes=list(_notes(search, ratio, work)),
+        trials=search.history,
+        result=result,
+    )
+
+
+def _check(asked: TrainSpec, budget: float, free: list[str]) -> None:
+    if not 0 < budget <= _WEEK:
+        raise UsageError(f"--budget must be above 0 seconds and at most a week, not {budget:g}.")
+    if not free:
+        raise UsageError("Every setting that tune searches is given. Use `trainmark run`.")
+    if not asked.host and launcher_options(os.environ, "any:1"):
+        raise UsageError("Each task would search by itself. Start tune once, with --devices.")
+
+
+def _shortened(asked: TrainSpec, budget: float) -> TrainSpec:
+    if asked.steps or asked.max_time or asked.min_time is not None:
+        return asked
+    seconds = min(max(_TRIAL_SHARE * budget, _SHORTEST_TRIAL), _LONGEST_TRIAL)
+    return dataclasses.replace(asked, max_time=seconds)
+
+
+def _afresh(
+    search: Search, trials: Trials, store: Store, repeats: int | None
+) -> tuple[Result, dict[str, float | None] | None]:
+    """The search favoured lucky processes, so none of them counts here."""
+    start, best = search.start, search.best
+    each = best.seconds + start.seconds * (best is not start)
+    count = repeats or max(1, min(int(trials.remaining / each), _MOST_FINAL_PROCESSES))
+    if best is start:
+        return trials.run_for_the_store(best.changes, count, store), None
+    # The winner runs in the middle, so that a drift of the machine's speed cancels.
+    starts = [trials.run(start.changes, None) for _ in range(count // 2)]
+    result = trials.run_for_the_store(best.changes, count, store)
+    if result.status != "ok":
+        raise RunError(f"The winner, {title_of(best.changes)}, failed afresh: {result.error}")
+    starts += [trials.run(start.changes, None) for _ in range(count - count // 2)]
+    if failed := next((trial for trial in starts if not trial.rate), None):
+        raise RunError(f"The starting point failed afresh: {failed.error}")
+    rates = [process["throughput"] for process in result.repeats]
+    return result, speedup([trial.rate or 0 for trial in starts], rates)
+
+
+def _notes(search: Search, ratio: dict[str, Any] | None, work: list[str]) -> Iterator[str]:
+    if search.start.changes:
+        yield f"The default batch did not fit, so it began at {title_of(search.start.changes)}."
+    if ratio is None:
+        yield "Nothing that was tried beat the starting point."
+    elif ratio["value"] <= 1:
+        yield "Measured afresh, the winner is no faster, so the command is the starting point's."
+    elif ratio["low"] is None:
+        yield "One process a side cannot show the noise between processes, so the gain is unproven."
+    elif ratio["low"] <= 1:
+        yield "The gain is within the noise between processes, so it is unproven."
+    if work:
+        names = " and the ".join(name.replace("_", " ") for name in work)
+        yield f"This changes the work (the {names}): check that your model still learns as well."
+    if not search.is_complete:
+        yield "The budget cut the search short; a larger --budget tries more."

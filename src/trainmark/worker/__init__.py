@@ -1,0 +1,1 @@
+"""The process that runs one benchmark, and the ranks that it forks."""

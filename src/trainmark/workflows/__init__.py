@@ -1,1 +1,0 @@
-"""Whatever takes one or more whole runs."""
