@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.data import Pipeline, PipelineOptions, open_dataset
-from trainmark.data.dataset import PhotoDataset
+from trainmark.data.dataset import ImageDataset
 
 BATCH, SIDE = 64, 224
 IMAGENET_FILES, IMAGENET_CLASSES = 1_281_167, 1000
@@ -142,11 +142,11 @@ def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def prepare(photos: Path, scratch: Path) -> PhotoDataset:
+def prepare(photos: Path, scratch: Path) -> ImageDataset:
     from trainmark.data.records.codec import encode_example
 
     dataset = open_dataset(photos)
-    if not isinstance(dataset, PhotoDataset) or dataset.format != "folder":
+    if not isinstance(dataset, ImageDataset) or dataset.format != "folder":
         sys.exit(f"{photos} is not a folder of class folders.")
     (scratch / "folder").symlink_to(Path(dataset.name(0)).parents[1])
     (scratch / "records").mkdir()
@@ -158,7 +158,7 @@ def prepare(photos: Path, scratch: Path) -> PhotoDataset:
     return dataset
 
 
-def link_a_million(dataset: PhotoDataset, root: Path) -> None:
+def link_a_million(dataset: ImageDataset, root: Path) -> None:
     for label in range(IMAGENET_CLASSES):
         folder = root / f"n{label:08d}"
         folder.mkdir(parents=True)

@@ -68,3 +68,12 @@ def to_pandas(results: Result | Iterable[Result]) -> Any:
     columns = dict.fromkeys([*OWN, *HEADLINE, *(name for row in rows for name in row)])
     frame = pandas.DataFrame(rows, columns=list(columns))
     return frame.assign(started=pandas.to_datetime(frame["started"], utc=True, format="ISO8601"))
+
+
+def _notebook_table(result: Result) -> str:
+    from trainmark.report.notebook import table  # it loads Jinja2
+
+    return table(result)
+
+
+Result.render_html = _notebook_table

@@ -70,7 +70,7 @@ class Run:
                 monitors = [each() if isinstance(each, type) else each for each in self._monitors]
                 self._running = UserCodeRun(self._spec, self._store, monitors, self._wait)
                 self._command = stack.pop_all()
-            self.folder = self._running.folder.path
+            self.folder = self._running.folder
         self._depth += 1
         return self
 
@@ -82,7 +82,7 @@ class Run:
         with self._command:
             self.result = running.finish(error)
         if not self._quiet:
-            print_summary(console(errors=True), self.result, running.folder.path)
+            print_summary(console(errors=True), self.result, running.folder)
 
     def __call__(self, function: F) -> F:
         def call(*arguments: Any, **keywords: Any) -> Any:

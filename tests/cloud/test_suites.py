@@ -7,7 +7,7 @@ import yaml
 
 from trainmark import UsageError
 from trainmark.launchers.ec2.inventory import find_instance_groups
-from trainmark.stats.change_points import pooled
+from trainmark.results.comparable import pooled
 from trainmark.store import Store
 
 

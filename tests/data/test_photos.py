@@ -7,9 +7,9 @@ from PIL import Image
 
 from trainmark.core.errors import UsageError
 from trainmark.data import RESIZE_METHODS, open_dataset
-from trainmark.data.photos.crops import CROP_DRAWS, Box, random_crop
-from trainmark.data.photos.decode import decode
-from trainmark.data.photos.transform import distort_colours, resize
+from trainmark.data.images.crops import CROP_DRAWS, Box, random_crop
+from trainmark.data.images.decode import decode
+from trainmark.data.images.transform import distort_colours, resize
 
 FILTERS = {
     "nearest": Image.NEAREST,

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 from trainmark.core.errors import UsageError
 from trainmark.data import open_dataset
-from trainmark.data.photos.crops import whole
-from trainmark.data.photos.decode import decode
+from trainmark.data.images.crops import whole
+from trainmark.data.images.decode import decode
 from trainmark.data.records.codec import encode_example
 
 

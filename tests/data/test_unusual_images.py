@@ -10,7 +10,7 @@ from PIL import Image
 
 from trainmark.core.errors import UsageError
 from trainmark.data import PipelineOptions, open_dataset
-from trainmark.data.photos.convert import open_rgb
+from trainmark.data.images.convert import open_rgb
 
 RAMP = np.arange(256).reshape(16, 16)
 COLOUR = np.stack([RAMP] * 3, axis=-1)

@@ -14,7 +14,7 @@ from trainmark.compare.fleet import compare_fleet, fleet_verdict
 from trainmark.compare.pairs import INTERIM_ANALYSES, INTERRUPTED, run_pairs
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Metric
-from trainmark.stats.change_points import belongs_in_history
+from trainmark.results.comparable import belongs_in_history
 from trainmark.stats.estimates import holm
 from trainmark.store import Store
 

@@ -77,7 +77,7 @@ def test_results_that_lack_the_newer_facts_stay_usable(make, check, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "source"),
-    [("env.RATE", lambda v: {"env": {"RATE": v}}), ("code.with", lambda v: {"with": v})],
+    [("env.RATE", lambda v: {"env": {"RATE": v}}), ("code.packages", lambda v: {"packages": v})],
 )
 def test_other_settings_or_code_are_listed_and_never_pooled(make, check, tmp_path, name, source):
     def run(rate, digest):

@@ -109,7 +109,11 @@ def test_a_local_project_is_built_again_when_a_file_in_it_changes(tmp_path, monk
         events = io.StringIO()
         python = cached_environment(sys.executable, [f"{project}[none]"], Reporter(events))
         code = subprocess.check_output([python, "-Ic", "import mine; print(mine.layers)"])
-        return python, int(code), json.loads(events.getvalue().splitlines()[-1])["source"]["with"]
+        return (
+            python,
+            int(code),
+            json.loads(events.getvalue().splitlines()[-1])["source"]["packages"],
+        )
 
     found = []
     for layers in (8, 1, 8):

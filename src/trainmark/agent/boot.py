@@ -1,4 +1,4 @@
-"""Run as a script in any interpreter: `python boot.py agent|worker [ARGUMENT...]`.
+"""Run as a script in any interpreter: `python boot.py agent|observer|worker`.
 
 It loads trainmark from beside itself and adds no folder to the import path, so the measured
 environment needs no trainmark and has none of its packages shadowed.
@@ -9,6 +9,12 @@ import importlib.util
 import sys
 from pathlib import Path
 
+_ENTRY_POINTS = {
+    "agent": "trainmark.agent.main",
+    "observer": "trainmark.agent.observer",
+    "worker": "trainmark.worker.main",
+}
+
 
 def main() -> None:
     package = Path(__file__).resolve().parents[1]
@@ -18,7 +24,7 @@ def main() -> None:
     assert found.loader
     module = sys.modules["trainmark"] = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
-    importlib.import_module("trainmark.agent." + sys.argv.pop(1)).main()
+    importlib.import_module(_ENTRY_POINTS[sys.argv.pop(1)]).main()
 
 
 if __name__ == "__main__":

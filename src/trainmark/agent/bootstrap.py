@@ -1,6 +1,6 @@
 """The first code on a host or in a container: it fetches what the cache lacks, and runs the agent.
 
-It travels as text, after core/paths.py and host/wire.py, so those need no import.
+It travels as text, after core/paths.py and agent/protocol.py, so those need no import.
 """
 
 import base64
@@ -21,16 +21,16 @@ def bootstrap() -> None:
     channel = Channel(sys.stdout.fileno())
     libc, version = platform.libc_ver()
     glibc = version if libc == "glibc" else None
-    names = ask(channel, "parcels", system=sys.platform, machine=platform.machine(), glibc=glibc)
+    names = ask(channel, "bundles", system=sys.platform, machine=platform.machine(), glibc=glibc)
     try:
         folders = [cache_dir() / "shipped" / name for name in names]
         for folder in folders:
             if not folder.exists():
-                _unpack(base64.b64decode(ask(channel, "parcel", name=folder.name)), folder)
+                _unpack(base64.b64decode(ask(channel, "bundle", name=folder.name)), folder)
     except OSError as error:
         sys.exit(f"Cannot fill the cache: {error}. TRAINMARK_CACHE there can name another folder.")
     sys.path[:0] = map(str, folders[1:])  # for the agent alone: workers do not inherit it
-    sys.argv = [str(folders[0] / "trainmark" / "host" / "boot.py"), "agent"]
+    sys.argv = [str(folders[0] / "trainmark" / "agent" / "boot.py"), "agent"]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -39,7 +39,7 @@ def _unpack(archive: bytes, folder: Path) -> None:
 
     folder.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        partial = Path(scratch) / "parcel"
+        partial = Path(scratch) / "bundle"
         zipfile.ZipFile(io.BytesIO(archive)).extractall(partial)
         for program in partial.glob("bin/*"):
             program.chmod(0o700)

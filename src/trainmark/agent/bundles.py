@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.agent.protocol import NO_PYTHON
+from trainmark.agent.protocol import NO_PYTHON, NO_PYTHON_STATUS
 from trainmark.core.paths import cache_dir
 from trainmark.machine.packages import UV_VARIABLE, build_once, run_uv
 
@@ -27,13 +27,13 @@ _SCRIPT = """{{
 for python in {pythons}; do
   if "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 10))' </dev/null 2>/dev/null
   then
-    export TRAINMARK_ARRIVAL={source}
+    export TRAINMARK_BOOTSTRAP={source}
     exec "$python" -c 'import os, sys; sys.path[:] = filter(None, sys.path)
-exec(os.environ.pop("TRAINMARK_ARRIVAL")); arrive()'
+exec(os.environ.pop("TRAINMARK_BOOTSTRAP")); bootstrap()'
   fi
 done
-echo '{complaint}' >&2
-exit 127
+echo '{message}' >&2
+exit {status}
 }}"""
 
 
@@ -61,7 +61,7 @@ class Platform(NamedTuple):
 
 def bootstrap_script(python: str | None) -> str:
     """For `sh` to read. On its standard input, no login shell can get at the quotes."""
-    parts = ("core/paths.py", "host/wire.py", "host/arrival.py")
+    parts = ("core/paths.py", "agent/protocol.py", "agent/bootstrap.py")
     source = "\n".join((PACKAGE / part).read_text("utf-8") for part in parts)
     pythons = list(_PYTHONS)
     if python:
@@ -69,7 +69,10 @@ def bootstrap_script(python: str | None) -> str:
         given = home + shlex.quote(python[bool(home) :])
         pythons += [f"{given}/bin/python", given]
     return _SCRIPT.format(
-        pythons=" ".join(pythons), source=shlex.quote(source), stderr_text=NO_PYTHON
+        pythons=" ".join(pythons),
+        source=shlex.quote(source),
+        message=NO_PYTHON,
+        status=NO_PYTHON_STATUS,
     )
 
 
@@ -97,16 +100,16 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def _package(package: str, name: str, platform: Platform) -> bytes:
-    folder = cache_dir() / "parcels" / name
+    folder = cache_dir() / "bundles" / name
 
     def build() -> None:
         folder.mkdir()
         files = _own_copy(package, platform) or _fetched(package, platform, folder / "fetched")
         archive = _zipped({name: file.read_bytes() for name, file in files.items()})
-        (folder / "parcel.zip").write_bytes(archive)
+        (folder / "bundle.zip").write_bytes(archive)
 
     build_once(folder, build)
-    return (folder / "parcel.zip").read_bytes()
+    return (folder / "bundle.zip").read_bytes()
 
 
 def _own_copy(package: str, platform: Platform) -> dict[str, Path]:

@@ -7,21 +7,23 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainmark.accelerators.nvml import offers_gpu
-from trainmark.agent.watchdog import Watchdog
-from trainmark.core.events import Reporter
+from trainmark.core.events import ProcessEnded, ProcessStarted, ResourceUsage
 from trainmark.monitors import make_monitors
 from trainmark.monitors.base import Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Sampler
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
+
+if TYPE_CHECKING:
+    from trainmark.agent.main import Agent
 
 
-def make_sampler(spec: Spec, target: Target) -> Sampler:
-    monitors = [] if spec.no_monitors else make_monitors(spec.monitor)
-    return Sampler(monitors, target, spec.monitor_rate)
+def make_sampler(spec: Spec, monitors: tuple[str, ...], target: Target) -> Sampler:
+    return Sampler([] if spec.no_monitors else make_monitors(monitors), target, spec.monitor_rate)
 
 
 def wants_gpu(spec: Spec, machine: Mapping[str, Any]) -> bool:
@@ -37,12 +39,10 @@ def in_threads(tasks: Iterable[Callable[[], None]]) -> list[threading.Thread]:
 
 
 class Child:
-    def __init__(
-        self, spec: Spec, environment: Mapping[str, str], watchdog: Watchdog, report: Reporter
-    ) -> None:
-        self._watchdog, self._report = watchdog, report
+    def __init__(self, agent: "Agent", plan: Plan, environment: Mapping[str, str]) -> None:
+        self._watchdog, self._report = agent.watchdog, agent.report
         self.target = Target(Tree(os.getpid()), environment)
-        self._sampler = make_sampler(spec, self.target)
+        self._sampler = make_sampler(agent.spec, plan.paths.monitors, self.target)
         self._usages: list[resource.struct_rusage] = []
         self._is_client = False
 
@@ -61,7 +61,7 @@ class Child:
     def begin(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
         self._watchdog.running.wait()
         self._sampler.start()
-        self._report.emit("start")
+        self._report.emit(ProcessStarted())
         self._process = start()
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._watchdog.watch_worker()
@@ -79,23 +79,19 @@ class Child:
 
     def mark_end(self) -> None:
         self._watchdog.forget_worker()
-        self._report.emit("ended")
+        self._report.emit(ProcessEnded())
 
-    def finish(self, **more: Any) -> None:
+    def finish(self, status: int | None = None) -> None:
         """Report the monitors and the totals."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 self._usages.append(ended[2])
         self._sampler.finish(self._report)
-        if self._is_client:
-            self._report.emit("exit", peak_memory=None, cpu_time=None, **more)
-            return
-        peak = max(usage.ru_maxrss for usage in self._usages)
-        scale = 1 if sys.platform == "darwin" else 1024
-        self._report.emit(
-            "exit",
+        peak = seconds = None
+        if not self._is_client:
+            largest = max(usage.ru_maxrss for usage in self._usages)
             # A child's peak starts from that of the agent, so a smaller one says nothing.
-            peak_memory=peak * scale if peak > 1.05 * self._own_peak else None,
-            cpu_time=sum(usage.ru_utime + usage.ru_stime for usage in self._usages),
-            **more,
-        )
+            if largest > 1.05 * self._own_peak:
+                peak = largest * (1 if sys.platform == "darwin" else 1024)
+            seconds = sum(usage.ru_utime + usage.ru_stime for usage in self._usages)
+        self._report.emit(ResourceUsage(peak_memory=peak, cpu_time=seconds, status=status))

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from trainmark.agent.child import wants_gpu
 from trainmark.core import secrets
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
 from trainmark.core.paths import cache_dir
+from trainmark.core.result import Machine, Software
 from trainmark.core.secrets import without_credentials
 from trainmark.spec.base import Spec
 
@@ -137,7 +138,7 @@ def removing(spec: Spec) -> Iterator[str]:
 
 
 class Container:
-    def __init__(self, spec: Spec, name: str, machine: dict[str, Any], report: Reporter) -> None:
+    def __init__(self, spec: Spec, name: str, machine: Machine, report: Reporter) -> None:
         assert spec.image
         self.name, self._spec, self._machine = name, spec, machine
         self.engine = describe(find_program(spec.engine))
@@ -147,26 +148,39 @@ class Container:
             "image_id": f"sha256:{self.image.id}",
             "image_digest": self.image.digest,
         }
-        report.emit("facts", software=software)
+        report.emit(Facts(software=Software.of(software)))
         # What is built there fits only that image's Python.
         self.cache = cache_dir() / "images" / self.image.id[:16]
         self.cache.mkdir(parents=True, exist_ok=True)
 
     def command(
-        self, *for_sh: str, name: str = "", mounts: Sequence[Mount] = (), more: Sequence[str] = ()
+        self, *for_sh: str, name: str = "", mounts: Sequence[Mount] = (), flags: Sequence[str] = ()
     ) -> list[str]:
         variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         variables["TRAINMARK_CACHE"] = str(self.cache)
         if self.engine.user != "0:0":  # the image has no such account
             variables |= {"HOME": str(self.cache), "USER": "trainmark"}
-        flags = self.engine.run_flags(
+        usual = self.engine.run_flags(
             wants_gpu(self._spec, self._machine),
-            self._machine["memory"],
+            self._machine.memory or 0,
             [Mount(str(self.cache), writable=True), *mounts],
             variables,
         )
-        flags += [f"--name={name or self.name}", *more, *self._spec.engine_option]
+        flags = [*usual, f"--name={name or self.name}", *flags, *self._spec.engine_option]
         return [self.engine.program, "run", *flags, self.image.id, *for_sh]
+
+    def start(
+        self,
+        *for_sh: str,
+        mounts: Sequence[Mount],
+        flags: Sequence[str],
+        stderr: Any = subprocess.PIPE,
+    ) -> "subprocess.Popen[bytes]":
+        """The engine's client, whose input and output are those of `sh` in the container."""
+        command = self.command(*for_sh, mounts=mounts, flags=flags)
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+        )
 
     def failure(self, code: int, stderr_text: str) -> RunError:
         for option, recorded in zip(

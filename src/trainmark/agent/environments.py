@@ -10,16 +10,18 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
 from trainmark.core.paths import cache_dir
+from trainmark.core.result import Source
 from trainmark.core.secrets import without_credentials
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine.packages import build_once, run_uv
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 
 _VERSIONS = (
     "import sys; print(*sys.version_info[:2], flush=True); import numpy; print(numpy.__version__)"
@@ -40,15 +42,17 @@ def own_uv() -> str:
     return str(sent) if sent.exists() else uv.find_uv_bin()
 
 
-def worker_python(spec: Spec, on_gpu: bool, report: Reporter) -> str:
+def worker_python(spec: Spec, plan: Plan, on_gpu: bool, report: Reporter) -> str:
     framework = FRAMEWORKS[spec.framework]
     given = _find(spec.python) if spec.python else None
-    if spec.with_ or (framework.python and not given):
+    if plan.paths.requirements or (framework.python and not given):
         base = given or framework.python or sys.executable
-        return cached_environment(base, _requirements(spec, on_gpu), report)
+        return cached_environment(
+            base, _requirements(spec, plan.paths.requirements, on_gpu), report
+        )
     if given:
         _check_versions(given)
-    elif spec.host or spec.image:
+    elif plan.hosts or spec.image:
         from importlib.metadata import version  # late: a local run starts sooner without
 
         _check_numpy(sys.executable, version("numpy") if importlib.util.find_spec("numpy") else "")
@@ -85,10 +89,10 @@ def _check_numpy(python: str, version: str) -> None:
         )
 
 
-def _requirements(spec: Spec, on_gpu: bool) -> list[str]:
+def _requirements(spec: Spec, asked: Sequence[str], on_gpu: bool) -> list[str]:
     framework = FRAMEWORKS[spec.framework]
-    names = [re.split(r"[^\w.-]", each)[0].lower().replace("_", "-") for each in spec.with_]
-    requirements = [*spec.with_, "numpy>=1.23", *framework.constraints]
+    names = [re.split(r"[^\w.-]", each)[0].lower().replace("_", "-") for each in asked]
+    requirements = [*asked, "numpy>=1.23", *framework.constraints]
     if not any(re.fullmatch(framework.provided_by, name) for name in names):
         requirements.append(framework.requirement["gpu" if on_gpu else "cpu"])
     library, colon, _ = (getattr(spec, "model", None) or "").partition(":")
@@ -113,7 +117,7 @@ def cached_environment(base: str, requirements: list[str], report: Reporter) -> 
 
     build_once(folder, build)
     if digest := _installed_source_digest(folder):
-        report.emit("facts", source={"with": digest})
+        report.emit(Facts(source=Source(packages=digest)))
     return str(python)
 
 

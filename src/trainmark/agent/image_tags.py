@@ -1,10 +1,9 @@
 """What an image's name suggests. Only the running process knows."""
 
-import dataclasses
 import re
 from typing import NamedTuple
 
-from trainmark.core.result import Result
+from trainmark.core.result import Software
 
 _FRAMEWORKS = {"mxnet": "mxnet", "pytorch": "torch", "tensorflow": "tensorflow", "jax": "jax"}
 
@@ -25,12 +24,11 @@ def tag_hint(image: str) -> Hint:
     return Hint(framework, version[1] if framework and version and not is_dated else None)
 
 
-def with_hint(result: Result, image: str | None) -> Result:
-    """It notes a tag that promises another version than the one that ran."""
-    hint, software = tag_hint(image or ""), result.software
-    if not hint.version or hint.framework != software.get("framework"):
-        return result
-    if re.match(rf"{re.escape(hint.version)}(?!\d)", version := software["framework_version"]):
-        return result
-    note = f"The image's tag suggests {hint.framework} {hint.version}, but {version} was found."
-    return dataclasses.replace(result, notes=[*result.notes, note])
+def tag_mismatch(image: str, software: Software) -> str | None:
+    """A note, if the tag promises another version than the one that ran."""
+    hint, version = tag_hint(image), software.framework_version
+    if not (hint.version and version) or hint.framework != software.framework:
+        return None
+    if re.match(rf"{re.escape(hint.version)}(?!\d)", version):
+        return None
+    return f"The image's tag suggests {hint.framework} {hint.version}, but {version} was found."

@@ -1,6 +1,11 @@
-"""A benchmark in an image: a second agent runs inside, and this one passes its lines on."""
+"""Work in a container image.
+
+For a benchmark, a second agent runs inside, and this one relays its lines. For a watched program,
+the agent stays outside, so that the image needs only `sh`.
+"""
 
 import contextlib
+import dataclasses
 import json
 import os
 import select
@@ -10,26 +15,34 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import psutil
 
 from trainmark.agent import processes, protocol
 from trainmark.agent.child import Child, in_threads
 from trainmark.agent.containers import Container, Mount, ask_engine
+from trainmark.agent.image_tags import tag_hint
+from trainmark.agent.request import RunRequest
 from trainmark.agent.run_program import Program, follow_program
-from trainmark.agent.staging import on_this_host
+from trainmark.agent.staging import absolute
 from trainmark.agent.watchdog import GracefulStop, Watchdog
 from trainmark.core import secrets
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Failure, Reporter
 from trainmark.core.files import replacing
+from trainmark.core.heartbeats import LineSender
+from trainmark.core.result import Software
+from trainmark.core.serialization import to_json
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.monitors.process_tree import read_proc
-from trainmark.spec.base import Spec
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.watch import WatchSpec
 
-_ORDER_WANTED = json.dumps({"ask": "order"})
+if TYPE_CHECKING:
+    from trainmark.agent.main import Agent
+
+_REQUEST_WANTED = json.dumps({"ask": "request"})
 _TIDYING_SECONDS = 1.5  # the inner agent sees for itself that the launcher has gone
 
 # The program waits until the monitors run. It comes on standard input, where no list of
@@ -58,125 +71,102 @@ print("\\ntrainmark " + json.dumps(found))
 _PROBE_SECONDS = 300
 
 
-def run_worker_in_container(
-    spec: Spec, container: Container, order: dict[str, Any], watchdog: Watchdog, report: Reporter
-) -> None:
-    paths, mounts = _shared_paths(spec)
-    order = order | {"inside": True, "options": order["options"] | paths}
-    network = ["--network=host"] * (getattr(spec, "hosts_count", 1) > 1)
-    report.progress(f"Starting {spec.image}")
-    report.forward(json.dumps({"ask": "script"}))
-    script = watchdog.next_answer()
+def run_worker_in_container(agent: "Agent", container: Container) -> None:
+    spec, plan, watchdog = agent.spec, agent.request.plan, agent.watchdog
+    paths, mounts = _mounted(plan.paths, writes_checkpoints=not getattr(spec, "eval", False))
+    plan = dataclasses.replace(plan, paths=paths)
+    request = dataclasses.replace(agent.request, plan=plan, in_container=True)
+    agent.report.progress(f"Starting {spec.image}")
+    script = agent.ask("script")
     with tempfile.TemporaryFile("w+", errors="replace") as stderr:
-        client = subprocess.Popen(
-            container.command(mounts=mounts, more=network),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-        )
+        flags = ["--network=host"] if plan.hosts_count > 1 else []
+        client = container.start(mounts=mounts, flags=flags, stderr=stderr)
         assert client.stdin
         assert client.stdout
-        inward = _Inward(client.stdin, watchdog, script)
+        inner = LineSender(client.stdin)
+        inner.send(script)
+        in_threads([lambda: _relay_answers(watchdog, inner)])
         for line in map(bytes.decode, protocol.marked_lines(client.stdout)):
             if line == protocol.GOODBYE:
                 return
-            if line == _ORDER_WANTED:
-                inward.hand_over(order)
+            if line == _REQUEST_WANTED:
+                _hand_over(request, watchdog, inner)
             else:
-                report.forward(line)
-        code = client.wait()
+                agent.writer.write_line(line)
+        if (status := client.wait()) == protocol.NO_PYTHON_STATUS:
+            raise UsageError(
+                f"{spec.image}: {protocol.NO_PYTHON} `trainmark watch` works with any."
+            )
         stderr.seek(0)
-        if (stderr_text := stderr.read()).strip().endswith(protocol.NO_PYTHON):
-            raise UsageError(f"{spec.image}: {wire.NO_PYTHON} `trainmark watch` works with any.")
-        raise container.failure(code, stderr_text)
+        raise container.failure(status, stderr.read())
 
 
-def _shared_paths(spec: Spec) -> tuple[dict[str, Any], list[Mount]]:
-    """The options that name this host's files, made absolute, and their mounts."""
-    paths: dict[str, Any] = {}
+def _mounted(paths: Paths, writes_checkpoints: bool) -> tuple[Paths, list[Mount]]:
+    """This host's files by absolute paths, and their mounts."""
     mounts: dict[str, bool] = {}
-    for key in ("data", "checkpoint_dir"):
-        if not (given := getattr(spec, key, None)):
-            continue
-        path = Path(os.path.normpath(on_this_host(given)))
-        writable = key == "checkpoint_dir" and not getattr(spec, "eval", False)
+
+    def mount(given: str | None, writable: bool = False) -> str | None:
+        if not (path := absolute(given)):
+            return None
+        path = os.path.normpath(path)
         try:
             if writable:
-                path.mkdir(parents=True, exist_ok=True)
-            path.stat()
+                Path(path).mkdir(parents=True, exist_ok=True)
+            Path(path).stat()
         except OSError as error:
             raise UsageError(f"Cannot mount {path}: {error.strerror}.") from None
-        paths[key], mounts[str(path)] = str(path), writable
-    paths["with"] = list(spec.with_)
-    for index, requirement in enumerate(spec.with_):
-        is_path = requirement.startswith((".", "/")) or requirement.endswith(".whl")
-        if is_path and Path(requirement).exists():
-            paths["with"][index] = str(Path(requirement).resolve())
-            mounts.setdefault(paths["with"][index], False)
-    return paths, [Mount(*each) for each in mounts.items()]
+        mounts[path] = writable or mounts.get(path, False)
+        return path
+
+    def requirement(text: str) -> str:
+        is_path = text.startswith((".", "/")) or text.endswith(".whl")
+        return (is_path and Path(text).exists() and mount(os.path.realpath(text))) or text
+
+    found = dataclasses.replace(
+        paths,
+        data=mount(paths.data),
+        checkpoint_dir=mount(paths.checkpoint_dir, writes_checkpoints),
+        requirements=tuple(map(requirement, paths.requirements)),
+    )
+    return found, [Mount(*each) for each in mounts.items()]
 
 
-class _Inward:
-    """The launcher's answers and commands, and heartbeats for as long as its own come."""
+def _relay_answers(watchdog: Watchdog, inner: LineSender) -> None:
+    """Until the launcher has gone, which the inner agent then sees too."""
+    with contextlib.suppress(UsageError):
+        while True:
+            inner.send(json.dumps(watchdog.next_answer()))
+    inner.close()
 
-    def __init__(self, pipe: IO[bytes], watchdog: Watchdog, script: str) -> None:
-        self._pipe, self._watchdog = pipe, watchdog
-        self._lock, self._hung_up = threading.Lock(), threading.Event()
-        self.say(script)
-        in_threads([self._pass_answers, self._beat])
 
-    def say(self, line: str) -> None:
-        with self._lock, contextlib.suppress(BrokenPipeError, ValueError):
-            self._pipe.write(os.fsencode(line + "\n"))
-            self._pipe.flush()
+def _hand_over(request: RunRequest, watchdog: Watchdog, inner: LineSender) -> None:
+    """From now on the inner agent pauses and ends the work."""
 
-    def hand_over(self, order: dict[str, Any]) -> None:
-        """From now on the inner agent pauses and ends the work."""
+    def stop(number: signal.Signals) -> None:
+        inner.send(protocol.INTERRUPT if number == signal.SIGINT else protocol.TERMINATE)
 
-        def ask(number: signal.Signals) -> None:
-            self.say(protocol.INTERRUPT if number == signal.SIGINT else protocol.TERMINATE)
-
-        self._watchdog.running.wait()
-        self._watchdog.pause = lambda paused: self.say(
-            protocol.PAUSE if paused else protocol.RESUME
-        )
-        self.say(json.dumps(order))
-        self._watchdog.graceful = GracefulStop(ask, None, _TIDYING_SECONDS)
-
-    def _pass_answers(self) -> None:
-        with contextlib.suppress(UsageError):
-            while True:
-                self.say(json.dumps(self._watchdog.next_answer()))
-        self._hung_up.set()
-        with self._lock, contextlib.suppress(BrokenPipeError):
-            self._pipe.close()
-
-    def _beat(self) -> None:
-        while not self._hung_up.wait(protocol.HEARTBEAT_SECONDS):
-            self.say("")
+    watchdog.running.wait()
+    watchdog.pause = lambda paused: inner.send(protocol.PAUSE if paused else protocol.RESUME)
+    inner.send(json.dumps(to_json(request)))
+    watchdog.graceful = GracefulStop(stop, None, _TIDYING_SECONDS)
 
 
 def run_program_in_container(
-    container: Container,
-    spec: WatchSpec,
-    order: dict[str, Any],
-    watchdog: Watchdog,
-    report: Reporter,
+    agent: "Agent", spec: WatchSpec, plan: Plan, container: Container
 ) -> None:
-    report.emit("facts", software=_ask_image(container, order["likely_framework"], report))
-    report.emit("facts", software={"environment": secrets.recorded(spec.env)})
+    watchdog, report = agent.watchdog, agent.report
+    found = _ask_image(container, tag_hint(spec.image or "").framework, report)
+    report.emit(Facts(software=Software.of(found | {"environment": secrets.recorded(spec.env)})))
     here = Path.cwd()
     # A home folder holds keys, and is where a command on a host starts.
     shared = [] if Path.home().resolve().is_relative_to(here) else [Mount(str(here), writable=True)]
-    more = ["--init", *(f"--workdir={mount.path}" for mount in shared)]
-    command = container.command("-c", _GATE, container.name, mounts=shared, more=more)
-    pipe = subprocess.PIPE
-    client = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+    flags = ["--init", *(f"--workdir={mount.path}" for mount in shared)]
+    client = container.start("-c", _GATE, container.name, mounts=shared, flags=flags)
     assert client.stdout
     if f"{container.name}\n".encode() not in client.stdout:
         stderr_text = client.communicate()[1].decode(errors="replace")
         raise container.failure(client.returncode, stderr_text)
-    child = Child(spec, {**os.environ, **spec.env}, watchdog, report)
+    child = Child(agent, plan, {**os.environ, **spec.env})
     child.look_at(root := _first_process(container))
     program, script = Program(client, child), f"exec {shlex.join(spec.command)}"
 
@@ -186,12 +176,14 @@ def run_program_in_container(
         except RunError as error:  # it ran on while our clock stood still
             message = f"The container could not be paused, so its times are wrong: {error}"
             if paused:
-                watchdog.tell(lambda: report.emit("failure", status="invalid", message=message))
+                watchdog.tell(lambda: report.emit(Failure("invalid", message)))
 
     def release() -> "subprocess.Popen[bytes]":
         assert client.stdin
         feed = client.stdin
-        in_threads([lambda: _feed(feed, spec, script, order["standard_input"], watchdog.running)])
+        in_threads(
+            [lambda: _feed(feed, spec, script, agent.request.standard_input, watchdog.running)]
+        )
         watchdog.pause = pause
         return client
 
@@ -203,7 +195,7 @@ def run_program_in_container(
             program = _HeldProgram(client, child, holders, status)
             script = _HOLD.format(run=script, pipe=shlex.quote(str(path)))
         child.begin(release)
-        follow_program(spec, program, watchdog, report)
+        follow_program(agent, spec, program)
 
 
 class _HeldProgram(Program):
@@ -284,7 +276,7 @@ def _ask_image(container: Container, likely: str | None, report: Reporter) -> di
     script = 'exec "$(command -v python || command -v python3)" -B -c "$0" "$@"'
     names = sorted(FRAMEWORKS, key=lambda name: name != likely)
     command = container.command(
-        "-c", script, _PROBE, *names, name=f"{container.name}-probe", more=["--workdir=/"]
+        "-c", script, _PROBE, *names, name=f"{container.name}-probe", flags=["--workdir=/"]
     )
     found: dict[str, Any] = {"framework": None, "framework_version": None}
     with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,6 +1,6 @@
 """Monitors the process that started it, from outside, so that its interpreter lock stays free.
 
-Standard input brings the order as one JSON line, and later any line to stop. Standard output takes
+Standard input brings a request as one JSON line, and later any line to stop. Standard output takes
 events: `start` once the monitors run, and the series at the end. It also records when that process
 is paused.
 """
@@ -15,7 +15,8 @@ import psutil
 from trainmark.agent.child import make_sampler
 from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.events import REFUSED, Reporter
+from trainmark.core.events import EventWriter, Facts, Failure, ProcessStarted, Reporter
+from trainmark.core.result import Machine, Software
 from trainmark.core.version import trainmark_facts
 from trainmark.machine import linux
 from trainmark.machine.facts import machine_facts
@@ -27,19 +28,19 @@ _POLL_SECONDS = 0.1
 
 
 def main() -> None:
-    order = json.loads(sys.stdin.readline())
-    spec, parent = BlockSpec.from_options(order["options"]), order["pid"]
-    pauses.attach(order["pauses"])
-    report = Reporter(linux.take_standard_output(), rank=None)
+    request = json.loads(sys.stdin.readline())
+    spec, parent = BlockSpec.from_options(request["options"]), request["pid"]
+    pauses.attach(request["pauses"])
+    report = Reporter(EventWriter(linux.take_standard_output()), rank=None)
     software = {**trainmark_facts(), "environment": secrets.recorded(os.environ)}
-    report.emit("facts", machine=machine_facts(), software=software)
+    report.emit(Facts(machine=Machine.of(machine_facts()), software=Software.of(software)))
     try:
-        sampler = make_sampler(spec, Target(Tree(parent), os.environ))
+        sampler = make_sampler(spec, spec.monitor, Target(Tree(parent), os.environ))
     except UsageError as error:
-        report.emit("failure", status=REFUSED, message=str(error))
+        report.emit(Failure("refused", str(error)))
         return
     sampler.start()
-    report.emit("start")
+    report.emit(ProcessStarted())
     watched, paused_before = psutil.Process(parent), pauses.total()
     # The parent's forks hold our input open, so its end would not tell us of the parent's death.
     while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:

@@ -12,11 +12,9 @@ import select
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-HEARTBEAT_SECONDS = 5.0
-HEARTBEAT_LIMIT = 30.0
-
 COMMANDS = PAUSE, RESUME, INTERRUPT, TERMINATE, KILL = "pause", "resume", "int", "term", "kill"
 GOODBYE = json.dumps({"ask": "goodbye"})  # an agent's last line, which gets no answer
+NO_PYTHON_STATUS = 86  # of the bootstrap script; no shell or container engine uses it
 NO_PYTHON = "There is no Python 3.10 or newer on its PATH. --python can name one."
 
 _MARK, _MORE, _LAST = b"\x1etrainmark", b"+", b"."

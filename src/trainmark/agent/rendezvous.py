@@ -1,4 +1,4 @@
-"""How the hosts of a job choose where to meet: at an address of host 0 that all of them reach."""
+"""The address at which a job's hosts find each other, and the interface that its ranks use."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 
 from trainmark.core.errors import UsageError
-from trainmark.spec.distributed import FILE_RENDEZVOUS, DistributedSpec
+from trainmark.spec.distributed import FILE_RENDEZVOUS
+from trainmark.spec.plan import Plan
 
 Exchange = Callable[[Any], list[Any]]  # gives what every host said, once all have spoken
 
@@ -20,15 +21,15 @@ _PROBE_SECONDS = 3.0
 
 
 @contextlib.contextmanager
-def agreed_rendezvous(spec: DistributedSpec, exchange: Exchange) -> Iterator[str]:
+def agreed_rendezvous(plan: Plan, exchange: Exchange) -> Iterator[str]:
     """It waits for every host, so one that takes long to prepare uses up no --peer-timeout."""
-    addresses = exchange(None if spec.host_rank else candidates())[0]
-    if spec.rendezvous:
-        yield spec.rendezvous
+    addresses = exchange(None if plan.host_rank else candidates())[0]
+    if plan.rendezvous:
+        yield plan.rendezvous
         return
     for address in addresses:
         with socket.socket(_family(address)) as holder:
-            if spec.host_rank == 0:
+            if plan.host_rank == 0:
                 port, reached = _offer(holder, address, exchange)
             else:
                 port, token = exchange(None)[0]
@@ -37,7 +38,7 @@ def agreed_rendezvous(spec: DistributedSpec, exchange: Exchange) -> Iterator[str
                 yield f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
                 return
     raise UsageError(
-        f"The other hosts reach {spec.host[0]} at none of its addresses ({', '.join(addresses)}). "
+        f"The other hosts reach {plan.hosts[0]} at none of its addresses ({', '.join(addresses)}). "
         "Open the ports between the hosts, or name an address with --rendezvous HOST:PORT."
     )
 
@@ -90,16 +91,16 @@ def _answers(address: str, port: int, token: str) -> bool:
         return False
 
 
-def interface_variables(spec: DistributedSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+def interface_variables(plan: Plan, inherited: Mapping[str, str]) -> dict[str, str]:
     """Left alone, Gloo listens wherever the host's name leads, even for a job on one host."""
     loopback = _interface_with("127.0.0.1")
-    address = spec.rendezvous or FILE_RENDEZVOUS
-    if spec.hosts_count == 1 or address.startswith(FILE_RENDEZVOUS):
+    address = plan.rendezvous or FILE_RENDEZVOUS
+    if plan.hosts_count == 1 or address.startswith(FILE_RENDEZVOUS):
         return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     if "GLOO_SOCKET_IFNAME" in inherited:
         return {}
     try:
-        family, *_, target = socket.getaddrinfo(*spec.rendezvous_address)[0]
+        family, *_, target = socket.getaddrinfo(*plan.rendezvous_address)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(target)  # this only looks up the route
             own = probe.getsockname()[0]

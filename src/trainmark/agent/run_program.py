@@ -1,6 +1,5 @@
 """The agent's part in `trainmark watch`: any program, run as a shell would have run it."""
 
-import base64
 import contextlib
 import math
 import os
@@ -10,31 +9,43 @@ import subprocess
 import threading
 import time
 from functools import partial
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
 import psutil
 
 from trainmark.agent import processes
 from trainmark.agent.child import Child, in_threads
-from trainmark.agent.watchdog import GracefulStop, Watchdog
+from trainmark.agent.watchdog import GracefulStop
 from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Done, Facts, Output, Reporter
+from trainmark.core.result import Software, Source
+from trainmark.core.source import code_digest, scripts_in
 from trainmark.machine import linux
+from trainmark.spec.plan import Plan
 from trainmark.spec.watch import WatchSpec
 from trainmark.worker import exit_status
+
+if TYPE_CHECKING:
+    from trainmark.agent.main import Agent
 
 _POLL_SECONDS = 0.1
 _NOTICE_SECONDS = 0.5  # a `tee` that the program leaves behind ends sooner
 _IDLE_SECONDS = 20.0  # what uses no CPU time for this long is a daemon, and may never end
 
 
-def run_program(
-    spec: WatchSpec, standard_input: int | None, watchdog: Watchdog, report: Reporter
-) -> None:
-    environment = linux.given_environment() | dict(spec.env)
-    report.emit("facts", software={"environment": secrets.recorded(environment)})
-    child = Child(spec, environment, watchdog, report)
+def report_script(spec: WatchSpec, report: Reporter) -> None:
+    if digest := code_digest(scripts_in(spec.command)):
+        report.emit(Facts(source=Source(script=digest)))
+
+
+def run_program(agent: "Agent", spec: WatchSpec, plan: Plan) -> None:
+    environment, standard_input = (
+        linux.given_environment() | dict(spec.env),
+        agent.request.standard_input,
+    )
+    agent.report.emit(Facts(software=Software(environment=secrets.recorded(environment))))
+    child = Child(agent, plan, environment)
     try:
         process = child.start(
             spec.command,
@@ -45,7 +56,7 @@ def run_program(
     except OSError as error:
         name = secrets.masked_command(spec.command)[0]
         raise UsageError(f"Cannot run {name!r}: {error.strerror}.") from None
-    follow_program(spec, Program(process, child), watchdog, report)
+    follow_program(agent, spec, Program(process, child))
 
 
 class Program:
@@ -75,7 +86,9 @@ class Program:
         """We wait for none of them any longer."""
 
 
-def follow_program(spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter) -> None:
+def follow_program(agent: "Agent", spec: WatchSpec, program: Program) -> None:
+    watchdog, report = agent.watchdog, agent.report
+
     def ask(number: signal.Signals) -> None:
         processes.signal_each(program.attached(), number)
 
@@ -91,26 +104,21 @@ def follow_program(spec: WatchSpec, program: Program, watchdog: Watchdog, report
     watchdog.graceful = GracefulStop(ask, "what the program left running", spec.grace_period)
     watchdog.may_kill = bool(verdict)
     program.child.finish(status=code)
-    _wait_for_leftovers(spec, program, watchdog, report)
+    _wait_for_leftovers(agent, spec, program)
     program.release()
     watchdog.may_kill = False
     leaving.set()
     for thread in threads:
         thread.join()  # whoever reads our output may be slow, and none of it may be lost
-    if verdict or code:
-        status, message = verdict or exit_status.of_exit(code, "The program")
-        report.emit("failure", status=status, message=message.replace(" early,", ""))
-    else:
-        report.emit("done")
+    report.emit(verdict or (exit_status.of_exit(code, "The program") if code else Done()))
 
 
-def _wait_for_leftovers(
-    spec: WatchSpec, program: Program, watchdog: Watchdog, report: Reporter
-) -> None:
+def _wait_for_leftovers(agent: "Agent", spec: WatchSpec, program: Program) -> None:
     """Such as a checkpoint's upload. What outlasts the wait is left running, as by a shell."""
+    watchdog, report = agent.watchdog, agent.report
     earlier, names, used = watchdog.verdict, "", dict[int, float]()
     began = last_busy = pauses.clock()
-    fate = "ends with the instance" if spec.instance_group else program.leftovers_fate
+    fate = "ends with the instance" if agent.request.plan.instance_group else program.leftovers_fate
     idle_limit = _IDLE_SECONDS if fate == Program.leftovers_fate else math.inf
     while left := program.living():
         now, before, used = pauses.clock(), used, _cpu_times(left)
@@ -149,14 +157,14 @@ def _names(left: list[psutil.Process]) -> str:
     return ", ".join(names) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
 
 
-def _forward(stream: str, pipe: IO[bytes], leaving: threading.Event, report: Reporter) -> None:
+def _forward(stream: Any, pipe: IO[bytes], leaving: threading.Event, report: Reporter) -> None:
     is_last = False
     while not is_last:
         is_last = leaving.is_set()
         if select.select([pipe], [], [], 0 if is_last else _POLL_SECONDS)[0]:
             if not (chunk := os.read(pipe.fileno(), 2**20 if is_last else 2**16)):
                 return
-            report.emit("output", stream=stream, data=base64.b64encode(chunk).decode())
+            report.emit(Output(stream, chunk.decode("utf-8", "surrogateescape")))
     # What is left running holds the pipe, and would die of its next line if that had no reader.
     with contextlib.suppress(OSError):
         nowhere = subprocess.DEVNULL

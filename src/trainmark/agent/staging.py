@@ -1,41 +1,46 @@
-"""The user's files that travel to a host or a container, and the trace that comes back."""
+"""The user's files that go to a host or a container, and the trace that comes back. Both ends."""
 
 import base64
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from trainmark.agent.request import RunRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, Reporter
+from trainmark.core.events import Event, Facts, Reporter, Resolved, TraceChunk
 from trainmark.core.files import replacing
+from trainmark.core.result import Options
 from trainmark.core.source import with_local_imports
-from trainmark.spec.base import Spec
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.watch import PLACES
 
 MAX_BYTES = 16 * 2**20
 
-_PIECE_BYTES = 2**20
+_CHUNK_BYTES = 2**20
+_STAGED_OPTIONS = (*PLACES, "model", "monitor", "data", "checkpoint_dir", "trace", "with")
 
 
-class Luggage:
-    def __init__(self, spec: Spec) -> None:
-        self._trace = getattr(spec, "trace", None)
-        self._pieces: list[bytes] = []
+class Staging:
+    """The launcher's end."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._trace, self._chunks = paths.trace, list[bytes]()
         self._files: dict[str, Path] = {}
-        self._moved: dict[str, Any] = {
-            "monitor": [self._pack(each, f"monitor-{n}") for n, each in enumerate(spec.monitor)]
-        }
-        model = getattr(spec, "model", None) or ""
-        if (packed := self._pack(model, "model")) != model:
-            self._moved["model"] = packed
+        self._paths = dataclasses.replace(
+            paths,
+            model=paths.model and self._add(paths.model, "model"),
+            monitors=tuple(
+                self._add(each, f"monitor-{n}") for n, each in enumerate(paths.monitors)
+            ),
+        )
+        self._is_model_sent = self._paths.model != paths.model
         if sum(file.stat().st_size for file in self._files.values()) > MAX_BYTES:
             raise UsageError(f"The Python files to send exceed {MAX_BYTES // 2**20} MiB.")
 
-    def _pack(self, source: str, folder: str) -> str:
-        """Where FILE.py:NAME will be, within the luggage."""
+    def _add(self, source: str, folder: str) -> str:
+        """Where FILE.py:NAME will be, among the staged files."""
         file, _, name = source.rpartition(":")
         if not file.endswith(".py"):
             return source
@@ -46,62 +51,70 @@ class Luggage:
             self._files[f"{folder}/{each.relative_to(path.parent)}"] = each
         return f"{folder}/{path.name}:{name}"
 
-    def added_to(self, order: dict[str, Any]) -> dict[str, Any]:
+    def add_files(self, request: RunRequest) -> RunRequest:
         files = {n: base64.b64encode(file.read_bytes()).decode() for n, file in self._files.items()}
-        return order | {"options": order["options"] | self._moved, "luggage": files}
+        plan = dataclasses.replace(request.plan, paths=self._paths)
+        return dataclasses.replace(request, plan=plan, files=files)
 
-    def unpacked(self, event: Event) -> Iterator[Event]:
-        """The event as a local run would have reported it, unless it is a piece of the trace."""
-        if event["event"] == "trace":
-            self._pieces.append(base64.b64decode(event["data"]))
-            if self._trace and not event["data"]:
+    def receive(self, event: Event) -> Event | None:
+        """The event as a local run would have reported it, unless it is part of the trace."""
+        if isinstance(event, TraceChunk):
+            self._chunks.append(base64.b64decode(event.data))
+            if self._trace and not event.data:
                 with replacing(Path(self._trace).expanduser()) as partial:
-                    partial.write_bytes(b"".join(self._pieces))
-            return
-        if event["event"] == "facts" and "spec" in event:
-            for key in (*PLACES, *self._moved, "data", "checkpoint_dir", "trace", "with"):
-                event["spec"].pop(key, None)
-        yield event
+                    partial.write_bytes(b"".join(self._chunks))
+            return None
+        if isinstance(event, Facts) and event.spec:  # TRANSITION
+            return dataclasses.replace(event, spec=self._without_paths(event.spec))
+        if isinstance(event, Resolved):
+            return dataclasses.replace(event, options=self._without_paths(event.options))
+        return event
+
+    def _without_paths(self, options: Options) -> Options:
+        """A Result keeps them as the user gave them."""
+        staged = set(_STAGED_OPTIONS) - (set() if self._is_model_sent else {"model"})
+        return Options.of({key: value for key, value in options.items() if key not in staged})
 
 
-def on_this_host(path: str) -> Path:
-    return Path(path).expanduser().absolute()
+def absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().absolute())
 
 
 @contextlib.contextmanager
-def unpacking(
-    spec: Spec, files: Mapping[str, str] | None, report: Reporter
-) -> Iterator[tuple[Spec, Path | None]]:
-    """The Spec with this host's paths, and the folder in which its model file is to be found.
+def staged(request: RunRequest, report: Reporter) -> Iterator[tuple[Plan, Path | None]]:
+    """The agent's end: the Plan with this host's paths, and the folder of a model that was sent.
 
     The model's path stays relative, since hosts and checkpoints must agree on it.
     """
+    plan, files = request.plan, request.files
     if files is None:
-        yield spec, None
+        yield plan, None
         return
     with tempfile.TemporaryDirectory(prefix="trainmark-") as scratch:
-        folder = Path(scratch)
+        folder, given = Path(scratch), plan.paths
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(base64.b64decode(content))
-        changes: dict[str, Any] = {
-            key: str(on_this_host(path))
-            for key in ("data", "checkpoint_dir")
-            if (path := getattr(spec, key, None))
-        }
-        changes["monitor"] = [
-            str(folder / each) if each.rpartition(":")[0] in files else each
-            for each in spec.monitor
-        ]
-        if trace := getattr(spec, "trace", None):
-            changes["trace"] = folder / f"trace-{Path(trace).name}"
-        yield dataclasses.replace(spec, **changes), folder if (folder / "model").exists() else None
-        if trace and changes["trace"].exists():
-            _send_trace(changes["trace"], report)
+        paths = dataclasses.replace(
+            given,
+            data=absolute(given.data),
+            checkpoint_dir=absolute(given.checkpoint_dir),
+            monitors=tuple(
+                str(folder / each) if each.rpartition(":")[0] in files else each
+                for each in given.monitors
+            ),
+            trace=given.trace and str(folder / f"trace-{Path(given.trace).name}"),
+        )
+        yield (
+            dataclasses.replace(plan, paths=paths),
+            folder if (folder / "model").exists() else None,
+        )
+        if paths.trace and Path(paths.trace).exists():
+            _send_trace(Path(paths.trace), report)
 
 
 def _send_trace(path: Path, report: Reporter) -> None:
     with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            report.emit("trace", data=base64.b64encode(piece).decode())
-    report.emit("trace", data="")
+        while chunk := file.read(_CHUNK_BYTES):
+            report.emit(TraceChunk(base64.b64encode(chunk).decode()))
+    report.emit(TraceChunk(""))

@@ -15,11 +15,13 @@ from typing import Any
 import psutil
 
 from trainmark.agent import processes, protocol
-from trainmark.core import pauses
+from trainmark.agent.request import RunRequest
+from trainmark.core import heartbeats, pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import INTERRUPTION, Failure, Reporter
+from trainmark.core.heartbeats import HeartbeatMonitor
 from trainmark.spec.base import Spec
-from trainmark.spec.watch import GRACE_SECONDS, WatchSpec
+from trainmark.spec.watch import GRACE_SECONDS
 
 _POLL_SECONDS = 0.25
 _NOTICE_SECONDS = 0.5  # what ends sooner needs no word on waiting for it
@@ -39,7 +41,7 @@ class GracefulStop:
 
 class Watchdog:
     def __init__(
-        self, spec: Spec, order: dict[str, Any], channel: protocol.Channel, report: Reporter
+        self, spec: Spec, request: RunRequest, channel: protocol.Channel, report: Reporter
     ) -> None:
         self.verdict: Failure | None = None
         self.graceful: GracefulStop | None = None
@@ -48,11 +50,12 @@ class Watchdog:
         self.may_kill = True
         self._spec, self._channel, self._report = spec, channel, report
         self._grace: float = getattr(spec, "grace_period", GRACE_SECONDS)
-        self._instance_ends = time.monotonic() + (order["seconds_left"] or math.inf)
-        is_local = not (spec.host or order.get("inside"))
+        self._instance_ends = time.monotonic() + (request.seconds_left or math.inf)
+        is_local = not (request.plan.hosts or request.in_container)
         self._launcher = psutil.Process(os.getppid()) if is_local else None
         self._has_worker = self._told_to_pause = self._is_alone = False
-        self._started = self.last_progress = self._last_heard = pauses.clock()
+        self._started = pauses.clock()
+        self.progress, self._heartbeats = HeartbeatMonitor(), HeartbeatMonitor()
         self._kill_at, self._paused_before = math.inf, 0.0
         self._telling: list[threading.Timer] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -64,7 +67,8 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def watch_worker(self) -> None:
-        self._started = self.last_progress = pauses.clock()
+        self._started = pauses.clock()
+        self.progress.heard()
         self._has_worker = True
 
     def forget_worker(self) -> None:
@@ -74,7 +78,7 @@ class Watchdog:
         """The launcher's, since we alone read its lines."""
         if (answer := self._answers.get()) is None:
             self.verdict = self.verdict or INTERRUPTION
-            raise UsageError(self.verdict[1])
+            raise UsageError(self.verdict.message)
         return answer
 
     def tell(self, report: Callable[[], None], delay: float = 0) -> None:
@@ -93,7 +97,7 @@ class Watchdog:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 line = protocol.read_line()
-                self._last_heard = pauses.clock()
+                self._heartbeats.heard()
                 if line in protocol.COMMANDS:
                     self._commands.put(line)
                 elif line:
@@ -160,12 +164,12 @@ class Watchdog:
 
     def _check_limits(self) -> None:
         now, spec = pauses.clock(), self._spec
-        if not self._is_alone and now - self._last_heard > protocol.HEARTBEAT_LIMIT:
-            silence = f"The launcher was silent for {wire.HEARTBEAT_LIMIT:g} s."
-            self._go_on_alone(("incomplete", silence))
+        if not self._is_alone and self._heartbeats.silent(heartbeats.LIMIT_SECONDS):
+            silence = f"The launcher was silent for {heartbeats.LIMIT_SECONDS:g} s."
+            self._go_on_alone(Failure("incomplete", silence))
         if not self._has_worker or self._kill_at < math.inf:
             return
-        if not isinstance(spec, WatchSpec) and now - self.last_progress > spec.stall_timeout:
+        if spec.stall_limit and self.progress.silent(spec.stall_limit):
             self._time_out(f"The worker hung: no progress for {spec.stall_timeout:g} s.", 0)
         elif time.monotonic() > self._instance_ends:
             advice = "Raise --ec2-minutes."
@@ -174,8 +178,8 @@ class Watchdog:
             self._time_out(f"The run took longer than --timeout, {spec.timeout:g} s.", self._grace)
 
     def _time_out(self, cause: str, seconds: float) -> None:
-        self._stop(("timeout", cause), signal.SIGTERM, seconds)
-        if not isinstance(self._spec, WatchSpec) and not (self.graceful and seconds):
+        self._stop(Failure("timeout", cause), signal.SIGTERM, seconds)
+        if self._spec.stall_limit and not (self.graceful and seconds):
             processes.signal_each(processes.descendants(), signal.SIGUSR1)  # it prints its stack
             time.sleep(0.3)
 
@@ -189,7 +193,9 @@ class Watchdog:
             if graceful.awaited:
                 limit = "" if seconds == math.inf else f" up to {seconds:g} s"
                 way_out = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
-                text = f"{verdict[1]} Waiting{limit} for {graceful.awaited}; {way_out} kills it."
+                text = (
+                    f"{verdict.message} Waiting{limit} for {graceful.awaited}; {way_out} kills it."
+                )
 
                 def notice() -> None:
                     if self.graceful is graceful:

@@ -21,8 +21,8 @@ from trainmark.benchmark_util.monitors import (
     Sampled,
 )
 from trainmark.core.errors import UsageError
-from trainmark.core.events import finite_or_null
 from trainmark.core.result import Result
+from trainmark.core.serialization import to_json
 from trainmark.monitoring import Run, monitor
 from trainmark.store import read_events
 from trainmark.timing.step_timer import TIMED_PHASES
@@ -85,7 +85,7 @@ class BenchmarkUtil:
         stem = f"benchmark_{re.sub(r'[ /]', '_', self.model_name)}_{timestamp}"
         names = (f"{stem}{f'_{count}' if count > 1 else ''}.json" for count in itertools.count(1))
         path = next(each for each in map(self.stats_save_path.joinpath, names) if not each.exists())
-        path.write_text(json.dumps(finite_or_null(stats), indent=2, default=str) + "\n")
+        path.write_text(json.dumps(to_json(stats), indent=2, default=str) + "\n")
         return path
 
 

@@ -32,7 +32,7 @@ command = App(name="cloud")
 def list_instance_groups(*, region: Regions = None, json: Json = False) -> None:
     """List the instances and security groups that trainmark made."""
     regions = _regions(region)
-    found = [instance_group.to_dict() for instance_group in _find(regions)]
+    found = [group.to_dict() for group in _find(regions)]
     _show(found, json, f"trainmark has nothing in {', '.join(regions)}.")
 
 
@@ -49,20 +49,16 @@ def down(
     """Remove instances and security groups that trainmark made, and nothing else."""
     regions, chosen = _regions(region), []
     found = _find(regions)
-    if unknown := set(ids) - {instance_group.id for instance_group in found}:
+    if unknown := set(ids) - {group.id for group in found}:
         raise UsageError(f"There is no {', '.join(sorted(unknown))} in {', '.join(regions)}.")
-    for instance_group in [
-        instance_group for instance_group in found if instance_group.id in ids or not ids
-    ]:
-        if not (ids or everyones) and (why := _why_spared(instance_group)):
-            warn(f"Leaving {instance_group.id}, which is {why}. Name it, or add --all.")
+    for group in [group for group in found if group.id in ids or not ids]:
+        if not (ids or everyones) and (why := _why_spared(group)):
+            warn(f"Leaving {group.id}, which is {why}. Name it, or add --all.")
         else:
-            chosen.append(instance_group)
-    removed = [instance_group.to_dict() for instance_group in chosen]
+            chosen.append(group)
+    removed = [group.to_dict() for group in chosen]
     if chosen:
-        warn(
-            f"Removing {', '.join(instance_group.id for instance_group in chosen)}. That can take minutes."
-        )
+        warn(f"Removing {', '.join(group.id for group in chosen)}. That can take minutes.")
     remove(chosen)
     if json:
         print_json(removed)
@@ -71,11 +67,11 @@ def down(
         print(f"Removed {count} instance(s) and {len(removed)} security group(s).")
 
 
-def _why_spared(instance_group: InstanceGroup) -> str | None:
-    if instance_group.keys.in_use():
+def _why_spared(group: InstanceGroup) -> str | None:
+    if group.keys.in_use():
         return "in use"
-    mine = instance_group.keys.exist() or instance_group.tags.get("owner") == owner()
-    return None if mine else f"{instance_group.tags.get('owner')}'s"
+    mine = group.keys.exist() or group.tags.get("owner") == owner()
+    return None if mine else f"{group.tags.get('owner')}'s"
 
 
 def _regions(named: list[str] | None) -> list[str]:
@@ -97,25 +93,22 @@ def _regions(named: list[str] | None) -> list[str]:
 
 def _find(regions: list[str]) -> list[InstanceGroup]:
     return [
-        instance_group
-        for region in regions
-        for instance_group in find_instance_groups(aws.client("ec2", region))
+        group for region in regions for group in find_instance_groups(aws.client("ec2", region))
     ]
 
 
-def _show(instance_groups: list[dict[str, Any]], json: bool, otherwise: str) -> None:
+def _show(groups: list[dict[str, Any]], json: bool, otherwise: str) -> None:
     if json:
-        print_json(instance_groups)
+        print_json(groups)
         return
     rows: list[list[object]] = [
         [
-            *(instance_group[key] for key in ("id", "region", "owner", "expires")),
-            "in use" if instance_group["in_use"] else "kept" if instance_group["kept"] else None,
+            *(group[key] for key in ("id", "region", "owner", "expires")),
+            "in use" if group["in_use"] else "kept" if group["kept"] else None,
             *(instance.get(key) for key in ("id", "type", "state", "address")),
         ]
-        for instance_group in instance_groups
-        for instance in instance_group["instances"]
-        or [{"state": "only its security group is left"}]
+        for group in groups
+        for instance in group["instances"] or [{"state": "only its security group is left"}]
     ]
     headers = ["Id", "Region", "Owner", "Ends", "Use", "Instance", "Type", "State", "Address"]
     console().print(table(headers, rows) if rows else otherwise)

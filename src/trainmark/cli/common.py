@@ -12,8 +12,8 @@ from trainmark.cli.exits import INCONCLUSIVE as INCONCLUSIVE
 from trainmark.cli.exits import INTERRUPTED as INTERRUPTED
 from trainmark.cli.exits import NOT_OK as NOT_OK
 from trainmark.cli.exits import warn as warn
-from trainmark.core.events import finite_or_null
 from trainmark.core.result import Result
+from trainmark.core.serialization import to_json
 from trainmark.spec.options import Option, without_none
 
 DEFAULT_PARAMETER = Parameter(negative=(), show_env_var=False)
@@ -47,7 +47,7 @@ def measure_and_show(
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(finite_or_null(document), indent=2))
+    print(json.dumps(to_json(document), indent=2))
 
 
 def add_flags(command: Any, options: Iterable[Option]) -> None:

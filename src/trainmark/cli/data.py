@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 from trainmark.cli.common import Json, print_json
+from trainmark.core.events import Progress
 from trainmark.data import download_dataset, make_dataset
 from trainmark.report.facts import print_facts
 from trainmark.report.progress import showing_progress
@@ -54,9 +55,7 @@ def get(
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
     with showing_progress() as show:
-        yield lambda text, done, total: show(
-            {"event": "progress", "text": text, "done": done, "total": total}
-        )
+        yield lambda text, done, total: show(Progress(text, done, total))
 
 
 def _show(summary: dict[str, Any], json: bool) -> None:

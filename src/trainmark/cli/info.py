@@ -7,7 +7,7 @@ from trainmark.core.errors import RunError, UsageError
 from trainmark.report.facts import print_facts
 from trainmark.report.progress import showing_progress
 from trainmark.report.text import console, printable
-from trainmark.runner.target_probe import SURVEYED, survey
+from trainmark.runner.target_probe import PROBED_OPTIONS, probe_target
 from trainmark.spec.base import Spec
 from trainmark.spec.options import options_of
 
@@ -18,7 +18,7 @@ def command(*, json: Json = False, **options: Any) -> None:
         raise UsageError("`trainmark info` shows one host at a time.")
     may_take_long = any(options.get(key) for key in ("host", "image", "with_"))
     with showing_progress(quiet=not may_take_long) as show:
-        found = survey(options, show)
+        found = probe_target(options, show)
     if error := found.pop("error"):
         raise RunError(error)
     if json:
@@ -32,4 +32,4 @@ def command(*, json: Json = False, **options: Any) -> None:
         out.print(printable(f"  - {line}"), soft_wrap=True)
 
 
-add_flags(command, [o for o in options_of(Spec) if o.key in SURVEYED and o.key != "device"])
+add_flags(command, [o for o in options_of(Spec) if o.key in PROBED_OPTIONS and o.key != "device"])

@@ -19,7 +19,7 @@ from trainmark.cli.common import (
     warn,
 )
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, Output
 from trainmark.core.result import Result
 from trainmark.spec.watch import WatchSpec
 from trainmark.store import Store
@@ -51,8 +51,8 @@ def _watch(program: Sequence[str], options: dict[str, Any], store: Store, json: 
     stages: dict[str, str] = {}
 
     def show(event: Event) -> None:
-        if event["event"] == "output":
-            _pass_on(event["data"], _STDERR if json or event["stream"] == "stderr" else _STDOUT)
+        if isinstance(event, Output):
+            _pass_on(event.data, _STDERR if json or event["stream"] == "stderr" else _STDOUT)
         elif event["event"] == "progress":  # as plain lines, since the program has the terminal
             host = f"{event['host']}: " if "host" in event else ""
             if stages.get(host) != event["text"]:

@@ -15,10 +15,10 @@ from trainmark.compare.comparison import (
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import Event
 from trainmark.core.result import Result
+from trainmark.results.comparable import SIDE_LABEL
 from trainmark.runner import check_before_launch, run_spec
 from trainmark.runner.cloud import sharing_instances
 from trainmark.spec.base import Spec
-from trainmark.stats.change_points import SIDE_LABEL
 from trainmark.stats.estimates import ERROR_RATE
 from trainmark.store import Store
 

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trainmark.agent.request import RunRequest
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import REFUSED, Event
-from trainmark.launchers.connection import Listener, run_agent
+from trainmark.core.events import Event, Listener
+from trainmark.launchers import launch
 from trainmark.results.process import Process
 from trainmark.runner import check_before_launch
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import VerifySpec
 
 # In the order in which a fault shows itself. Rounding flips a few ReLUs and maxima, which moves
@@ -95,10 +97,12 @@ def _take_part(spec: VerifySpec, show: Listener) -> tuple[str, list[Event]]:
         events.append(event)
         show(event)
 
-    run_agent(spec, 0, listen)
+    launch(RunRequest.create(spec, Plan.for_spec(spec)), listen)
     if failure := Process(events).failure:
-        status, message = failure
-        raise UsageError(message) if status == REFUSED else RunError(f"{spec.framework}: {message}")
+        status, message = failure.status, failure.message
+        raise (
+            UsageError(message) if status == "refused" else RunError(f"{spec.framework}: {message}")
+        )
     software = {key: value for event in events for key, value in event.get("software", {}).items()}
     comparisons = [event for event in events if event["event"] == "comparison"]
     return software["framework_version"], comparisons

@@ -1,100 +1,466 @@
-"""Events: the JSON lines that workers and agents report, and that a Result is built from.
+"""Events: what workers, agents and the runner report, and all that a Result is made from.
 
-Each has `event`, `time` (seconds since 1970, less any pauses), `rank`, `repeat` and `phase`.
-By `event`:
-
-    start       the agent is starting the worker
-    facts       any of a Result's sections, such as `spec`, `machine` or `data`, to be merged
-    work        the `unit` of work, and any `multiples` of the rate or `shares` of a peak to report
-    shares      the `factors` that turn the rate into shares of a peak; the last such event counts
-    ranks       the `ranks` of a job, and where each runs
-    alive       all that a rank other than 0 says, short of a failure
-    progress    `text`, with `done` and `total` where known; a `lasting` one stays on screen
-    block       `steps`, `work`, `seconds`, `step_ns` for each step, and what its check saw
-    steps       on request, one host's own losses and times for a block, and its `first` step
-    estimate    the meter's `rate` and `margin` so far, for display
-    stop        `reason`, and the `warmup_steps` that the loop settled on
-    evaluation  `step`, `epoch`, `top_1`, `top_5`, `examples`, `seconds`
-    comparison  a `step`'s `loss`, and its relative `errors` against the reference framework
-    metric      `name`, `value`, `unit`, `better`, and any `interval`
-    note        `text`
-    log         `text` that the worker printed
-    failure     `status` and `message`; the status `refused` means bad options or input
-    done        the worker reached its end
-    output      base64 `data` that a watched program wrote to a `stream`
-    trace       base64 `data` of a --trace on its way to the launcher; an empty one ends it
-    phase       the end of a user's phase: its `name` and `seconds`
-    pause       the work goes on after a pause of so many `seconds`
-    can_save    for the agent alone: this rank ends in order, and its `pid` saves on SIGTERM
-    ended       the worker, program or monitored block is over
-    series      a `monitor`'s points: their `start` and `end` times, and its `channels`
-    exit        the kernel's `peak_memory` and `cpu_time` for the tree; a program's exit `status`
-
-Events read from a watched program's output have `from_log`, and their times mean nothing.
+Each travels, and is stored, as one line of JSON, with its `kind` under the key `event`.
 """
 
+import dataclasses
 import json
-import math
 import threading
 import time
-from typing import IO, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import IO, Any, ClassVar, Literal, TypeVar
 
 from trainmark.core import pauses
+from trainmark.core.result import (
+    Control,
+    DataInfo,
+    Direction,
+    Machine,
+    ModelInfo,
+    Operator,
+    Options,
+    Peak,
+    RankInfo,
+    Settings,
+    Software,
+    Source,
+    Status,
+    SuiteInfo,
+)
+from trainmark.core.serialization import from_json, to_json
 
-Event = dict[str, Any]
-Failure = tuple[str, str]  # a status, and its cause
+E = TypeVar("E", bound="Event")
 
-REFUSED = "refused"
-INTERRUPTION: Failure = "interrupted", "The run was interrupted."
-UNFINISHED = "The run has not ended, or its command was killed."
+EVENT_TYPES: dict[str, type["Event"]] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    kind: ClassVar[str]
+    is_stored: ClassVar[bool] = True  # in events.jsonl
+    from_every_rank: ClassVar[bool] = False  # otherwise rank 0 speaks for the job
+
+    time: float = 0.0  # seconds since 1970, less any pauses
+    rank: int | None = None
+    repeat: int = 0
+    phase: str = ""
+    host: str | None = None  # where several run at once
+    from_log: bool = False  # read from a program's output, so its time means nothing
+
+    def __init_subclass__(cls) -> None:
+        EVENT_TYPES[cls.kind] = cls
+
+    # TRANSITION: dict access, until every reader uses attributes.
+    def __getitem__(self, key: str) -> Any:
+        return self._as_dict()[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._as_dict()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._as_dict().get(key, default)
+
+    def _as_dict(self) -> dict[str, Any]:
+        found = {k: v for k, v in vars(self).items() if v is not None or k in _required(type(self))}
+        return found | {"event": self.kind}
+
+
+# What the runner adds.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunCreated(Event):
+    """A run's first event."""
+
+    kind = "run"
+    id: str
+    started: str
+    benchmark: str
+    requested: Options
+    labels: dict[str, str] = field(default_factory=dict)
+    invocation: str | None = None
+    suite: SuiteInfo | None = None
+
+
+@dataclass(frozen=True)
+class Price(Event):
+    kind = "price"
+    per_hour: float  # of all the run's machines
+
+
+@dataclass(frozen=True)
+class ControlRun(Event):
+    kind = "control"
+    control: Control
+
+
+# What any process says.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts(Event):
+    """Merged into the Result's sections of these names."""
+
+    kind = "facts"
+    spec: Options | None = None  # what a log says of its run
+    machine: Machine | None = None
+    software: Software | None = None
+    settings: Settings | None = None
+    data: DataInfo | None = None
+    model: ModelInfo | None = None
+    source: Source | None = None
+    benchmark: str | None = None  # of a log
+    loss_unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    kind, is_stored = "progress", False
+    text: str
+    done: int | None = None
+    total: int | None = None
+    lasting: bool = False  # it stays on the screen
+
+
+@dataclass(frozen=True)
+class Note(Event):
+    kind = "note"
+    text: str
+
+
+@dataclass(frozen=True)
+class Failure(Event):
+    """The status `refused` means bad options or input."""
+
+    kind, from_every_rank = "failure", True
+    status: Status | Literal["refused"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Done(Event):
+    """The worker or the program reached its end."""
+
+    kind = "done"
+
+
+INTERRUPTION = Failure("interrupted", "The run was interrupted.")
+
+
+# What a worker says.
+
+
+@dataclass(frozen=True)
+class Resolved(Event):
+    """Sent once: what the worker chose for the options that were left open."""
+
+    kind = "resolved"
+    options: Options
+
+
+@dataclass(frozen=True)
+class Work(Event):
+    """Set-up is over."""
+
+    kind = "work"
+    unit: str  # what a step counts
+    multiples: dict[str, float] = field(default_factory=dict)  # metrics that are the rate times
+    epoch: float | None = None  # where training resumes
+
+
+@dataclass(frozen=True)
+class Shares(Event):
+    """The factors that turn the rate into shares of a peak. The last such event counts."""
+
+    kind = "shares"
+    factors: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class PeakUsed(Event):
+    kind = "peak"
+    peak: Peak
+
+
+@dataclass(frozen=True)
+class Ranks(Event):
+    kind = "ranks"
+    ranks: list[RankInfo]
+
+
+@dataclass(frozen=True)
+class Alive(Event):
+    """All that a rank other than 0 says, short of a failure."""
+
+    kind, is_stored = "alive", False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Event):
+    """Steps that were timed together, and what the check after them found."""
+
+    kind = "block"
+    steps: int
+    work: float
+    seconds: float
+    step_ns: list[int] | None = None  # each step's time; None where the steps are no training
+    losses: list[float | None] | None = None
+    learning_rate: float | None = None
+    loss_scale: float | None = None
+    skipped: int | None = None  # steps whose fp16 gradients overflowed
+    hits: list[int] | None = None  # correct predictions: top-1 and top-5
+    input_wait: float | None = None  # these three are in seconds
+    copy: float | None = None
+    loader_cpu: float | None = None
+    rank_seconds: list[float] | None = None
+    communication: list[float] | None = None  # each rank's seconds of waiting for the others
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateEstimate(Event):
+    """So far, for display."""
+
+    kind, is_stored = "estimate", False
+    rate: float
+    margin: float | None
+    last_step: int | None
+
+
+@dataclass(frozen=True)
+class Stopped(Event):
+    """The timing loop is over."""
+
+    kind = "stop"
+    reason: str
+    warmup_steps: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Event):
+    kind = "evaluation"
+    step: int | float | None
+    epoch: float | None
+    top_1: float
+    top_5: float | None
+    examples: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Measurement(Event):
+    """A metric that does not follow from the blocks."""
+
+    kind = "metric"
+    name: str
+    value: float | None
+    unit: str
+    better: Direction | None = None
+    interval: tuple[float, ...] | None = None  # low and high
+
+
+@dataclass(frozen=True)
+class OperatorProfile(Event):
+    kind = "operators"
+    operators: list[Operator]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerErrors(Event):
+    """One step of `trainmark verify`: relative errors against the reference framework."""
+
+    kind = "comparison"
+    step: int
+    loss: float
+    errors: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class PhaseEnded(Event):
+    """A phase that the user marked."""
+
+    kind = "phase"
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class CanSave(Event):
+    """For the agent alone: this rank ends in order, and that process saves on SIGTERM."""
+
+    kind, from_every_rank = "can_save", True
+    pid: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport(Event):  # TRANSITION: it belongs with tf_cnn
+    kind, from_every_rank = "steps", True
+    first: int
+    resumed_at: int
+    times: list[float]
+    seconds: float
+    losses: Any = None
+    learning_rate: Any = None
+    step_hits: Any = None
+    hits: Any = None
+    penalties: Any = None
+    loss_scale: Any = None
+    skipped: Any = None
+
+
+# What an agent says.
+
+
+@dataclass(frozen=True)
+class ProcessStarted(Event):
+    kind = "start"
+
+
+@dataclass(frozen=True)
+class ProcessEnded(Event):
+    kind = "ended"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceUsage(Event):
+    """The kernel's totals for the process tree."""
+
+    kind = "exit"
+    peak_memory: int | None
+    cpu_time: float | None
+    status: int | None = None  # a watched program's
+
+
+@dataclass(frozen=True)
+class Output(Event):
+    """What a worker or a watched program printed. Bytes that are no UTF-8 are surrogates."""
+
+    kind, is_stored = "output", False
+    stream: Literal["stdout", "stderr", "worker"]
+    text: str
+
+    @property
+    def data(self) -> bytes:
+        return self.text.encode("utf-8", "surrogateescape")
+
+
+@dataclass(frozen=True)
+class TraceChunk(Event):
+    """Part of a --trace on its way from a host, in base64. An empty one ends it."""
+
+    kind, is_stored = "trace", False
+    data: str
+
+
+@dataclass(frozen=True)
+class Paused(Event):
+    """The work goes on after a pause."""
+
+    kind = "pause"
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelSeries:
+    unit: str
+    kind: str
+    missing_because: str | None = None
+    mean: list[float | None] = field(default_factory=list)  # these three have one for each point
+    peak: list[float | None] = field(default_factory=list)
+    sample: list[float | None] = field(default_factory=list)
+    integral: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorSeries(Event):
+    kind = "series"
+    monitor: str
+    missing_because: str | None
+    start: list[float]  # of each point
+    end: list[float]
+    channels: dict[str, ChannelSeries]
+
+
+Listener = Callable[[Event], None]
+
+
+def ignore_event(event: Event) -> None:
+    pass
+
+
+def of_type(kind: type[E], events: Iterable[Event]) -> list[E]:
+    return [event for event in events if isinstance(event, kind)]
 
 
 def encode(event: Event) -> str:
+    """Fields that are None by default are left out while they are."""
+    fields = dataclasses.fields(event)
+    unset = {f.name for f in fields if f.default is vars(event)[f.name] and not f.default}
+    data = {"event": event.kind} | {k: v for k, v in vars(event).items() if k not in unset}
+    data |= {"rank": event.rank, "repeat": event.repeat}
     try:
-        return json.dumps(event, allow_nan=False, separators=(",", ":")) + "\n"
+        return json.dumps(data, allow_nan=False, separators=(",", ":"), default=vars) + "\n"
     except ValueError:
-        return encode(finite_or_null(event))
+        return json.dumps(to_json(data), separators=(",", ":")) + "\n"
 
 
-def finite_or_null(value: Any) -> Any:
-    """JSON has no NaN or infinity, and unknown is null."""
-    if isinstance(value, dict):
-        return {key: finite_or_null(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite_or_null(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def decode(data: dict[str, Any]) -> Event | None:
+    """None for a kind that this process does not know."""
+    kind = EVENT_TYPES.get(data["event"])
+    return from_json(kind, data) if kind else None
+
+
+class EventWriter:
+    """A Listener that writes whole lines to a stream, from any thread."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._lock = stream, threading.Lock()
+
+    def __call__(self, event: Event) -> None:
+        self.write_line(encode(event))
+
+    def write_line(self, line: str) -> None:
+        with self._lock:
+            self._stream.write(line)
+            self._stream.flush()
 
 
 class Reporter:
-    """Writes events to a channel, from any thread."""
+    """Stamps events with their time, phase and origin, and passes them on."""
 
-    def __init__(self, channel: IO[str], repeat: int = 0, rank: int | None = 0) -> None:
+    def __init__(self, listener: Listener, repeat: int = 0, rank: int | None = 0) -> None:
+        if hasattr(listener, "write"):  # TRANSITION
+            listener = EventWriter(listener)  # type: ignore[arg-type]
         self.phase = "startup"
-        self._channel = channel
-        self._source = {"rank": rank, "repeat": repeat}
-        self._lock = threading.Lock()
+        self._listener, self._repeat, self._rank = listener, repeat, rank
 
-    def emit(self, event: str, **fields: Any) -> None:
-        if self._source["rank"] and event not in ("failure", "steps", "can_save"):
-            event, fields = "alive", {}  # rank 0 speaks for the job
-        now = time.time() - pauses.total()
-        header = {"event": event, "time": now, **self._source, "phase": self.phase}
-        self.forward(encode(header | fields))
-
-    def forward(self, line: str) -> None:
-        with self._lock:
-            self._channel.write(line)
-            self._channel.flush()
+    def emit(self, event: Event | str, **fields: Any) -> None:
+        if isinstance(event, str):  # TRANSITION
+            event = from_json(EVENT_TYPES[event], fields)
+        if self._rank and not event.from_every_rank:
+            event = Alive()
+        now, phase = event.time or time.time() - pauses.total(), event.phase or self.phase
+        stamped = dataclasses.replace(
+            event, time=now, phase=phase, rank=self._rank, repeat=self._repeat
+        )
+        self._listener(stamped)
 
     def progress(self, text: str, done: int | None = None, total: int | None = None) -> None:
-        self.emit("progress", text=text, done=done, total=total)
+        self.emit(Progress(text, done, total))
 
     def note(self, text: str) -> None:
-        self.emit("note", text=text)
+        self.emit(Note(text))
+
+    def metric(
+        self, name: str, value: float | None, unit: str, better: Direction | None = None
+    ) -> None:
+        self.emit(Measurement(name, value, unit, better))
 
     def pause(self, seconds: float) -> None:
-        self.emit("pause", seconds=seconds)
+        self.emit(Paused(seconds))
         self.note(f"Paused for {seconds:,.1f} s, which is not timed.")
 
-    def metric(self, name: str, value: float | None, unit: str, better: str | None = None) -> None:
-        self.emit("metric", name=name, value=value, unit=unit, better=better)
+
+def _required(kind: type[Event]) -> set[str]:  # TRANSITION
+    optional = {"done", "total", "better", "rank"}
+    return optional | {f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING}

@@ -4,15 +4,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trainmark.core.errors import UsageError
+from trainmark.data.batches import Filled, Rows
 from trainmark.data.dataset import ArrayDataset
-from trainmark.data.filler import Filled, Rows
 from trainmark.data.options import PipelineOptions
 
 _PADDING = 4
 _ROWS_PER_TASK = 256
 
 
-class ArrayFiller:
+class ArrayBatchBuilder:
     cache_resolution: int | None = None
     cache_bytes: int | None = None
 

@@ -58,7 +58,7 @@ class ArrayDataset(Dataset):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class PhotoDataset(Dataset, ABC):
+class ImageDataset(Dataset, ABC):
     """Encoded images of any size, read from storage one at a time by any thread."""
 
     @abstractmethod

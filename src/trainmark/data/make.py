@@ -38,7 +38,7 @@ def make_dataset(
         raise UsageError(f"--images ({images}) must be at least --classes ({classes}).")
     if validation_images < 0 or seed < 0:
         raise UsageError("--validation-images and --seed cannot be negative.")
-    from trainmark.data.photos.synthetic import synthetic_jpeg
+    from trainmark.data.images.synthetic import synthetic_jpeg
 
     folder = Path(path).expanduser().absolute()
     total = images + validation_images

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmark.data.arrays import ArrayFiller
-from trainmark.data.dataset import ArrayDataset, Dataset, Integers, PhotoDataset, Pixels
-from trainmark.data.filler import Filled, Filler, Rows
+from trainmark.data.arrays import ArrayBatchBuilder
+from trainmark.data.batches import BatchBuilder, Filled, Rows
+from trainmark.data.dataset import ArrayDataset, Dataset, ImageDataset, Integers, Pixels
 from trainmark.data.options import PipelineOptions
 from trainmark.data.order import Order
 from trainmark.data.progress import Progress
@@ -146,10 +146,10 @@ class Pipeline:
 
 def _choose_filler(
     dataset: Dataset, options: PipelineOptions, order: Order, progress: Progress | None
-) -> Filler:
+) -> BatchBuilder:
     if isinstance(dataset, ArrayDataset):
-        return ArrayFiller(dataset, options)
-    assert isinstance(dataset, PhotoDataset)
-    from trainmark.data.photos.filler import PhotoFiller
+        return ArrayBatchBuilder(dataset, options)
+    assert isinstance(dataset, ImageDataset)
+    from trainmark.data.images.batches import ImageBatchBuilder
 
-    return PhotoFiller(dataset, options, order, progress)
+    return ImageBatchBuilder(dataset, options, order, progress)

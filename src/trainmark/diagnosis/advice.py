@@ -15,7 +15,7 @@ _BEYOND_NOISE = 1.15  # what a control run must gain: processes differ by some p
 _IDLE_GPU = 0.7
 _LONG_STEP = 0.05  # seconds; shorter steps gain little from more threads
 _DISTURBANCES = ("neighbour", "steal", "gpu_shared")
-_PHOTOGRAPHS = ("folder", "tfrecords")
+_IMAGE_FILES = ("folder", "tfrecords")
 
 
 class Cost(NamedTuple):
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
 
 def advice_for(result: Result) -> str | None:
-    time = result.diagnosis["time"]
+    time = result.diagnosis.time
     if result.status != "ok" or not time:
         return None
     remedies = [
@@ -42,27 +42,27 @@ def advice_for(result: Result) -> str | None:
     return next(_for_compute(result), None)
 
 
-def loads_photographs(result: Result) -> bool:
+def loads_image_files(result: Result) -> bool:
     """Other data is held in memory, and needs neither a cache nor loader threads."""
-    return result.data.get("format") in _PHOTOGRAPHS
+    return result.data.format in _IMAGE_FILES
 
 
 def _cost(result: Result, part: str, title: str, control: str | None = None) -> Cost:
     """A control run also sees what no wait shows, such as cores that the loader took."""
-    share = result.diagnosis["time"][part] or 0.0
+    share = result.diagnosis.time[part] or 0.0
     # A control may only have had the machine to itself.
-    is_disturbed = any(doubt["kind"] in _DISTURBANCES for doubt in result.diagnosis["doubts"])
-    controls = [] if is_disturbed else result.diagnosis["controls"]
-    ratios = {each["name"]: each["ratio"] for each in controls}
-    if (ratio := ratios.get(control) or 0.0) >= _BEYOND_NOISE and 1 - 1 / ratio > share:
+    is_disturbed = any(doubt.kind in _DISTURBANCES for doubt in result.diagnosis.doubts)
+    controls = [] if is_disturbed else result.diagnosis.controls
+    ratios = {each.name: each.ratio for each in controls}
+    if (ratio := ratios.get(control or "") or 0.0) >= _BEYOND_NOISE and 1 - 1 / ratio > share:
         return Cost(1 - 1 / ratio, f"With {control} it runs {ratio:.2f} times as fast")
     return Cost(share, f"{share:.0%} of the time waits for {title}")
 
 
 def _cores_lost_to_loading(result: Result) -> Cost:
     """On a CPU a loader seldom makes the step wait: it takes the step's cores instead."""
-    spec, loading = result.spec, result.diagnosis["loader_cores"]
-    if not loading or spec["device"] != "cpu":
+    spec, loading = result.spec, result.diagnosis.loader_cores
+    if not loading or spec.device != "cpu":
         return Cost(0.0, "")
     cores = cores_of_a_process(result)
     share = (loading - max(0, cores - spec["threads"])) / min(cores, spec["threads"])
@@ -71,8 +71,12 @@ def _cores_lost_to_loading(result: Result) -> Cost:
 
 def cores_of_a_process(result: Result) -> int:
     spec = result.spec
-    ranks = (spec["devices"] or 1) if spec["framework"] == "torch" else 1
-    return max(1, int(result.machine["usable_cores"] // (ranks * spec["local_size"])))
+    ranks = (spec["devices"] or 1) if spec.framework == "torch" else 1
+    return max(1, int(_cores(result) // (ranks * spec["local_size"])))
+
+
+def _cores(result: Result) -> int:
+    return result.machine.usable_cores or 1
 
 
 def _cores_used(result: Result) -> float | None:
@@ -81,27 +85,27 @@ def _cores_used(result: Result) -> float | None:
 
 def _has_spare_core(result: Result) -> bool:
     used = _cores_used(result)
-    return used is not None and result.machine["usable_cores"] - used >= 0.5
+    return used is not None and _cores(result) - used >= 0.5
 
 
 def _for_input(result: Result) -> str:
     spec, each = result.spec, cores_of_a_process(result)
-    if not loads_photographs(result):
+    if not loads_image_files(result):
         return "the data is in memory already, and only a faster CPU would shorten that"
     if not spec["cache"]:
-        return "`--cache` should help, since it decodes each photograph only once"
+        return "`--cache` should help, since it decodes each image only once"
     if spec["prefetch"] == 0 and _has_spare_core(result):
         return "`--prefetch 2` should help, since a core is free to load during the step"
     if spec["loader_threads"] < each and _has_spare_core(result):
         return f"`--loader-threads {each}` should help, since cores are free"
     if spec["distortions"]:
         return "dropping `--distortions` should help, though it changes the work"
-    return "the photographs are cached already, so it takes more cores or faster storage"
+    return "the images are cached already, so it takes more cores or faster storage"
 
 
 def _for_communication(result: Result) -> str:
     spec = result.spec
-    if any(doubt["kind"] == STRAGGLER for doubt in result.diagnosis["doubts"]):
+    if any(doubt.kind == STRAGGLER for doubt in result.diagnosis.doubts):
         return f"they wait for rank {result.value('slowest_rank')}, so look at its device and host"
     if spec["strategy"] == "sharded":
         return "`--strategy allreduce` sends less, if the model fits on one device"
@@ -119,27 +123,29 @@ def _for_checkpoints(result: Result) -> str:
 
 
 def _for_compute(result: Result) -> Iterator[str]:
-    spec, gpu = result.spec, result.machine.get("gpu")
+    spec, gpu = result.spec, result.machine.gpu
     if not gpu:
         yield from _for_cpu(result)
         return
     busy = list(measured_means(result.monitors, "gpu", "utilization").values())
     if busy and (share := statistics.fmean(busy)) < _IDLE_GPU:
         idle = f"The GPU was busy for only {share:.0%} of the time"
-        if result.diagnosis["time"]["compute"] is None:
+        if result.diagnosis.time["compute"] is None:
             yield f"{idle}; `--explain` tells whether it waits for input or for other devices."
         else:
             yield f"{idle}; a larger `--batch-size` should help, though it changes the work."
-    elif busy and spec["precision"] in ("fp32", "tf32") and gpu["compute_capability"] >= 7:
-        half = "bf16" if gpu["compute_capability"] >= 8 and spec["framework"] != "mxnet" else "fp16"
+    elif busy and spec.precision in ("fp32", "tf32") and (gpu.compute_capability or 0) >= 7:
+        half = (
+            "bf16" if (gpu.compute_capability or 0) >= 8 and spec.framework != "mxnet" else "fp16"
+        )
         yield (
-            f"The GPU was busy for {share:.0%} of the time, in {spec['precision']}; "
+            f"The GPU was busy for {share:.0%} of the time, in {spec.precision}; "
             f"`--precision {half}` should help, though it changes the work."
         )
 
 
 def _for_cpu(result: Result) -> Iterator[str]:
-    spec, used, cores = result.spec, _cores_used(result) or 0.0, result.machine["usable_cores"]
+    spec, used, cores = result.spec, _cores_used(result) or 0.0, _cores(result)
     # Half of the cores may be the others' second threads, which add little.
     is_held_back = 0.8 * spec["threads"] <= used <= cores / 4
     is_alone = spec["devices"] in (None, 1) and spec["local_size"] == 1 and not spec["each_device"]

@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Iterator
 
-from trainmark.core.events import Event
+from trainmark.core.events import Block
 from trainmark.core.result import Result
-from trainmark.diagnosis.time_breakdown import Measured
 from trainmark.machine.doubts import THROTTLE_BITS, Doubt, cpu_doubts, gpu_doubts, timing_doubts
 from trainmark.results.monitors import channels_of, measured_means
+from trainmark.results.process import Process
 
 STRAGGLER = "straggler"
 
@@ -15,14 +15,14 @@ _STRAGGLING = 1.15  # times the other ranks' median
 _FEWEST_BLOCKS_TO_STRAGGLE = 4
 
 
-def doubts_about(result: Result, parts: list[Measured]) -> Iterator[Doubt]:
-    for part in parts:
-        is_cold = any(b["steps"] for b in part.blocks) and not any(b["steps"] for b in part.warmup)
-        # With several processes, they give the interval.
-        yield from timing_doubts(part.reading, len(result.repeats) == 1, has_warmup=not is_cold)
+def doubts_about(result: Result, processes: list[Process]) -> Iterator[Doubt]:
+    for each in processes:
+        is_cold = any(b.steps for b in each.measured) and not any(b.steps for b in each.warmup)
+        if each.reading:  # with several processes, they give the interval
+            yield from timing_doubts(each.reading, len(result.repeats) == 1, not is_cold)
     yield from _cores(result)
     yield from _gpus(result)
-    yield from _straggler(result, [block for part in parts for block in part.blocks])
+    yield from _straggler(result, [block for each in processes for block in each.measured])
     yield from _over_peak(result)
 
 
@@ -32,7 +32,7 @@ def _cores(result: Result) -> Iterator[Doubt]:
 
     has_other_tasks = result.spec.get("local_size", 1) > 1  # which would pass for neighbours
     others = 0.0 if has_other_tasks else mean("other_processes")
-    allowed = result.machine.get("cpu_affinity", 1)
+    allowed = result.machine.cpu_affinity or 1
     return cpu_doubts(allowed, mean("cores", "cpu"), others, mean("steal"), mean("throttled"))
 
 
@@ -42,7 +42,7 @@ def _gpus(result: Result) -> Iterator[Doubt]:
             yield from gpu_doubts(device, name.removeprefix("throttled_"), share)
     for kind in ("corrected", "uncorrected"):
         for device, channel in channels_of(result.monitors, "gpu", f"ecc_{kind}").items():
-            if count := round(channel.get("total", 0)):
+            if count := round(channel.total or 0):
                 yield Doubt("gpu_ecc", f"{device} had {count:,} {kind} ECC error(s).")
 
 
@@ -59,17 +59,18 @@ def _over_peak(result: Result) -> Iterator[Doubt]:
             yield Doubt("over_peak", text)
 
 
-def _straggler(result: Result, blocks: list[Event]) -> Iterator[Doubt]:
+def _straggler(result: Result, blocks: list[Block]) -> Iterator[Doubt]:
     """Some rank is always the slowest. A straggler is far behind in three blocks of four."""
     slowest = result.value("slowest_rank")
     if slowest is None or len(result.ranks) < 2 or len(blocks) < _FEWEST_BLOCKS_TO_STRAGGLE:
         return
     ratios, rank = [], int(slowest)
     for block in blocks:
-        waits = block.get("communication", [0.0] * len(block["rank_seconds"]))
-        busy = [own - wait for own, wait in zip(block["rank_seconds"], waits, strict=True)]
+        times = block.rank_seconds or []
+        waits = block.communication or [0.0] * len(times)
+        busy = [own - wait for own, wait in zip(times, waits, strict=True)]
         ratios.append(busy.pop(rank) / max(statistics.median(busy), 1e-9))
     lower_quartile, median, _ = statistics.quantiles(ratios)
     if lower_quartile >= _STRAGGLING:
-        who = f"Rank {rank} on {result.ranks[rank]['host']}"
+        who = f"Rank {rank} on {result.ranks[rank].host}"
         yield Doubt(STRAGGLER, f"{who} straggles: its steps take {median:.2f} times the others'.")

@@ -1,91 +1,60 @@
 """Where the time of a training run went."""
 
-from collections import defaultdict
+import statistics
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
 
-from trainmark.core.events import Event
+from trainmark.core.events import Evaluation
 from trainmark.core.result import Result
-from trainmark.results.process import Process
-
-if TYPE_CHECKING:
-    from trainmark.timing.meter import Reading
-
-Shares = dict[str, float | None]
-
-
-class Measured(NamedTuple):
-    """What one process measured."""
-
-    reading: "Reading"
-    warmup: list[Event]
-    blocks: list[Event]
-    evaluations: list[Event]
-
-
-def measured_parts(events: list[Event]) -> list[Measured]:
-    by_repeat = defaultdict(list)
-    for event in events:
-        if event["event"] in ("block", "stop", "evaluation"):
-            by_repeat[event["repeat"]].append(event)
-    parts = []
-    for own in by_repeat.values():
-        if reading := Process(own).reading:
-            blocks, cut = [each for each in own if each["event"] == "block"], reading.warmup_blocks
-            evaluations = [each for each in own if each["event"] == "evaluation"]
-            parts.append(Measured(reading, blocks[:cut], blocks[cut:], evaluations))
-    return parts
+from trainmark.results.process import Process, total_if_known
 
 
 def communicates(result: Result) -> bool:
     spec = result.spec
     if spec["forward_only"] or spec["eval"] or spec["strategy"] == "independent":
         return False
-    return spec["devices"] not in (None, 1) or spec["hosts_count"] > 1 or bool(spec["servers"])
+    return spec.devices not in (None, 1) or spec.hosts_count != 1 or bool(spec["servers"])
 
 
-def time_shares(result: Result, parts: list[Measured]) -> Shares:
+def time_shares(result: Result, processes: list[Process]) -> dict[str, float | None]:
     """Of the timed steps and the pauses for checkpoints between them."""
-    if result.benchmark != "train" or "preset" not in result.spec or not parts:
+    if result.benchmark != "train" or "preset" not in result.spec or not processes:
         return {}
-    blocks = [block for part in parts for block in part.blocks]
-    stepping = sum(block["seconds"] for block in blocks)
-
-    def feeding(key: str) -> float | None:
-        known = all(key in block for block in blocks)
-        return sum(block[key] for block in blocks) if known else None if result.spec["data"] else 0
-
-    exposed = None if communicates(result) else 0.0
-    if all("communication" in block for block in blocks):
-        exposed = sum(sum(each["communication"]) / len(each["communication"]) for each in blocks)
-    waits = [feeding("input_wait"), feeding("copy"), exposed]
+    blocks = [block for process in processes for block in process.measured]
+    stepping = sum(block.seconds for block in blocks)
+    input_wait = total_if_known(block.input_wait for block in blocks)
+    copy = total_if_known(block.copy for block in blocks)
+    if not result.spec["data"]:  # synthetic data stays on the device
+        input_wait, copy = input_wait or 0, copy or 0
+    waits = (statistics.fmean(b.communication) if b.communication else None for b in blocks)
+    if (exposed := total_if_known(waits)) is None and not communicates(result):
+        exposed = 0.0
+    waiting, saving = total_if_known([input_wait, copy, exposed]), _saving(result, processes)
     seconds = {
-        "input_wait": waits[0],
-        "copy": waits[1],
-        "compute": None if None in waits else max(0.0, stepping - sum(filter(None, waits))),
+        "input_wait": input_wait,
+        "copy": copy,
+        "compute": None if waiting is None else max(0.0, stepping - waiting),
         "exposed_communication": exposed,
-        "checkpoints": _saving(result, parts),
+        "checkpoints": saving,
     }
-    whole = stepping + (seconds["checkpoints"] or 0)
+    whole = stepping + saving
     return {name: None if own is None else own / whole for name, own in seconds.items()}
 
 
-def loader_cores(parts: list[Measured]) -> float | None:
+def loader_cores(processes: list[Process]) -> float | None:
     """How many the loader threads of one process kept busy."""
-    blocks = [block for part in parts for block in part.blocks]
-    if not blocks or not all("loader_cpu" in block for block in blocks):
-        return None
-    return float(sum(b["loader_cpu"] for b in blocks) / sum(b["seconds"] for b in blocks))
+    blocks = [block for process in processes for block in process.measured]
+    used = total_if_known(block.loader_cpu for block in blocks)
+    return used / sum(block.seconds for block in blocks) if blocks and used is not None else None
 
 
-def _saving(result: Result, parts: list[Measured]) -> float:
+def _saving(result: Result, processes: list[Process]) -> float:
     """Blocks touch, but for the evaluations and the checkpoints between them."""
     if not (result.spec["checkpoint_every"] or result.spec["checkpoint_seconds"]):
         return 0.0
-    pauses = 0.0
-    for part in parts:
-        first, last = part.blocks[0]["time"], part.blocks[-1]["time"]
-        pauses += sum(b["time"] - b["seconds"] - a["time"] for a, b in pairwise(part.blocks))
-        pauses -= sum(each["seconds"] for each in part.evaluations if first < each["time"] < last)
+    gaps = 0.0
+    for process in processes:
+        first, last = process.measured[0].time, process.measured[-1].time
+        gaps += sum(b.time - b.seconds - a.time for a, b in pairwise(process.measured))
+        gaps -= sum(each.seconds for each in process.all(Evaluation) if first < each.time < last)
     stall, saves = result.value("checkpoint_stall_time"), result.value("checkpoints")
-    return max(0.0, min(pauses, stall * saves) if stall and saves else pauses)
+    return max(0.0, min(gaps, stall * saves) if stall and saves else gaps)

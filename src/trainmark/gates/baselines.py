@@ -7,11 +7,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.errors import RunError, UsageError
+from trainmark.core.errors import DAMAGE, RunError, UsageError
 from trainmark.core.files import replacing
 from trainmark.core.result import SCHEMA_VERSION, Result, require_known_schema
 from trainmark.core.version import trainmark_facts
-from trainmark.store import DAMAGE, checked_result
+from trainmark.store.decoding import checked_result, parsed
 
 KIND = "trainmark baseline"
 MAX_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ def load_baseline(file: Path) -> tuple[Result, ...]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
-        document = json.loads(file.read_bytes())
+        document = parsed(file.read_bytes())
         if not isinstance(document, dict) or document.get("kind") != KIND:
             raise ValueError("`trainmark baseline save` did not write it")
         require_known_schema(document.get("schema_version", 0))

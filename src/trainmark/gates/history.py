@@ -12,8 +12,14 @@ from trainmark.core.result import Result
 from trainmark.core.source import git_ancestors
 from trainmark.gates.model import Gate, Relative
 from trainmark.gates.rules import Pool
-from trainmark.results.comparable import Key, comparison_key, conflicts, environment_key
-from trainmark.stats.change_points import belongs_in_history, pooled
+from trainmark.results.comparable import (
+    Key,
+    belongs_in_history,
+    comparison_key,
+    conflicts,
+    environment_key,
+    pooled,
+)
 from trainmark.stats.prediction import FEWEST_RUNS, MOST_RUNS
 from trainmark.store import Store, read_result, read_verdicts
 from trainmark.store.selection import of_last_command, select_runs
@@ -124,4 +130,4 @@ class Archive:
 
     def _failed_metrics(self, name: str) -> set[str]:
         verdicts = read_verdicts(self._store.path / name)
-        return {each["metric"] for each in verdicts if each["verdict"] == "fail"}
+        return {str(each.metric) for each in verdicts if each.verdict == "fail"}

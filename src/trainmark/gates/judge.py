@@ -8,7 +8,7 @@ from trainmark.core.result import Result
 from trainmark.gates.history import Archive
 from trainmark.gates.model import Gate, Judgement, Outcome, Relative
 from trainmark.gates.rules import Case, Pool, blank_judgement, make_case
-from trainmark.stats.change_points import pooled
+from trainmark.results.comparable import pooled
 from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
 from trainmark.store.selection import facts_named

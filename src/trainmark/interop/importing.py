@@ -4,10 +4,7 @@ import gzip
 import hashlib
 import itertools
 import json
-import os
 import re
-import shutil
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,29 +12,24 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, encode
-from trainmark.core.result import Result
-from trainmark.diagnosis import diagnosed
+from trainmark.core.errors import DAMAGE, UsageError
+from trainmark.core.events import Event, Facts, RunCreated, of_type
+from trainmark.core.result import Options, Result
 from trainmark.interop.logs import LogReader
 from trainmark.interop.logs.formats import FORMATS
 from trainmark.interop.perfkit.importing import read_perfkit
-from trainmark.results.finalize import build_result
+from trainmark.results.finalize import finalize
 from trainmark.store import (
-    DAMAGE,
-    EVENTS_FILE,
-    RunFolder,
     Store,
     cannot_store,
-    checked_result,
     is_id,
     read_result,
     read_results,
 )
+from trainmark.store.decoding import checked_result
 
 MOST_BYTES = 2**31
 
-LOG_FILE = "imported.log"
 _READER = 2  # raise it when logs are read otherwise, so that an earlier import is not reused
 _CHUNK_BYTES = 1 << 20
 # Always in a training run's spec, and null where the log does not say.
@@ -104,9 +96,8 @@ def import_logs(files: Sequence[Path], store: Store, pattern: str | None = None)
     """One Result for each run in each file. If any file is refused, nothing is stored."""
     try:
         store.create()
-        # Inside the store, so that a whole run appears there with one rename.
-        with tempfile.TemporaryDirectory(prefix=".import-", dir=store.path) as staging:
-            imported = _import(files, Path(staging), store, pattern)
+        with store.staging() as staging:
+            imported = _import(files, staging, store, pattern)
         for each in imported:
             store.commands.add_run(each.folder.name)
         return imported
@@ -120,9 +111,9 @@ def _import(
     read = [_read(file, staging / f"{n}.log", pattern) for n, file in enumerate(files)]
     logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
     entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
-    return [_store(log, index, store) for log in logs for index in range(len(log.runs))] + [
-        _store_entry(entry, staging, store) for entry in entries
-    ]
+    return [
+        _store(log, index, staging, store) for log in logs for index in range(len(log.runs))
+    ] + [_store_entry(entry, staging, store) for entry in entries]
 
 
 def _chunks(file: Path) -> Iterator[bytes]:
@@ -166,45 +157,31 @@ def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | No
     )
 
 
-def _store(log: _Log, index: int, store: Store) -> Imported:
+def _store(log: _Log, index: int, staging: Path, store: Store) -> Imported:
     suffix = f"{index:03d}{log.digest[:12]}"
     for stored in store.path.glob(f"*{suffix}"):
         return Imported(read_result(stored), stored, new=False)
-    events = log.runs[index]
-    blank = _blank(events[0], suffix, log.name, store)
-    result = diagnosed(build_result(blank, events), events)
-    folder = RunFolder(log.copy.parent / blank.id, result)
-    folder.close()
-    (folder.path / EVENTS_FILE).write_text("".join(map(encode, events)))
-    try:
-        os.link(log.copy, folder.path / LOG_FILE)  # so that a log of many runs takes room once
-    except OSError:
-        shutil.copy(log.copy, folder.path / LOG_FILE)
-    return Imported(result, folder.path.rename(store.path / blank.id), new=True)
+    facts, now = of_type(Facts, log.runs[index])[0], datetime.now(timezone.utc)
+    unknown = dict.fromkeys(_TRAINING_KEYS if facts.benchmark == "train" else ())
+    created = RunCreated(
+        id=store.next_id(now) + suffix,
+        started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        benchmark=str(facts.benchmark),
+        requested=Options.of(unknown).merged(facts.spec),
+        labels={"log": log.name},
+    )
+    result = finalize(events := [created, *log.runs[index]])
+    store.add(result, staging, events, log.copy)
+    return Imported(result, store.path / result.id, new=True)
 
 
 def _store_entry(entry: Entry, staging: Path, store: Store) -> Imported:
-    result = entry.result
+    result, log = entry.result, None
     for name in filter(None, (entry.original, result.id)):
-        if (place := store.path / name).exists():
-            stored = read_result(place)
+        if store.has(name):
+            stored = read_result(place := store.path / name)
             return Imported(stored, place, new=False, differs=not entry.lines and stored != result)
-    folder = RunFolder(staging / result.id, result)
-    folder.close()
     if entry.lines:
-        (folder.path / LOG_FILE).write_text(entry.lines, "utf-8")
-    return Imported(result, folder.path.rename(store.path / result.id), new=True)
-
-
-def _blank(facts: Event, suffix: str, name: str, store: Store) -> Result:
-    now = datetime.now(timezone.utc)
-    spec = dict.fromkeys(_TRAINING_KEYS if facts["benchmark"] == "train" else ()) | facts["spec"]
-    return Result(
-        id=store.next_id(now) + suffix,
-        started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        benchmark=facts["benchmark"],
-        status="incomplete",
-        spec=spec,
-        requested=spec,
-        labels={"log": name},
-    )
+        (log := staging / f"{result.id}.log").write_text(entry.lines, "utf-8")
+    store.add(result, staging, log=log)
+    return Imported(result, store.path / result.id, new=True)

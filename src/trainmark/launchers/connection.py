@@ -1,119 +1,96 @@
-"""The launcher's end of the link to an agent: here, or over SSH."""
+"""The launcher's end of the connection to one agent."""
 
 import base64
 import contextlib
+import dataclasses
 import json
 import os
-import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
-from trainmark.agent import boot, protocol
-from trainmark.agent.protocol import GOODBYE, HEARTBEAT_SECONDS, marked_lines
+from trainmark.agent import protocol
+from trainmark.agent.request import RunRequest
+from trainmark.agent.staging import Staging
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
-from trainmark.core.version import trainmark_facts
-from trainmark.launchers import ssh
-from trainmark.launchers.signals import SIGNALS, Pause
+from trainmark.core.events import Failure, Listener, Progress, decode
+from trainmark.core.heartbeats import Hold, LineSender
+from trainmark.core.serialization import to_json
+from trainmark.launchers.base import Launcher
+from trainmark.launchers.signals import SIGNALS
 from trainmark.machine import linux
-from trainmark.spec.base import Spec
-from trainmark.spec.watch import WatchSpec
-
-Listener = Callable[[Event], None]
 
 _GRACE_SECONDS = 3.5
 _POLL_SECONDS = 0.1
 _STDERR_CHARACTERS = 2000
 
 
-def announce(listen: Listener, text: str) -> None:
-    """Progress that is the launcher's own."""
-    listen({"event": "progress", "repeat": 0, "text": text, "done": None, "total": None})
-
-
-def run_agent(
-    spec: Spec, repeat: int, listen: Listener, stop: threading.Event | None = None
-) -> None:
-    """Pass on every event of one process. However this ends, no worker is left running.
-
-    `stop` is Ctrl-C for a thread that cannot get one.
-    """
-    Link(spec, repeat, listen).run(stop)
-
-
-class Link:
+class Connection:
     def __init__(
-        self, spec: Spec, repeat: int, listen: Listener, meet: Callable[[Event], Any] | None = None
+        self,
+        launcher: Launcher,
+        request: RunRequest,
+        listener: Listener,
+        exchange: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`meet` answers the questions by which the hosts of a job find each other."""
-        self._spec, self._repeat, self._listen, self._meet = spec, repeat, listen, meet
-        self._host = (
-            spec.host[getattr(spec, "host_rank", 0) % len(spec.host)] if spec.host else None
-        )
-        self._lines: queue.SimpleQueue[str | Pause | None] = queue.SimpleQueue()  # None hangs up
-        self._heard_all = threading.Event()
-        self._interrupted = False
+        """`exchange` gives this host's value to a job's other hosts, and returns everyone's."""
+        self._launcher, self._listener, self._exchange = launcher, listener, exchange
+        self._has_image = bool(request.options["image"])
+        self._staging = None
+        if launcher.is_remote or self._has_image:
+            self._staging = Staging(request.plan.paths)
+            request = self._staging.add_files(request)
+        plan = dataclasses.replace(request.plan, ssh_options=())  # they may hold secrets
+        self._request = dataclasses.replace(request, plan=plan)
+        self._closed = threading.Event()  # the agent has no more to say
         self._errors: list[BaseException] = []
-        self._reached = self._said_goodbye = self._inside = self._has_order = False
-        self._order: dict[str, Any] = {
-            "benchmark": spec.benchmark,
-            "options": spec.to_options() | {"ssh_option": []},
-            "repeat": repeat,
-            "meets": meet is not None,
-            "trainmark": trainmark_facts(),
-            "seconds_left": spec.rental_ends and spec.rental_ends - time.time(),
-        }
-        self._luggage = None
-        if spec.host or spec.image:
-            from trainmark.agent.staging import Luggage
-
-            self._luggage = Luggage(spec)
+        self._is_connected = self._has_request = self._is_in_container = False
+        self._is_interrupted = self._said_goodbye = False
 
     def run(self, stop: threading.Event | None) -> None:
-        command = [sys.executable, boot.__file__, "agent"]
-        if self._host:
-            command = ssh.ssh_command(self._host, self._spec.ssh_option)
-            self._lines.put(self._script())
         with (
             SIGNALS.deferred(),
-            _lending_input(self._spec) as lent,
             tempfile.TemporaryFile("w+", errors="replace") as stderr,
-            _started(command, stderr, lent) as agent,
+            self._start(stderr) as agent,
         ):
-            self._order["standard_input"], self._stderr = lent, stderr
-            self._converse(agent, stop or threading.Event())
+            self._supervise(agent, stderr, stop or threading.Event())
             if not self._said_goodbye:
-                code = agent.wait()
+                status = agent.wait()
                 stderr.seek(0)
-                message = self._why(code, stderr.read()[-_STDERR_CHARACTERS:].strip())
-                self._say(event="failure", status="failed", message=message.strip())
+                text = stderr.read()[-_STDERR_CHARACTERS:].strip()
+                cause = self._launcher.explain_exit(status, text, self._is_connected).strip()
+                host, repeat = self._launcher.host, self._request.repeat
+                self._listener(Failure("failed", cause, repeat=repeat, host=host))
 
-    def _why(self, code: int, stderr_text: str) -> str:
-        if not self._host:
-            return f"The agent ended with status {code}.\n{stderr_text}"
-        stderr_text = ssh.explained(stderr_text, self._spec.ssh_option)
-        if self._reached:
-            return f"Lost {self._host}: ssh ended with status {code}.\n{stderr_text}"
-        if code == -signal.SIGKILL:
-            seconds = ssh.timeout(self._spec.ssh_option)
-            advice = "--ssh-option ConnectTimeout=SECONDS waits longer."
-            return f"{self._host} did not answer within {seconds:g} s. {advice}\n{stderr_text}"
-        return f"Cannot {'reach' if code == 255 else 'start on'} {self._host}: {stderr_text}"
+    def _start(self, stderr: IO[str]) -> "subprocess.Popen[bytes]":
+        """In a session of its own, so that Ctrl-C reaches us alone and we end it in order."""
+        command, lent = self._launcher.command(), self._request.standard_input
+        try:
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=linux.given_environment(),
+                pass_fds=[] if lent is None else [lent],
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise UsageError(f"Cannot find {command[0]}. Install it, or add it to PATH.") from None
 
-    def _say(self, **event: Any) -> None:
-        self._listen(event | {"repeat": self._repeat})
-
-    def _converse(self, agent: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
-        # On threads, so that Ctrl-C cannot land in the middle of storing an event.
-        for task in (self._speak, self._hear):
-            threading.Thread(target=task, args=[agent], daemon=True).start()
-        SIGNALS.links.append(self._lines.put)
+    def _supervise(
+        self, agent: "subprocess.Popen[bytes]", stderr: IO[str], stop: threading.Event
+    ) -> None:
+        assert agent.stdin
+        self._sender = LineSender(agent.stdin)
+        if self._launcher.is_remote:
+            self._sender.send(self._bootstrap_script())
+        # On a thread, so that Ctrl-C cannot land in the middle of storing an event.
+        threading.Thread(target=self._read_loop, args=[agent.stdout, stderr], daemon=True).start()
+        SIGNALS.on_pause.append(self._pause)
         try:
             try:
                 self._wait(stop)
@@ -121,39 +98,46 @@ class Link:
                 self._wait(None)
                 raise
         finally:
-            SIGNALS.links.remove(self._lines.put)
-            self._hang_up(agent)
+            SIGNALS.on_pause.remove(self._pause)
+            self._close(agent)
         if self._errors:
             raise self._errors[0]
-        if self._interrupted:
+        if self._is_interrupted:
             raise KeyboardInterrupt
+
+    def _pause(self, hold: Hold) -> None:
+        # Until it is connected, a shell reads our lines; and nothing runs yet.
+        lines = [protocol.PAUSE, hold, protocol.RESUME] if self._is_connected else [hold]
+        for line in lines:
+            self._sender.send(line)  # type: ignore[arg-type]
 
     def _wait(self, stop: threading.Event | None) -> None:
         """After an interruption too, for as long as the agent needs. No `stop` is a set one."""
-        timeout = ssh.timeout(self._spec.ssh_option)  # counted down, so a pause uses none
-        while not self._heard_all.wait(_POLL_SECONDS):
-            if not self._interrupted and (SIGNALS.first or not stop or stop.is_set()):
-                self._interrupted = True
-                if not self._has_order:
+        timeout = self._launcher.connect_timeout  # counted down, so that a pause uses none of it
+        while not self._closed.wait(_POLL_SECONDS):
+            if not self._is_interrupted and (SIGNALS.first or not stop or stop.is_set()):
+                self._is_interrupted = True
+                if not self._has_request:
                     return
                 is_ctrl_c = SIGNALS.first in (None, signal.SIGINT)
-                self._lines.put(protocol.INTERRUPT if is_ctrl_c else protocol.TERMINATE)
+                self._sender.send(protocol.INTERRUPT if is_ctrl_c else protocol.TERMINATE)
             timeout -= _POLL_SECONDS
-            if SIGNALS.must_kill or (self._host and not self._reached and timeout < 0):
+            if SIGNALS.must_kill or (not self._is_connected and timeout < 0):
                 return
 
-    def _hang_up(self, agent: "subprocess.Popen[bytes]") -> None:
-        if self._has_order and not self._heard_all.is_set():
-            self._lines.put(protocol.KILL)
-        self._lines.put(None)
+    def _close(self, agent: "subprocess.Popen[bytes]") -> None:
+        if self._has_request and not self._closed.is_set():
+            self._sender.send(protocol.KILL)
+        self._sender.close()
         try:
-            if self._reached or self._heard_all.is_set():
-                self._heard_all.wait(_GRACE_SECONDS)
+            if self._is_connected or self._closed.is_set():
+                self._closed.wait(_GRACE_SECONDS)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     agent.wait(0 if self._said_goodbye else 1)
         finally:
             numbers = [signal.SIGKILL]
-            if isinstance(self._spec, WatchSpec) and not self._host and self._heard_all.is_set():
+            is_users = self._request.runs_user_program and not self._launcher.is_remote
+            if is_users and self._closed.is_set():
                 # The group is the user's work: left running on purpose, or by a killed agent.
                 numbers = [] if self._said_goodbye else [signal.SIGTERM, signal.SIGCONT]
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -161,114 +145,57 @@ class Link:
                     os.killpg(agent.pid, number)
             agent.kill()
 
-    def _speak(self, agent: "subprocess.Popen[bytes]") -> None:
-        assert agent.stdin
-        with contextlib.suppress(BrokenPipeError, ValueError), agent.stdin as pipe:
-
-            def write(line: str) -> None:
-                pipe.write(os.fsencode(line + "\n"))
-                pipe.flush()
-
-            while True:
-                try:
-                    line = self._lines.get(timeout=HEARTBEAT_SECONDS)
-                except queue.Empty:
-                    line = ""
-                if line is None:
-                    return
-                if isinstance(line, Pause):
-                    # Until it is reached, a shell reads our lines; and nothing runs yet.
-                    before, after = (protocol.PAUSE, protocol.RESUME) if self._reached else ("", "")
-                    write(before)
-                    line.sent.set()
-                    line.over.wait()
-                    line = after
-                write(line)
-
-    def _hear(self, agent: "subprocess.Popen[bytes]") -> None:
-        assert agent.stdout
+    def _read_loop(self, stdout: IO[bytes], stderr: IO[str]) -> None:
         try:
-            for message in map(json.loads, marked_lines(agent.stdout)):
-                if self._host and not self._reached:
-                    self._stderr.seek(0)
-                    self._stderr.truncate()  # a banner explains no later failure
-                self._reached = True
+            for message in map(json.loads, protocol.marked_lines(stdout)):
+                if self._launcher.is_remote and not self._is_connected:
+                    stderr.seek(0)
+                    stderr.truncate()  # a login's banner explains no later failure
+                self._is_connected = True
                 if "event" in message:
-                    for event in self._luggage.unpacked(message) if self._luggage else [message]:
-                        self._listen(event)
-                elif message["ask"] == "goodbye":  # a profile's background job may keep ssh open
-                    self._said_goodbye = True
+                    self._pass_on(message)
+                elif (question := message.pop("ask")) == "goodbye":
+                    self._said_goodbye = True  # a profile's background job may keep ssh open
                     break
                 else:
-                    is_order = message["ask"] == "order"
-                    self._lines.put(json.dumps(self._answer(message)))
-                    self._has_order |= is_order
+                    self._sender.send(json.dumps(self._answer(question, message)))
+                    self._has_request |= question == "request"
         except BaseException as error:
             self._errors.append(error)
-            self._lines.put(None)
+            self._sender.close()
             with contextlib.suppress(ValueError):
-                for line in marked_lines(agent.stdout):  # or it could not write its last words
-                    if line == GOODBYE.encode():
+                for line in protocol.marked_lines(stdout):  # or it could not finish writing
+                    if line == protocol.GOODBYE.encode():
                         break
-        self._heard_all.set()
+        self._closed.set()
 
-    def _script(self) -> str:
-        from trainmark.agent.bundles import bootstrap_script
+    def _pass_on(self, message: dict[str, Any]) -> None:
+        event = decode(message)
+        if event := event and (self._staging.receive(event) if self._staging else event):
+            self._listener(event)
 
-        return bootstrap_script(self._spec.python)
+    def _bootstrap_script(self) -> str:
+        from trainmark.agent.bundles import bootstrap_script  # local runs start sooner without
 
-    def _answer(self, question: Event) -> Any:
-        match question.pop("ask"):
+        return bootstrap_script(self._request.options["python"])
+
+    def _answer(self, question: str, details: dict[str, Any]) -> Any:
+        match question:
+            case "request":
+                return to_json(self._request)
             case "script":  # for a container
-                self._inside = True
-                return self._script()
-            case "parcels":
+                self._is_in_container = True
+                return self._bootstrap_script()
+            case "bundles":
                 from trainmark.agent.bundles import Platform, bundles_for
 
-                is_outside = isinstance(self._spec, WatchSpec) or (
-                    self._spec.image and not self._inside
-                )
-                self._parcels = bundles_for(Platform(**question), with_uv=not is_outside)
-                return list(self._parcels)
-            case "parcel":
-                self._say(event="progress", text="Sending trainmark", done=None, total=None)
-                return base64.b64encode(self._parcels[question["name"]]()).decode()
-            case "order" if self._luggage:
-                from trainmark.agent.image_tags import tag_hint
-
-                likely = self._spec.image and tag_hint(self._spec.image).framework
-                return self._luggage.added_to(self._order | {"likely_framework": likely})
-            case "order":
-                return self._order
+                starts_worker = self._is_in_container or not self._has_image
+                with_uv = starts_worker and not self._request.runs_user_program
+                self._bundles = bundles_for(Platform(**details), with_uv)
+                return list(self._bundles)
+            case "bundle":
+                self._listener(Progress("Sending trainmark", repeat=self._request.repeat))
+                return base64.b64encode(self._bundles[details["name"]]()).decode()
             case _:
-                assert self._meet
-                return self._meet(question)
-
-
-def _started(command: list[str], stderr: Any, lent: int | None) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C reaches us alone and we end it in order."""
-    try:
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            env=linux.given_environment(),
-            pass_fds=[] if lent is None else [lent],
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        raise UsageError(f"Cannot find {command[0]}. Install it, or add it to PATH.") from None
-
-
-@contextlib.contextmanager
-def _lending_input(spec: Spec) -> Iterator[int | None]:
-    """Our standard input under another number, since the agent's own is this link."""
-    if not isinstance(spec, WatchSpec) or spec.host or sys.__stdin__ is None:
-        yield None
-        return
-    descriptor = os.dup(sys.__stdin__.fileno())
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+                assert self._exchange
+                return self._exchange(details["value"])

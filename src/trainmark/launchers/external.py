@@ -9,7 +9,7 @@ from trainmark.core.paths import cache_dir
 from trainmark.spec.distributed import FILE_RENDEZVOUS
 
 
-class Launcher(NamedTuple):
+class ExternalLauncher(NamedTuple):
     """The names of its variables."""
 
     size: str
@@ -21,17 +21,17 @@ class Launcher(NamedTuple):
 
 # Innermost first, since srun may start mpirun or torchrun.
 LAUNCHERS = [
-    Launcher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),
-    Launcher(
+    ExternalLauncher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),
+    ExternalLauncher(
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         "OMPI_COMM_WORLD_LOCAL_RANK",
         ("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"),
     ),
-    Launcher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
+    ExternalLauncher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
     # A batch script has SLURM_NTASKS too, but only srun's tasks have the step's.
-    Launcher(
+    ExternalLauncher(
         "SLURM_STEP_NUM_TASKS",
         "SLURM_PROCID",
         "SLURM_STEP_TASKS_PER_NODE",
@@ -60,7 +60,8 @@ def launcher_options(environment: Mapping[str, str], rendezvous: str | None) -> 
         rendezvous = f"{FILE_RENDEZVOUS}{cache_dir() / f'rendezvous-{name}'}"
     if not rendezvous:
         raise UsageError(
-            f"This is task {rank} of {size}, which need --rendezvous HOST:PORT to meet."
+            f"This is task {rank} of {size}. A multi-node job needs --rendezvous HOST:PORT, or "
+            "MASTER_ADDR and MASTER_PORT."
         )
     placed = {
         "hosts_count": size,

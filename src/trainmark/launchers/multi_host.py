@@ -1,4 +1,4 @@
-"""One distributed job on several SSH hosts, heard as if it were one process."""
+"""Several hosts at once: as one distributed job, or each by itself."""
 
 import contextlib
 import dataclasses
@@ -8,19 +8,19 @@ from concurrent import futures
 from functools import partial
 from typing import Any, TypeVar
 
-from trainmark.core.events import Event
-from trainmark.launchers.connection import Link, Listener
+from trainmark.agent.request import RunRequest
+from trainmark.core.events import Event, Facts, Failure, Listener, Note, Output
+from trainmark.core.result import HostInfo, Machine
+from trainmark.launchers.base import Launcher
+from trainmark.launchers.connection import Connection
 from trainmark.launchers.signals import SIGNALS
-from trainmark.spec.distributed import DistributedSpec
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
-_HOST_FACTS = ("hostname", "cpu_model", "usable_cores", "memory", "gpus")
 
-
-def all_at_once(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list[T]:
+def run_in_parallel(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list[T]:
     """Ctrl-C, or an exception in one task, sets `stop`, and is raised once all have ended."""
     with SIGNALS.deferred(), futures.ThreadPoolExecutor(len(tasks)) as pool:
         try:
@@ -34,74 +34,80 @@ def all_at_once(tasks: Sequence[Callable[[], T]], stop: threading.Event) -> list
     return [each.result() for each in running]
 
 
-def naming_hosts(show: Listener) -> Callable[[str], Listener]:
+def listeners_by_host(listener: Listener) -> Callable[[str], Listener]:
     """A listener for each host's thread. They take turns, and add the `host` to its events."""
-    showing = threading.Lock()
+    lock = threading.Lock()
 
-    def show_on(host: str, event: Event) -> None:
-        with showing:
-            show(event | {"host": host})
+    def listen(host: str, event: Event) -> None:
+        with lock:
+            listener(dataclasses.replace(event, host=host))
 
-    return lambda host: partial(show_on, host)
-
-
-def run_job(spec: DistributedSpec, repeat: int, listen: Listener) -> None:
-    job = _Job(spec, repeat, listen)
-    all_at_once([partial(job.take_part, rank) for rank in range(spec.hosts_count)], job.stop)
+    return lambda host: partial(listen, host)
 
 
-class _Job:
-    def __init__(self, spec: DistributedSpec, repeat: int, listen: Listener) -> None:
-        self._spec, self._repeat, self._listen = spec, repeat, listen
-        self.stop = threading.Event()
-        self._lock = threading.Lock()
-        self._everyone = threading.Barrier(spec.hosts_count)
-        self._said: list[Any] = [None] * spec.hosts_count
-        self._machines: list[Any] = [None] * spec.hosts_count
-        self._failed = self._ranks_run = False
+class MultiHostJob:
+    """One distributed job, whose events read as those of one process."""
 
-    def take_part(self, rank: int) -> None:
-        spec = dataclasses.replace(self._spec, host_rank=rank)
-        link = Link(spec, self._repeat, partial(self._hear, rank), partial(self._exchange, rank))
+    def __init__(self, request: RunRequest, launchers: list[Launcher], listener: Listener) -> None:
+        self._request, self._launchers, self._listener = request, launchers, listener
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._barrier = threading.Barrier(len(launchers))
+        self._values: list[Any] = [None] * len(launchers)
+        self._machines: list[HostInfo | None] = [None] * len(launchers)
+        self._has_failed = self._ranks_run = False
+
+    def run(self) -> None:
+        ranks = range(len(self._launchers))
+        run_in_parallel([partial(self._run_host, rank) for rank in ranks], self._stop)
+
+    def _run_host(self, rank: int) -> None:
+        plan = dataclasses.replace(self._request.plan, host_rank=rank)
+        request = dataclasses.replace(self._request, plan=plan)
+        listen, exchange = partial(self._on_event, rank), partial(self._exchange, rank)
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                link.run(self.stop)
+                Connection(self._launchers[rank], request, listen, exchange).run(self._stop)
         finally:
-            self._everyone.abort()
+            self._barrier.abort()
 
-    def _exchange(self, rank: int, question: Event) -> list[Any] | None:
-        """What every host said, once all have spoken. None if the job is off."""
-        self._said[rank] = question["value"]
+    def _exchange(self, rank: int, value: Any) -> list[Any] | None:
+        """Every host's value, once all have given one. None if the job is off."""
+        self._values[rank] = value
         try:
-            self._everyone.wait()
-            said = list(self._said)
-            self._everyone.wait()
+            self._barrier.wait()
+            values = list(self._values)
+            self._barrier.wait()
         except threading.BrokenBarrierError:
             return None
-        return said
+        return values
 
-    def _hear(self, rank: int, event: Event) -> None:
+    def _on_event(self, rank: int, event: Event) -> None:
+        host = self._launchers[rank].host
         with self._lock:
-            self._ranks_run |= event.get("rank") is not None
-            if event["event"] == "failure":
-                self._fail(self._spec.host[rank], event)
-            elif rank == 0 or event["event"] == "log":
-                self._listen(event)
-            elif event["event"] == "note":  # the agent's; workers leave the talking to rank 0
-                self._listen(event | {"text": f"On {self._spec.host[rank]}: {event['text']}"})
-            if "hostname" in event.get("machine", {}):
-                self._machines[rank] = {key: event["machine"][key] for key in _HOST_FACTS}
-                self._listen(event | {"machine": {"hosts": list(self._machines)}, "software": {}})
+            self._ranks_run |= event.rank is not None
+            if isinstance(event, Failure):
+                self._fail(host, event)
+            elif rank == 0 or isinstance(event, Output):
+                self._listener(event)
+            elif isinstance(event, Note):  # the agent's; workers leave the talking to rank 0
+                self._listener(dataclasses.replace(event, text=f"On {host}: {event.text}"))
+            if isinstance(event, Facts) and event.machine and event.machine.hostname:
+                facts = {
+                    each.name: event.machine[each.name] for each in dataclasses.fields(HostInfo)
+                }
+                self._machines[rank] = HostInfo.of(facts)
+                machine = Machine(hosts=list(self._machines))
+                self._listener(Facts(machine=machine, repeat=event.repeat, time=event.time))
 
-    def _fail(self, host: str, event: Event) -> None:
+    def _fail(self, host: str | None, failure: Failure) -> None:
         """The first failure is the real one, and ends the job everywhere."""
-        if self._failed:
+        if self._has_failed:
             return
         # Once the ranks run, a host may be passing on another's failure.
-        is_own = not self._ranks_run and event["status"] != "interrupted"
-        if is_own and host not in event["message"]:
-            event = event | {"message": f"On {host}: {event['message']}"}
-        self._failed = True
-        self._listen(event)
-        self.stop.set()
-        self._everyone.abort()
+        is_own = not self._ranks_run and failure.status != "interrupted"
+        if is_own and not failure.host:  # a lost connection has named it already
+            failure = dataclasses.replace(failure, message=f"On {host}: {failure.message}")
+        self._has_failed = True
+        self._listener(failure)
+        self._stop.set()
+        self._barrier.abort()

@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+
+from trainmark.core.heartbeats import Hold
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ECHO_SECONDS = 0.25  # `uv run`, `timeout` and the like pass on a signal that we also got ourselves
@@ -14,19 +15,11 @@ _SENDING_SECONDS = 2.0
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
-@dataclass(frozen=True)
-class Pause:
-    """For one agent's link, which says when it has `sent` it, and sends nothing until `over`."""
-
-    over: threading.Event
-    sent: threading.Event = field(default_factory=threading.Event)
-
-
 class Signals:
     def __init__(self) -> None:
         self.first: int | None = None  # the signal that asked us to end
         self.must_kill = False  # after a second Ctrl-C
-        self.links: list[Callable[[Pause], None]] = []
+        self.on_pause: list[Callable[[Hold], None]] = []
         self._first_at = 0.0
         self._is_catching = False
 
@@ -59,12 +52,12 @@ class Signals:
         over = threading.Event()
         try:
             signal.signal(number, signal.SIG_IGN)
-            asked = [(send, Pause(over)) for send in list(self.links)]
+            asked = [(send, Hold(over)) for send in list(self.on_pause)]
             for send, pause in asked:
                 send(pause)
             deadline = time.monotonic() + _SENDING_SECONDS
             for _, pause in asked:
-                pause.sent.wait(deadline - time.monotonic())
+                pause.started.wait(deadline - time.monotonic())
             if os.isatty(2):  # which the progress line hides
                 os.write(2, _SHOW_CURSOR)
             signal.signal(number, signal.SIG_DFL)

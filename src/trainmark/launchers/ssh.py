@@ -1,9 +1,11 @@
-"""The command line of the system's ssh."""
+"""Starting an agent through the system's ssh."""
 
 import re
+import signal
 from collections.abc import Sequence
 
 from trainmark.core import secrets
+from trainmark.launchers.base import Launcher
 
 _CONNECT_SECONDS = 10
 _LOGIN_SECONDS = 3
@@ -24,20 +26,40 @@ _HINTS = {
 }
 
 
+class SshLauncher(Launcher):
+    is_remote = True
+
+    def __init__(self, host: str, options: Sequence[str]) -> None:
+        self.host: str = host
+        self.connect_timeout, self._options = _connect_timeout(options), options
+
+    def command(self) -> list[str]:
+        return ssh_command(self.host, self._options)
+
+    def explain_exit(self, status: int, stderr: str, was_connected: bool) -> str:
+        host, stderr = self.host, explain_stderr(stderr, self._options)
+        if was_connected:
+            return f"Lost {host}: ssh ended with status {status}.\n{stderr}"
+        if status == -signal.SIGKILL:
+            advice = "--ssh-option ConnectTimeout=SECONDS waits longer."
+            return f"{host} did not answer within {self.connect_timeout:g} s. {advice}\n{stderr}"
+        return f"Cannot {'reach' if status == 255 else 'start on'} {host}: {stderr}"
+
+
 def ssh_command(host: str, options: Sequence[str]) -> list[str]:
     """It starts a shell that reads its script from standard input."""
     flags = [word for option in (*options, *_DEFAULTS) for word in ("-o", option)]
     return ["ssh", "-T", *flags, "--", host, "exec sh"]
 
 
-def timeout(options: Sequence[str]) -> float:
+def _connect_timeout(options: Sequence[str]) -> float:
     """Seconds until a host's first word. ConnectTimeout alone starts anew for each address."""
     given = (re.fullmatch(r"ConnectTimeout=(\d+)", option, re.I) for option in options)
     seconds = next((int(found[1]) for found in given if found), _CONNECT_SECONDS)
     return (seconds or float("inf")) + _LOGIN_SECONDS
 
 
-def explained(stderr_text: str, options: Sequence[str]) -> str:
+def explain_stderr(stderr_text: str, options: Sequence[str]) -> str:
     """What ssh printed, without the options' secrets, and with what to do about it."""
     for option, recorded in zip(options, map(secrets.masked_ssh_option, options), strict=True):
         if option != recorded:

@@ -8,7 +8,7 @@ from trainmark.models.builder import images, tokens
 from trainmark.models.graph import Graph
 
 
-class Examples(NamedTuple):
+class InputShape(NamedTuple):
     """The shape of a data set. Without channels, `size` counts tokens."""
 
     size: int
@@ -18,10 +18,10 @@ class Examples(NamedTuple):
 
 
 DATASETS = {
-    "imagenet": Examples(224, 3, 1000, 1_281_167),
-    "cifar10": Examples(32, 3, 10, 50_000),
-    "mnist": Examples(28, 1, 10, 60_000),
-    "text": Examples(1024, None, 50_257, None),
+    "imagenet": InputShape(224, 3, 1000, 1_281_167),
+    "cifar10": InputShape(32, 3, 10, 50_000),
+    "mnist": InputShape(28, 1, 10, 60_000),
+    "text": InputShape(1024, None, 50_257, None),
 }
 
 
@@ -35,7 +35,7 @@ class Model(NamedTuple):
     gpu_batch: int = 256  # on 40 GB or more, in 16 bits
     learning_rate: float = 0.01  # stable under momentum at batches of 32 and more
 
-    def graph(self, examples: Examples | None = None) -> Graph:
+    def graph(self, examples: InputShape | None = None) -> Graph:
         size, channels, classes, _ = examples or self.examples
         build = pkgutil.resolve_name(f"trainmark.models.zoo.{self.build}")
         try:
@@ -45,7 +45,7 @@ class Model(NamedTuple):
             raise UsageError(f"{self.name} does not fit an input of size {size}. {error}") from None
 
     @property
-    def examples(self) -> Examples:
+    def examples(self) -> InputShape:
         examples = DATASETS[self.dataset]
         return examples._replace(size=self.size or examples.size)
 

@@ -1,7 +1,5 @@
 """What the `trainmark` fixture gives a test."""
 
-import dataclasses
-import functools
 import os
 import shlex
 import warnings
@@ -12,16 +10,17 @@ from typing import Any
 import pytest
 
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Result
+from trainmark.core.events import Facts
+from trainmark.core.result import Result, Software, SuiteInfo
 from trainmark.core.yaml_document import Value
 from trainmark.gates.files import load_gates, read_gates
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Outcome
 from trainmark.pytest_plugin.markers import Markers
-from trainmark.pytest_plugin.session import Session, ignore
+from trainmark.pytest_plugin.session import Session
 from trainmark.report.gates import line
-from trainmark.runner import run_spec
-from trainmark.runner.watch import PostProcess, post_processed
+from trainmark.runner import Runner
+from trainmark.runner.watch import PostProcess
 from trainmark.spec import make_spec
 from trainmark.spec.base import Spec
 
@@ -29,13 +28,13 @@ from trainmark.spec.base import Spec
 class Bench:
     def __init__(self, session: Session, test: pytest.Item, image: str | None) -> None:
         self._session, self._test, self._markers = session, test, Markers(session, test, image)
-        self._repeat: dict[str, Callable[[int], list[Result]]] = {}
+        self._runners: dict[str, Runner] = {}
         self._further: dict[str, list[Result]] = {}
 
     def run(self, benchmark: str = "train", **options: Any) -> Any:
         """As `trainmark.run`. The test fails unless the run ends well."""
         __tracebackhide__ = True
-        return self._first(self._spec(benchmark, self._markers.options() | options), lambda r: r)
+        return self._first(self._spec(benchmark, self._markers.options() | options))
 
     def watch(
         self,
@@ -50,17 +49,10 @@ class Bench:
         options.pop("device", None)  # the program's to choose
         spec = self._spec("watch", options)
         software = self._markers.facts(spec)["software"] if "framework" in options else {}
-        store = self._session.store
-
-        def finish(result: Result) -> Result:
-            named = {key: software[key] for key in ("framework", "framework_version") if software}
-            result = dataclasses.replace(result, software=result.software | named)
-            if post_process and result.status == "ok":
-                return post_processed(result, post_process, store)
-            store.rewrite(result)
-            return result
-
-        return self._first(spec, finish)
+        named = {key: software[key] for key in ("framework", "framework_version") if software}
+        return self._first(
+            spec, facts=Facts(software=Software.of(named)), post_process=post_process
+        )
 
     def check(
         self,
@@ -78,7 +70,7 @@ class Bench:
         file, place = self._test.path, (self._test.location[1] or 0) + 1
         rules = load_gates(file.parent / gates) if gates else read_gates(_value(gate, file, place))
         runs = [results] if isinstance(results, Result) else list(results)
-        again = self._again if all(run.id in self._repeat for run in runs) else None
+        again = self._again if all(run.id in self._runners for run in runs) else None
         runs += [more for run in runs for more in self._further.get(run.id, [])]
         outcome = judge(runs, rules, self._session.store, warnings.warn, again)
         lines = [f"{each.verdict}: {each.gate}: {line(each)}" for each in outcome.judgements]
@@ -95,33 +87,29 @@ class Bench:
         return spec
 
     def _again(self, result: Result, repeats: int) -> Result:
-        (more,) = self._repeat[result.id](repeats)
+        (more,) = self._measure(lambda: [self._runners[result.id].run_again(result, repeats)])
         self._further.setdefault(result.id, []).append(more)
         return more
 
-    def _first(self, spec: Spec, finish: Callable[[Result], Result]) -> Any:
+    def _first(self, spec: Spec, **more: Any) -> Any:
         __tracebackhide__ = True
-        key = f"{self._test.nodeid} {next(self._session.numbers)}"
-        repeat = functools.partial(self._measure, spec, key, finish)
-        found = repeat(spec.repeats)
+        suite = SuiteInfo(name="pytest", key=f"{self._test.nodeid} {next(self._session.numbers)}")
+        runner = Runner(spec, self._session.store, suite=suite, **more)
+        found = self._measure(runner.run)
         for result in found:
             if result.status != "ok":
                 pytest.fail(f"Run {result.id} is {result.status}. {result.error}")
         if spec.is_sweep:
             return found
-        self._repeat[found[0].id] = repeat
+        self._runners[found[0].id] = runner
         return found[0]
 
-    def _measure(
-        self, spec: Spec, key: str, finish: Callable[[Result], Result], repeats: int
-    ) -> list[Result]:
-        store = self._session.store
-        store.suite = {"name": "pytest", "key": key}
-        with store.command():
-            found = run_spec(dataclasses.replace(spec, repeats=repeats), store, ignore)
+    def _measure(self, run: Callable[[], list[Result]]) -> list[Result]:
+        with self._session.store.command():
+            found = run()
         if any(result.status == "interrupted" for result in found):
             raise KeyboardInterrupt
-        return list(map(finish, found))
+        return found
 
 
 def _value(given: Any, file: Path, place: int) -> Value:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.runner.cloud import provisioned
-from trainmark.runner.target_probe import survey
+from trainmark.runner.target_probe import probe_target, probed_options
 from trainmark.spec.base import InfoSpec, Spec
 from trainmark.spec.options import options_of
 from trainmark.store import Store
@@ -27,8 +27,8 @@ class Session:
         options = {key: value for key, value in spec.to_options().items() if key in _ENVIRONMENT}
         if (key := repr(options)) not in self._surveys:
             first = options | {"host": options["host"][:1], "each": False}
-            with provisioned(InfoSpec.from_options(first), ignore) as (placed, _):
-                self._surveys[key] = survey(placed.to_options() | {"host": placed.host[:1]})
+            with provisioned(spec := InfoSpec.from_options(first), ignore) as (plan, _):
+                self._surveys[key] = probe_target(probed_options(spec, plan))
         return self._surveys[key]
 
 

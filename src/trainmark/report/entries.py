@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import DAMAGE, UsageError
 from trainmark.core.result import Metric, Result
 from trainmark.report.figures import doubts_of, valid_rate
 from trainmark.report.titles import where, work
-from trainmark.store import DAMAGE, read_verdicts
+from trainmark.store import read_verdicts
 from trainmark.store.selection import Run
 
 _URGENT_FIRST = ("not ok", "error", "fail", "inconclusive", "doubted", "pass", "ok")

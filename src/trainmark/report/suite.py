@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from trainmark.core.events import Listener
 from trainmark.core.result import Result
-from trainmark.launchers.connection import Listener
 from trainmark.report.progress import showing_progress
 from trainmark.report.rates import figure_heading, figure_text
 from trainmark.report.text import console, duration, printable, table
 from trainmark.spec.command_line import command_for
 from trainmark.suites.entries import Suite, brief
-from trainmark.suites.run import POINT_OPTIONS, Row
+from trainmark.suites.run import Row
+
+POINT_OPTIONS = ("host", "size", "device_index")
 
 
 class SuiteProgress:

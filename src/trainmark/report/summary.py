@@ -6,7 +6,6 @@ from pathlib import Path
 from rich.console import Console
 
 from trainmark.core.result import Result
-from trainmark.diagnosis import findings_of
 from trainmark.report.diagnosis import diagnosis_lines
 from trainmark.report.figures import bounds_text, coverage_text
 from trainmark.report.hardware import hardware_lines
@@ -36,7 +35,7 @@ def print_summary(out: Console, result: Result, folder: Path) -> None:
         out.print()
     for name, text in (*_workload(result), *_details(result)):
         print_line(out, text, lead=f"  {name:<12}")
-    findings = findings_of(result)
+    findings = result.diagnosis.findings
     for note in result.notes:
         if note not in findings:
             print_line(out, note, lead="  - ")

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from trainmark.spec.base import MonitorOptions, Spec, TimingOptions
 from trainmark.spec.options import options_of
 
 Key = tuple[tuple[str, Hashable], ...]
+
+SIDE_LABEL = "ab_side"  # marks a trial of some setup, which is no part of a history
 
 HARDWARE = ("cpu_model", "usable_cores", "gpu")
 # What the work turned out to be, and the options that may differ only if it may too.
@@ -25,7 +27,7 @@ CONTENTS = {
     "data_bytes": _DATA_OPTIONS,
     "hidden_arguments": ("command",),
 }
-_CODE = ("model_file", "script", "with")  # the digests in a Result's `source`
+_CODE = ("model_file", "script", "packages")  # the digests in a Result's `source`
 _ALLOWED_BY = CONTENTS | {
     "instance_type": HARDWARE,
     **{f"code.{name}": ("code",) for name in _CODE},
@@ -292,3 +294,19 @@ def _frozen(value: Any) -> Hashable:
         return tuple((key, _frozen(value[key])) for key in sorted(value))
     frozen: Hashable = tuple(map(_frozen, value)) if isinstance(value, list) else value
     return frozen
+
+
+def belongs_in_history(result: Result) -> bool:
+    return result.status == "ok" and SIDE_LABEL not in result.labels
+
+
+def pooled(results: Iterable[Result]) -> list[list[Result]]:
+    """Each run, with the further repeats that it earned in its suite. Oldest first."""
+    pools: dict[Hashable, list[Result]] = defaultdict(list)
+    for run in sorted(results, key=lambda result: result.id):
+        if run.suite:
+            entry = run.invocation, run.suite.get("key")
+            pools[entry, comparison_key(run), place_key(run)].append(run)
+        else:
+            pools[run.id].append(run)
+    return list(pools.values())

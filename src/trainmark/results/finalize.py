@@ -1,87 +1,146 @@
-"""A Result from the events of one or more processes."""
+"""`finalize`: the one way from events to a Result, whoever reported them."""
 
 import dataclasses
 import itertools
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from trainmark.core.events import REFUSED, Event
-from trainmark.core.result import Metric, Result
+from trainmark.core.events import (
+    Evaluation,
+    Event,
+    Facts,
+    MonitorSeries,
+    Note,
+    Price,
+    Resolved,
+    ResourceUsage,
+    RunCreated,
+    of_type,
+)
+from trainmark.core.result import (
+    DataInfo,
+    EvaluationInfo,
+    Machine,
+    Metric,
+    ModelInfo,
+    Options,
+    RankInfo,
+    Repeat,
+    Result,
+    Settings,
+    Software,
+    Source,
+)
+from trainmark.diagnosis import diagnose
 from trainmark.results.monitors import efficiency, summarise
-from trainmark.results.process import Process
+from trainmark.results.process import Process, processes_of
 
-_SECTIONS = ("spec", "machine", "software", "settings", "data", "model", "source")
 _SUMMED = (
     *("samples", "seconds", "steps", "warmup_steps", "skipped_steps"),
     *("cpu_time", "cpu_energy", "gpu_energy"),
 )
 _LARGEST = ("peak_memory", "gpu_peak_memory")
-_EVALUATION_KEYS = ("repeat", "step", "epoch", "top_1", "top_5", "examples", "seconds")
 
 
-def build_result(blank: Result, events: list[Event]) -> Result:
-    """Fill in `blank`, which holds the id and the request."""
-    sections: dict[str, Any] = {name: dict(getattr(blank, name)) for name in _SECTIONS}
-    by_repeat = defaultdict(list)
-    for event in events:
-        by_repeat[event["repeat"]].append(event)
-        for name in _SECTIONS if event["event"] == "facts" else ():
-            sections[name] |= event.get(name, {})
-    if blank.benchmark != "watch":  # whose spec gains what its output tells
-        sections["spec"] = {key: sections["spec"][key] for key in blank.requested}
-    processes = [Process(own) for own in by_repeat.values()] or [Process([])]
-    status, error = next((p.failure for p in processes if p.failure), ("ok", None))
+@dataclass(frozen=True)
+class MergedFacts:
+    spec: Options
+    machine: Machine
+    software: Software
+    settings: Settings
+    data: DataInfo
+    model: ModelInfo
+    source: Source
+
+
+def merged_facts(events: Iterable[Event]) -> MergedFacts:
+    """Later facts replace earlier ones."""
+    facts = of_type(Facts, events)
+    sections: dict[str, Any] = {}
+    for section in dataclasses.fields(MergedFacts):
+        parts = (getattr(each, section.name) or {} for each in facts)
+        kind: Any = section.type
+        sections[section.name] = kind.of({key: v for part in parts for key, v in part.items()})
+    return MergedFacts(**sections)
+
+
+def finalize(events: Sequence[Event]) -> Result:
+    """The events begin with RunCreated. Those of a run that is under way give `incomplete`."""
+    (created,) = of_type(RunCreated, events)
+    processes, facts = processes_of(events), merged_facts(events)
+    failure = next(filter(None, (process.failure for process in processes)), None)
     each = [process.metrics() for process in processes]
+    spec = created.requested.merged(facts.spec)
+    for resolved in of_type(Resolved, events):
+        spec = spec.merged(resolved.options)
     if len(each) == 1 and processes[0].stop and "warmup_steps" in each[0]:
-        sections["spec"]["warmup"] = each[0]["warmup_steps"].value
-    metrics = each[0] if len(each) == 1 else _across_processes(each, status == "ok")
-    metrics |= {
-        name: _scaled(metrics["throughput"], factor)
-        for name, factor in processes[0].multiples.items()
-    }
-    for name, factor in processes[0].shares.items():
-        share = _scaled(metrics["throughput"], factor) if factor else Metric(None, "", "higher")
-        metrics[name] = dataclasses.replace(share, unit="fraction")
-    ranks = _ranks(processes)
-    if ranks and ranks[0]["step_time"]:
-        # Ranks that wait for each other all take as long; the slowest is the one that waits least.
-        known = ranks[0]["compute_time"] or sections["spec"].get("strategy") == "independent"
-        slowest = max(ranks, key=lambda rank: rank["compute_time"] or rank["step_time"])
-        metrics["slowest_rank"] = Metric(slowest["rank"] if known else None, "rank")
+        spec = spec.merged({"warmup": each[0]["warmup_steps"].value})
+
+    ranks, spans = _ranks(processes), [process.spans() for process in processes]
+    metrics = each[0] if len(each) == 1 else _across_processes(each, whole=not failure)
+    metrics = metrics | _derived(metrics["throughput"], processes[0], ranks, spec)
     notes = [note for process in processes if (note := process.stop_note())]
-    notes += [event["text"] for event in events if event["event"] == "note"]
-    spans = [process.spans() for process in processes]
+    notes += [note.text for note in of_type(Note, events)]
+    monitors = summarise(zip((p.all(MonitorSeries) for p in processes), spans, strict=True))
+    # Only this host was monitored, while the rate is the whole job's.
+    if spec.hosts_count in (None, 1) and (found := efficiency(monitors, metrics["throughput"])):
+        metrics["samples_per_joule"] = found[0]
+        notes.append(found[1])
+    for price in of_type(Price, events):
+        metrics |= _cost(metrics["throughput"], price, is_valid=not failure)
     phases: dict[str, float] = defaultdict(float)
     for span in itertools.chain(*spans):
         phases[span.phase] += span.end - span.start
-    monitors = summarise(zip((process.series for process in processes), spans, strict=True))
-    # Only this host was monitored, while the rate is the whole job's.
-    is_whole_job = sections["spec"].get("hosts_count", 1) == 1
-    if is_whole_job and (found := efficiency(monitors, metrics["throughput"])):
-        metrics["samples_per_joule"] = found[0]
-        notes.append(found[1])
-    outcome: dict[str, Any] = {"status": "failed" if status == REFUSED else status, "error": error}
-    return dataclasses.replace(
-        blank,
-        **sections,
-        **outcome,
-        exit_status=processes[-1].exit_status,
+    usage = processes[-1].last(ResourceUsage)
+
+    result = Result(
+        id=created.id,
+        started=created.started,
+        invocation=created.invocation,
+        suite=created.suite,
+        benchmark=created.benchmark,
+        status="ok" if not failure else "failed" if failure.status == "refused" else failure.status,
+        error=failure.message if failure else None,
+        exit_status=usage.status if usage else None,
+        requested=created.requested,
+        labels=created.labels,
         metrics=metrics,
-        phases=dict(phases),
-        monitors=monitors,
         repeats=[
-            {"stop": process.stop} | {name: metric.value for name, metric in own.items()}
+            Repeat.of({"stop": process.stop} | {name: m.value for name, m in own.items()})
             for process, own in zip(processes, each, strict=True)
         ],
         ranks=ranks,
         evaluations=[
-            {key: event[key] for key in _EVALUATION_KEYS}
-            for event in events
-            if event["event"] == "evaluation"
+            EvaluationInfo.of(
+                {f.name: getattr(e, f.name) for f in dataclasses.fields(EvaluationInfo)}
+            )
+            for e in of_type(Evaluation, events)
         ],
-        notes=list(dict.fromkeys(notes)),
+        phases=dict(phases),
+        monitors=monitors,
+        **vars(dataclasses.replace(facts, spec=spec)),
     )
+    diagnosis = diagnose(result, processes)
+    notes = [note for note in dict.fromkeys(notes) if note not in diagnosis.findings]
+    return dataclasses.replace(result, diagnosis=diagnosis, notes=notes + diagnosis.findings)
+
+
+def _derived(
+    rate: Metric, process: Process, ranks: list[RankInfo], spec: Options
+) -> dict[str, Metric]:
+    metrics = {name: _scaled(rate, factor) for name, factor in process.work.multiples.items()}
+    for name, factor in process.shares.items():
+        share = _scaled(rate, factor) if factor else Metric(None, "", "higher")
+        metrics[name] = dataclasses.replace(share, unit="fraction")
+    if ranks and ranks[0].step_time:
+        # Ranks that wait for each other all take as long; the slowest is the one that waits least.
+        is_known = ranks[0].compute_time or spec.get("strategy") == "independent"
+        slowest = max(ranks, key=lambda rank: rank.compute_time or rank.step_time or 0)
+        metrics["slowest_rank"] = Metric(slowest.rank if is_known else None, "rank")
+    return metrics
 
 
 def _scaled(metric: Metric, factor: float) -> Metric:
@@ -89,14 +148,36 @@ def _scaled(metric: Metric, factor: float) -> Metric:
     return dataclasses.replace(metric, value=value, low=low, high=high)
 
 
-def _ranks(processes: list[Process]) -> list[Event]:
+def _cost(rate: Metric, price: Price, is_valid: bool) -> dict[str, Metric]:
+    """Bytes and operations are no samples, so a benchmark of those gets no cost."""
+    counted = rate.unit.removesuffix("/s")
+    if counted == rate.unit or not counted.islower():
+        return {}
+    value, low, high = (
+        1e6 * price.per_hour / 3600 / each if each and is_valid else None
+        for each in (rate.value, rate.high, rate.low)
+    )
+    interval = rate.interval if low else None
+    cost = Metric(value, f"per million {counted}", "lower", low, high, interval)
+    return {"cost_per_million_samples": cost}
+
+
+def _ranks(processes: list[Process]) -> list[RankInfo]:
     """Each rank's times, as means over the repeats that have them."""
-    ranks = processes[0].ranks()
-    for rank in ranks:
-        for key in ("step_time", "compute_time"):
-            known = [own[rank["rank"]][key] for process in processes if (own := process.ranks())]
-            rank[key] = statistics.mean(known) if all(known) else None
-    return ranks
+
+    def mean(times: list[float | None]) -> float | None:
+        return statistics.mean(filter(None, times)) if all(times) else None
+
+    by_rank = zip(*filter(None, (process.ranks() for process in processes)), strict=True)
+    return [
+        own[0].merged(
+            RankInfo(
+                step_time=mean([each.step_time for each in own]),
+                compute_time=mean([each.compute_time for each in own]),
+            )
+        )
+        for own in by_rank
+    ]
 
 
 def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, Metric]:
@@ -114,7 +195,7 @@ def _across_processes(each: list[dict[str, Metric]], whole: bool) -> dict[str, M
         unit = next(own["throughput"].unit for own in each if own["throughput"].value)
         throughput = Metric(rate, unit, "higher")
         if len(rates) > 1:
-            from trainmark.timing.intervals import between_runs_factor  # late: it loads NumPy
+            from trainmark.timing.intervals import between_runs_factor  # it loads NumPy
 
             factor = between_runs_factor(rates)
             bounds: Any = {"low": rate / factor, "high": rate * factor, "interval": "between_runs"}
@@ -136,21 +217,3 @@ def _pooled_rate(each: list[dict[str, Metric]]) -> float:
     stated = [own["samples"].value if "samples" in own else None for own in each]
     work = [amount for amount in stated if amount] if all(stated) else [1.0] * len(each)
     return statistics.harmonic_mean([own["throughput"].value or 0.0 for own in each], work)
-
-
-def priced(result: Result, price_per_hour: float | None) -> Result:
-    """Bytes and operations are no samples, so a benchmark of those gets no cost."""
-    rate = result.metrics["throughput"]
-    counted = rate.unit.removesuffix("/s")
-    if price_per_hour is None or counted == rate.unit or not counted.islower():
-        return result
-    # Under another launcher each task counts as a host, and several may share a machine.
-    machines = result.spec.get("hosts_count", 1) / result.spec.get("local_size", 1)
-    per_second = price_per_hour * machines / 3600
-    value, low, high = (
-        1e6 * per_second / each if each and result.status == "ok" else None
-        for each in (rate.value, rate.high, rate.low)
-    )
-    interval = rate.interval if low else None
-    cost = Metric(value, f"per million {counted}", "lower", low, high, interval)
-    return dataclasses.replace(result, metrics=result.metrics | {"cost_per_million_samples": cost})

@@ -1,25 +1,19 @@
-"""Summaries of the monitors' series, over a whole run and over each of its phases."""
+"""A process's phases, the monitors' summaries over each, and the metrics that follow from them."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from trainmark.core.events import Event
-from trainmark.core.result import Metric
+from trainmark.core.events import Block, ChannelSeries, MonitorSeries, ResourceUsage
+from trainmark.core.result import ChannelSummary, Metric, MonitorSummary, Statistics
 
-STARTUP, WARMUP, MEASURE, EVALUATION, FINISH = (
-    "startup",
-    "warmup",
-    "measure",
-    "evaluation",
-    "finish",
-)
+Summaries = dict[str, MonitorSummary]  # by monitor
 
-Summaries = dict[str, dict[str, Any]]  # by monitor
+STARTUP, WARMUP, MEASURE = "startup", "warmup", "measure"
+EVALUATION, FINISH = "evaluation", "finish"
 
 _SHORTEST_RATE = 0.2  # seconds; over less, a counter's own steps would decide the figure
-
 _ENERGY_MONITORS = {"gpu": "the GPUs", "rapl": "the CPU packages"}
 
 
@@ -30,25 +24,21 @@ class Span(NamedTuple):
 
 
 def find_spans(
-    start: float, end: float, warmup: list[Event], measured: list[Event], marked: list[Event]
+    start: float, end: float, warmup: list[Block], measured: list[Block], marked: list[Span]
 ) -> list[Span]:
-    """In order, and without overlap. `marked` events end a phase that lasted their `seconds`."""
-    pauses = sorted(
-        Span(event["time"] - event["seconds"], event["time"], event.get("name", EVALUATION))
-        for event in marked
-    )
-    blocks = warmup + measured
+    """In order, and without overlap. `marked` are the evaluations and the user's phases."""
+    marked, blocks = sorted(marked), warmup + measured
     if not blocks:
-        return pauses
-    first = max(start, blocks[0]["time"] - blocks[0]["seconds"])
-    edges = [start, first, warmup[-1]["time"] if warmup else first, blocks[-1]["time"], end]
+        return marked
+    first = max(start, blocks[0].time - blocks[0].seconds)
+    edges = [start, first, warmup[-1].time if warmup else first, blocks[-1].time, end]
     names = (STARTUP, WARMUP, MEASURE, FINISH)
-    spans = list(pauses)
+    spans = list(marked)
     for name, (since, until) in zip(names, itertools.pairwise(edges), strict=True):
-        for pause in pauses:
-            if pause.end > since and pause.start < until:
-                spans.append(Span(since, pause.start, name))
-                since = pause.end
+        for other in marked:
+            if other.end > since and other.start < until:
+                spans.append(Span(since, other.start, name))
+                since = other.end
         spans.append(Span(since, until, name))
     return sorted(span for span in spans if span.end > span.start)
 
@@ -70,7 +60,7 @@ def phase_of_each(starts: list[float], ends: list[float], spans: list[Span]) -> 
     return found
 
 
-class Row(NamedTuple):
+class _Sample(NamedTuple):
     seconds: float
     phase: str | None
     mean: float
@@ -78,54 +68,58 @@ class Row(NamedTuple):
     sample: float | None
 
 
-def summarise(processes: Iterable[tuple[list[Event], list[Span]]]) -> Summaries:
-    """From each process's `series` events and phases. Repeats are pooled."""
-    monitors: Summaries = {}
-    rows: dict[tuple[str, str], list[Row]] = defaultdict(list)
+def summarise(processes: Iterable[tuple[list[MonitorSeries], list[Span]]]) -> Summaries:
+    """From each process's series and phases. Repeats are pooled."""
+    missing: dict[str, str | None] = {}
+    series: dict[str, dict[str, list[ChannelSeries]]] = defaultdict(lambda: defaultdict(list))
+    samples: dict[tuple[str, str], list[_Sample]] = defaultdict(list)
     for events, spans in processes:
         for event in events:
-            monitor = monitors.setdefault(
-                event["monitor"], {"missing_because": None, "channels": {}}
-            )
-            monitor["missing_because"] = monitor["missing_because"] or event["missing_because"]
-            phases = phase_of_each(event["start"], event["end"], spans)
-            for name, channel in event["channels"].items():
-                _take(monitor["channels"].setdefault(name, {"unit": channel["unit"]}), channel)
-                rows[event["monitor"], name] += _rows(event, channel, phases)
-    for (monitor_name, name), own in rows.items():
-        phases = list(dict.fromkeys(row.phase for row in own if row.phase))
-        summary = monitors[monitor_name]["channels"][name]
-        if sum(row.seconds for row in own) < _SHORTEST_RATE and "total" in summary:
-            own, phases = [], []
-            summary["missing_because"] = "The run was too short for a rate."
-        summary |= _statistics(own) | {
-            "phases": {p: _statistics([row for row in own if row.phase == p]) for p in phases}
-        }
-    return monitors
-
-
-def _take(summary: dict[str, Any], channel: Event) -> None:
-    if "missing_because" in channel:
-        summary["missing_because"] = channel["missing_because"]
-    elif channel["kind"] != "level":
-        summary["total"] = summary.get("total", 0) + channel["integral"]
-
-
-def _rows(event: Event, channel: Event, phases: list[str | None]) -> list[Row]:
-    if "mean" not in channel:
-        return []
-    lengths = (max(b - a, 1e-4) for a, b in zip(event["start"], event["end"], strict=True))
-    rows = map(Row, lengths, phases, channel["mean"], channel["peak"], channel["sample"])
-    return [row for row in rows if row.mean is not None]
-
-
-def _statistics(rows: list[Row]) -> dict[str, float | None]:
-    seconds = sum(row.seconds for row in rows)
+            missing[event.monitor] = missing.get(event.monitor) or event.missing_because
+            phases = phase_of_each(event.start, event.end, spans)
+            lengths = [max(b - a, 1e-4) for a, b in zip(event.start, event.end, strict=True)]
+            for name, channel in event.channels.items():
+                series[event.monitor][name].append(channel)
+                points = zip(
+                    lengths, phases, channel.mean, channel.peak, channel.sample, strict=False
+                )
+                samples[event.monitor, name] += [
+                    _Sample(seconds, phase, mean, peak, sample)
+                    for seconds, phase, mean, peak, sample in points
+                    if mean is not None
+                ]
     return {
-        "mean": sum(row.mean * row.seconds for row in rows) / seconds if rows else None,
-        "p95": _p95(sorted((row.sample, row.seconds) for row in rows if row.sample is not None)),
-        "peak": max((row.peak for row in rows if row.peak is not None), default=None),
+        monitor: MonitorSummary(
+            missing_because=reason,
+            channels={
+                name: _summary(own, samples[monitor, name]) for name, own in series[monitor].items()
+            },
+        )
+        for monitor, reason in missing.items()
     }
+
+
+def _summary(series: list[ChannelSeries], samples: list[_Sample]) -> ChannelSummary:
+    found: dict[str, Any] = {"unit": series[0].unit}
+    for each in series:
+        if each.missing_because:
+            found["missing_because"] = each.missing_because
+        elif each.kind != "level":
+            found["total"] = found.get("total", 0) + each.integral
+    if "total" in found and sum(each.seconds for each in samples) < _SHORTEST_RATE:
+        samples, found["missing_because"] = [], "The run was too short for a rate."
+    names = dict.fromkeys(each.phase for each in samples if each.phase)
+    phases = {name: _statistics([s for s in samples if s.phase == name]) for name in names}
+    return ChannelSummary.of(found | _statistics(samples) | {"phases": phases})
+
+
+def _statistics(samples: list[_Sample]) -> Statistics:
+    seconds = sum(each.seconds for each in samples)
+    return Statistics(
+        mean=sum(each.mean * each.seconds for each in samples) / seconds if samples else None,
+        p95=_p95(sorted((s.sample, s.seconds) for s in samples if s.sample is not None)),
+        peak=max((each.peak for each in samples if each.peak is not None), default=None),
+    )
 
 
 def _p95(samples: list[tuple[float, float]]) -> float | None:
@@ -135,61 +129,63 @@ def _p95(samples: list[tuple[float, float]]) -> float | None:
     return next((value for (value, _), time in pairs if time >= 0.95 * passed[-1]), None)
 
 
-def channels_of(summaries: Summaries, monitor: str, name: str) -> dict[str, dict[str, Any]]:
+def channels_of(summaries: Summaries, monitor: str, name: str) -> dict[str, ChannelSummary]:
     """The channels called `name`, by device; the key is empty where there are no devices."""
-    channels = summaries.get(monitor, {}).get("channels", {})
+    channels = summaries[monitor].channels if monitor in summaries else {}
     parts = {key: key.rpartition("/") for key in channels}
     return {device: channels[key] for key, (device, _, own) in parts.items() if own == name}
-
-
-def figures(
-    summaries: Summaries, monitor: str, name: str, statistic: str, phase: str | None = None
-) -> list[float]:
-    """One for each device, or none at all if any device lacks it."""
-    found: list[Any] = [
-        (channel["phases"].get(phase, {}) if phase else channel).get(statistic)
-        for channel in channels_of(summaries, monitor, name).values()
-    ]
-    return [] if None in found else found
 
 
 def measured_means(summaries: Summaries, monitor: str, name: str) -> dict[str, float]:
     """By device, where known: while measuring, or over the whole run if that phase is unknown."""
     channels = channels_of(summaries, monitor, name).items()
-    means = {device: each["phases"].get(MEASURE, each)["mean"] for device, each in channels}
+    means = {device: each.phases.get(MEASURE, each).mean for device, each in channels}
     return {device: mean for device, mean in means.items() if mean is not None}
 
 
-def usage_metrics(summaries: Summaries, ending: Event) -> Iterator[tuple[str, Metric]]:
+def usage_metrics(
+    summaries: Summaries, usage: ResourceUsage | None
+) -> Iterator[tuple[str, Metric]]:
     """Of one process. The kernel's totals and the samples each miss things, and neither adds."""
 
-    def whole(monitor: str, name: str, statistic: str) -> list[float]:
-        complete = not summaries.get(monitor, {}).get("missing_because")
-        return figures(summaries, monitor, name, statistic) if complete else []
+    def sampled(monitor: str, name: str, statistic: Literal["peak", "total"]) -> list[float]:
+        if monitor in summaries and summaries[monitor].missing_because:
+            return []
+        channels = channels_of(summaries, monitor, name).values()
+        return _of_every_device([getattr(channel, statistic) for channel in channels])
 
-    def largest(key: str, sampled: list[float]) -> float | None:
-        return max(sampled + ([] if ending.get(key) is None else [ending[key]]), default=None)
+    def largest(counted: float | None, samples: list[float]) -> float | None:
+        return max(samples if counted is None else [*samples, counted], default=None)
 
-    if ending or summaries:
-        peak = largest("peak_memory", whole("memory", "used", "peak"))
+    if usage or summaries:
+        usage = usage or ResourceUsage(peak_memory=None, cpu_time=None)
+        peak = largest(usage.peak_memory, sampled("memory", "used", "peak"))
+        seconds = largest(usage.cpu_time, sampled("cpu", "cores", "total"))
         yield "peak_memory", Metric(peak, "bytes", "lower")
-        yield "cpu_time", Metric(largest("cpu_time", whole("cpu", "cores", "total")), "s")
-    if peaks := whole("gpu", "memory", "peak"):
+        yield "cpu_time", Metric(seconds, "s")
+    if peaks := sampled("gpu", "memory", "peak"):
         yield "gpu_peak_memory", Metric(max(peaks), "bytes", "lower")
     for name, monitor in (("gpu_energy", "gpu"), ("cpu_energy", "rapl")):
-        if joules := whole(monitor, "energy", "total"):
+        if joules := sampled(monitor, "energy", "total"):
             yield name, Metric(sum(joules), "J", "lower")
 
 
 def efficiency(summaries: Summaries, throughput: Metric) -> tuple[Metric, str] | None:
     """Work for each joule while measuring, and a note on whose joules those are."""
-    watts = {name: figures(summaries, name, "energy", "mean", MEASURE) for name in _ENERGY_MONITORS}
+    energy = {name: channels_of(summaries, name, "energy").values() for name in _ENERGY_MONITORS}
+    watts = {
+        name: _of_every_device([each.phases.get(MEASURE, Statistics()).mean for each in channels])
+        for name, channels in energy.items()
+    }
     total = sum(map(sum, watts.values()))
-    if not (total and throughput.value) or (
-        channels_of(summaries, "gpu", "energy") and not watts["gpu"]
-    ):
+    if not (total and throughput.value) or (energy["gpu"] and not watts["gpu"]):
         return None
     sources = " and ".join(title for name, title in _ENERGY_MONITORS.items() if watts[name])
     unit = throughput.unit.removesuffix("/s") + "/J"
     note = f"Work per joule counts all the energy of {sources}, and no other."
     return Metric(throughput.value / total, unit, "higher"), note
+
+
+def _of_every_device(values: list[float | None]) -> list[float]:
+    """None at all if any device lacks one."""
+    return [] if None in values else [value for value in values if value is not None]

@@ -2,176 +2,191 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainmark.core.events import UNFINISHED, Event
-from trainmark.core.result import Metric
-from trainmark.results.monitors import Span, find_spans, summarise, usage_metrics
+from trainmark.core.events import (
+    Block,
+    Done,
+    Evaluation,
+    Event,
+    Facts,
+    Failure,
+    Measurement,
+    MonitorSeries,
+    PhaseEnded,
+    ProcessEnded,
+    ProcessStarted,
+    Ranks,
+    ResourceUsage,
+    Shares,
+    Stopped,
+    Work,
+)
+from trainmark.core.result import Metric, RankInfo
+from trainmark.results.monitors import EVALUATION, Span, find_spans, summarise, usage_metrics
 
 # NumPy and the meter load only for blocks: they would add a third to the time of `watch -- true`.
 if TYPE_CHECKING:
     from trainmark.timing.meter import Reading
 
+E = TypeVar("E", bound=Event)
+Metrics = Iterator[tuple[str, Metric]]
+
+UNFINISHED = Failure("incomplete", "The run has not ended, or its command was killed.")
+
+
+def processes_of(events: Iterable[Event]) -> list["Process"]:
+    """One for each repeat."""
+    by_repeat = defaultdict(list)
+    for event in events:
+        by_repeat[event.repeat].append(event)
+    return [Process(own) for own in by_repeat.values()]
+
 
 class Process:
-    def __init__(self, events: list[Event]) -> None:
-        self._events: dict[str, list[Event]] = defaultdict(list)
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._events: dict[type, list[Any]] = defaultdict(list)
         for event in events:
-            self._events[event["event"]].append(event)
-        self._blocks = self._events["block"]
+            self._events[type(event)].append(event)
+        self._blocks = self.all(Block)
         self.reading = self._read()
         cut = self.reading.warmup_blocks if self.reading else len(self._blocks)
-        self._warmup, self._measured = self._blocks[:cut], self._blocks[cut:]
-        self.unit = self._last("work").get("unit", "samples")
-        self.multiples = self._last("work").get("multiples", {})
-        self.shares = self._last("shares").get("factors", {})
-        self.stop = self._last("stop").get("reason")
-        self.series = self._events["series"]
-        self.exit_status: int | None = self._last("exit").get("status")
-        self._timed = not any(e.get("from_log") for e in self._blocks + self._events["evaluation"])
+        self.warmup, self.measured = self._blocks[:cut], self._blocks[cut:]
+        self.work = self.last(Work) or Work("samples")
+        self.shares = (self.last(Shares) or Shares({})).factors
+        self.stop = stopped.reason if (stopped := self.last(Stopped)) else None
+        self._is_timed = not any(e.from_log for e in (*self._blocks, *self.all(Evaluation)))
 
-    def _last(self, kind: str) -> Event:
-        return self._events[kind][-1] if self._events[kind] else {}
+    def all(self, kind: type[E]) -> list[E]:
+        return self._events[kind]
+
+    def last(self, kind: type[E]) -> E | None:
+        return next(reversed(self.all(kind)), None)
 
     def _read(self) -> "Reading | None":
         if not self._blocks:
             return None
         from trainmark.timing.meter import Meter
 
-        meter, cut, left = Meter(), 0, self._last("stop").get("warmup_steps")
+        meter, cut, stopped = Meter(), 0, self.last(Stopped)
+        left = stopped.warmup_steps if stopped else None
         for block in self._blocks:
-            meter.add(block["work"], block["seconds"], block["phase"])
-            if left is not None and block["steps"] <= left:
-                cut, left = cut + 1, left - block["steps"]
+            meter.add(block.work, block.seconds, block.phase)
+            if left is not None and block.steps <= left:
+                cut, left = cut + 1, left - block.steps
             elif left is not None:
                 left = -1
         return meter.read(None if left is None else cut)
 
     @property
-    def failure(self) -> tuple[str, str] | None:
-        """The status and its cause, unless all went well. The first failure is the real one."""
-        if failures := self._events["failure"]:
-            return failures[0]["status"], failures[0]["message"]
-        if not self._events["done"]:
-            return "incomplete", UNFINISHED
-        skipped, steps = _total(self._measured, "skipped"), _total(self._measured, "steps")
+    def failure(self) -> Failure | None:
+        """None if all went well. The first failure is the real one."""
+        if failures := self.all(Failure):
+            return failures[0]
+        if not self.all(Done):
+            return UNFINISHED
+        skipped, steps = sum(block.skipped or 0 for block in self.measured), _steps(self.measured)
         if skipped > steps / 2:
-            return (
-                "invalid",
-                f"fp16 gradients overflowed in {skipped:,} of {steps:,} timed steps.",
-            )
+            cause = f"fp16 gradients overflowed in {skipped:,} of {steps:,} timed steps."
+            return Failure("invalid", cause)
         return None
 
     def metrics(self) -> dict[str, Metric]:
-        found = dict(self._speed()) | dict(self._start_up()) | dict(self._learning())
-        found |= dict(self._teamwork())
-        for event in self._events["metric"]:
-            low, high = event.get("interval") or (None, None)
-            found[event["name"]] = Metric(
-                event["value"],
-                event["unit"],
-                event["better"],
-                low,
-                high,
-                "within_run" if low else None,
-            )
-        if (start := self._last("start")) and (end := self._last("ended")):
-            found["wall_time"] = Metric(end["time"] - start["time"], "s", "lower")
-        return found | dict(usage_metrics(summarise([(self.series, [])]), self._last("exit")))
+        found = dict([*self._speed(), *self._start_up(), *self._learning(), *self._communication()])
+        for each in self.all(Measurement):
+            low, high = each.interval or (None, None)
+            kind: Any = "within_run" if low else None
+            found[each.name] = Metric(each.value, each.unit, each.better, low, high, kind)
+        if (start := self.last(ProcessStarted)) and (end := self.last(ProcessEnded)):
+            found["wall_time"] = Metric(end.time - start.time, "s", "lower")
+        monitors = summarise([(self.all(MonitorSeries), [])])
+        return found | dict(usage_metrics(monitors, self.last(ResourceUsage)))
 
     def spans(self) -> list[Span]:
         """Its phases, as far as they are known."""
-        start, end = self._last("start"), self._last("ended")
-        if not (start and end and self._timed):
+        start, end = self.last(ProcessStarted), self.last(ProcessEnded)
+        if not (start and end and self._is_timed):
             return []
+        marked = [Span(e.time - e.seconds, e.time, e.name) for e in self.all(PhaseEnded)]
         # Where evaluating is what is measured, its blocks have no step times.
-        trains = all("step_ns" in block for block in self._blocks)
-        marked = self._events["phase"] + (self._events["evaluation"] if trains else [])
-        return find_spans(start["time"], end["time"], self._warmup, self._measured, marked)
+        if all(block.step_ns is not None for block in self._blocks):
+            marked += [Span(e.time - e.seconds, e.time, EVALUATION) for e in self.all(Evaluation)]
+        return find_spans(start.time, end.time, self.warmup, self.measured, marked)
 
-    def _speed(self) -> Iterator[tuple[str, Metric]]:
-        reading, unit, blocks = self.reading, f"{self.unit}/s", self._measured
+    def _speed(self) -> Metrics:
+        reading, unit, blocks = self.reading, self.work.unit, self.measured
         if not reading:
-            yield "throughput", Metric(None, unit, "higher")
+            yield "throughput", Metric(None, f"{unit}/s", "higher")
             return
         import numpy as np
 
         low, high = reading.interval or (None, None)
-        throughput = Metric(reading.rate, unit, "higher", low, high, "within_run" if low else None)
-        yield "throughput", throughput
-        yield (
-            "samples",
-            Metric(int(reading.work) if reading.work.is_integer() else reading.work, self.unit),
-        )
-        yield "step_time_mean", Metric(reading.seconds / _total(blocks, "steps"), "s", "lower")
+        kind: Any = "within_run" if low else None
+        work = int(reading.work) if reading.work.is_integer() else reading.work
+        yield "throughput", Metric(reading.rate, f"{unit}/s", "higher", low, high, kind)
+        yield "samples", Metric(work, unit)
+        yield "step_time_mean", Metric(reading.seconds / _steps(blocks), "s", "lower")
         yield "seconds", Metric(reading.seconds, "s")
-        yield "steps", Metric(_total(blocks, "steps"), "steps")
-        yield "warmup_steps", Metric(_total(self._warmup, "steps"), "steps")
-        times = [lap for block in blocks for lap in block.get("step_ns", [])]
-        whole = len(times) == _total(blocks, "steps")
+        yield "steps", Metric(_steps(blocks), "steps")
+        yield "warmup_steps", Metric(_steps(self.warmup), "steps")
+        times = [lap for block in blocks for lap in block.step_ns or []]
         for name, share in (("median", 0.5), ("p99", 0.99)):
-            value = float(np.quantile(times, share)) / 1e9 if whole else None
+            value = float(np.quantile(times, share)) / 1e9 if len(times) == _steps(blocks) else None
             yield f"step_time_{name}", Metric(value, "s", "lower")
-        if all("input_wait" in block for block in blocks):
-            yield (
-                "input_wait",
-                Metric(_total(blocks, "input_wait") / reading.seconds, "fraction", "lower"),
-            )
+        if (waited := total_if_known(block.input_wait for block in blocks)) is not None:
+            yield "input_wait", Metric(waited / reading.seconds, "fraction", "lower")
 
-    def ranks(self) -> list[Event]:
+    def ranks(self) -> list[RankInfo]:
         """Where each rank ran, its mean step time, and that less its waits for communication."""
-        steps, totals = _total(self._measured, "steps"), self._rank_totals("rank_seconds")
-        waits = self._rank_totals("communication")
+        steps, places = _steps(self.measured), self.last(Ranks)
+        totals = _rank_totals([block.rank_seconds for block in self.measured])
+        waits = _rank_totals([block.communication for block in self.measured])
         return [
-            place
-            | {
-                "step_time": totals[rank] / steps if totals else None,
-                "compute_time": (totals[rank] - waits[rank]) / steps if totals and waits else None,
-            }
-            for rank, place in enumerate(self._last("ranks").get("ranks", []))
+            place.merged(
+                RankInfo(
+                    step_time=totals[rank] / steps if totals else None,
+                    compute_time=(totals[rank] - waits[rank]) / steps if totals and waits else None,
+                )
+            )
+            for rank, place in enumerate(places.ranks if places else [])
         ]
 
-    def _rank_totals(self, key: str) -> list[float]:
-        rows = [block[key] for block in self._measured if key in block]
-        return list(map(sum, zip(*rows, strict=True))) if len(rows) == len(self._measured) else []
-
-    def _teamwork(self) -> Iterator[tuple[str, Metric]]:
-        if self.reading and (waits := self._rank_totals("communication")):
+    def _communication(self) -> Metrics:
+        if self.reading and (waits := _rank_totals([b.communication for b in self.measured])):
             share = statistics.fmean(waits) / self.reading.seconds
             yield "exposed_communication", Metric(share, "fraction", "lower")
 
-    def _start_up(self) -> Iterator[tuple[str, Metric]]:
-        first = next((block for block in self._blocks if block["steps"]), None)
-        if first and self._events["start"] and self._timed:
-            yield (
-                "time_to_first_step",
-                Metric(first["time"] - self._last("start")["time"], "s", "lower"),
-            )
+    def _start_up(self) -> Metrics:
+        first = next((block for block in self._blocks if block.steps), None)
+        if first and (start := self.last(ProcessStarted)) and self._is_timed:
+            yield "time_to_first_step", Metric(first.time - start.time, "s", "lower")
         if not self.reading:
             return
         from trainmark.timing.meter import COMPILE
 
-        compiling = [block for block in self._warmup if block["phase"] == COMPILE]
-        if _total(compiling, "steps"):
-            extra = _total(compiling, "seconds") - _total(compiling, "work") / self.reading.rate
+        if _steps(compiling := [block for block in self.warmup if block.phase == COMPILE]):
+            extra = sum(block.seconds - block.work / self.reading.rate for block in compiling)
             yield "compile_time", Metric(max(extra, 0.0), "s", "lower")
 
-    def _learning(self) -> Iterator[tuple[str, Metric]]:
-        trained = [block for block in self._blocks if "losses" in block]
-        if trained:
-            units = (event["loss_unit"] for event in self._events["facts"] if "loss_unit" in event)
-            yield "loss", Metric(trained[-1]["losses"][-1], next(units, "nats"), "lower")
-        if trained and "loss_scale" in trained[-1]:
-            yield "loss_scale", Metric(trained[-1]["loss_scale"], "factor")
-            yield "skipped_steps", Metric(_total(trained, "skipped"), "steps", "lower")
-        scored = [block for block in self._measured if "hits" in block]
+    def _learning(self) -> Metrics:
+        trained = [block for block in self._blocks if block.losses]
+        if trained and (last := trained[-1]).losses:
+            unit = next(filter(None, (facts.loss_unit for facts in self.all(Facts))), "nats")
+            yield "loss", Metric(last.losses[-1], unit, "lower")
+            if last.loss_scale is not None:
+                yield "loss_scale", Metric(last.loss_scale, "factor")
+                skipped = sum(block.skipped or 0 for block in trained)
+                yield "skipped_steps", Metric(skipped, "steps", "lower")
+        scored = [(block.hits, block.work) for block in self.measured if block.hits]
+        evaluation = self.last(Evaluation)
         for index, top in enumerate((1, 5)):
             if scored:
-                share = sum(block["hits"][index] for block in scored) / _total(scored, "work")
+                share = sum(correct[index] for correct, _ in scored) / sum(n for _, n in scored)
                 yield f"train_top_{top}_accuracy", Metric(share, "fraction", "higher")
-            if evaluation := self._last("evaluation"):
-                yield f"top_{top}_accuracy", Metric(evaluation[f"top_{top}"], "fraction", "higher")
+            if evaluation:
+                accuracy = (evaluation.top_1, evaluation.top_5)[index]
+                yield f"top_{top}_accuracy", Metric(accuracy, "fraction", "higher")
 
     def stop_note(self) -> str | None:
         if not self.stop:
@@ -187,6 +202,15 @@ class Process:
         }.get(self.stop)
 
 
-def _total(blocks: list[Event], key: str) -> float:
-    total: float = sum(block.get(key, 0) for block in blocks)
-    return total
+def total_if_known(values: Iterable[float | None]) -> float | None:
+    values = list(values)
+    return None if None in values else sum(filter(None, values))
+
+
+def _steps(blocks: list[Block]) -> int:
+    return sum(block.steps for block in blocks)
+
+
+def _rank_totals(rows: list[list[float] | None]) -> list[float]:
+    known = [row for row in rows if row]
+    return list(map(sum, zip(*known, strict=True))) if len(known) == len(rows) else []

@@ -1,235 +1,266 @@
-"""All that one Spec asks for: its machines, its points, their explanation and their upload."""
+"""The one runner: from a Spec to its Plans, their processes, and their stored Results."""
 
 import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from trainmark.agent.image_tags import with_hint
+from trainmark.agent.image_tags import tag_mismatch
+from trainmark.agent.request import RunRequest
+from trainmark.agent.staging import Staging
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import INTERRUPTION, REFUSED, Event
-from trainmark.core.result import Result
-from trainmark.diagnosis import diagnosed
-from trainmark.interop import mlperf
-from trainmark.interop.logs import LogReader
-from trainmark.launchers.connection import Listener, run_agent
+from trainmark.core.events import (
+    INTERRUPTION,
+    Event,
+    Facts,
+    Failure,
+    Listener,
+    Note,
+    Price,
+    Work,
+    ignore_event,
+    of_type,
+)
+from trainmark.core.result import Machine, Result, SuiteInfo
+from trainmark.launchers import launch
 from trainmark.launchers.external import launcher_options
-from trainmark.results.finalize import build_result, priced
+from trainmark.results.finalize import finalize, merged_facts
 from trainmark.results.process import Process
 from trainmark.runner.cloud import AfterRunError, provisioned, upload
-from trainmark.runner.explain import explained
-from trainmark.runner.watch import run_watched
+from trainmark.runner.recorder import Recorder
+from trainmark.runner.watch import PostProcess, check_pattern, run_watched
 from trainmark.spec.base import Spec
 from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.spec.watch import WatchSpec
-from trainmark.store import RunFolder, Store
+from trainmark.store import Store
 
 
-def measure(spec: Spec, store: Store, show: Listener) -> Result:
-    """Ctrl-C gives a Result too, with the status `interrupted`. Bad input raises UsageError."""
-    check_before_launch(spec)
-    folder = recorded(spec, store, show)
-    if refusal := refused_outright(folder):
-        folder.discard()
-        raise UsageError(refusal)
-    result = concluded(spec, folder)
-    if refusal := _refusal(folder):
-        raise UsageError(refusal)
-    return result
+def run_spec(spec: Spec, store: Store | None, listener: Listener = ignore_event) -> list[Result]:
+    """One Result for each point. Bad input raises UsageError; Ctrl-C gives `interrupted`."""
+    return Runner(spec, store, listener).run()
 
 
-def refused_outright(folder: RunFolder) -> str | None:
-    """Why, if that came before any step was measured."""
-    return None if _has(folder, "block") else _refusal(folder)
+@dataclass
+class Runner:
+    spec: Spec
+    store: Store | None  # None for a trial, which no gate may see
+    listener: Listener = ignore_event
+    suite: SuiteInfo | None = None
+    facts: Facts | None = None  # that the caller knows of every run
+    post_process: PostProcess | None = None  # reads metrics from a watched program's log
+    results: list[Result] = field(default_factory=list, init=False)  # so far, however it ends
+
+    def run(self, hosts: Sequence[str] | None = None) -> list[Result]:
+        """Every point of the Spec; with --each, on all its hosts or on those given."""
+        return self._guarded(lambda plan: self._run_points(plan, hosts))
+
+    def run_again(self, earlier: Result, repeats: int) -> Result:
+        """More processes of one Result's point."""
+
+        def run_point(plan: Plan) -> None:
+            asked = earlier.requested
+            plan = dataclasses.replace(
+                plan,
+                repeats=repeats,
+                hosts=tuple(asked.host),
+                device_index=asked.device_index,
+                size=asked["size"][0] if self.spec.sweep_sizes else None,
+            )
+            self._finish(self._record(plan, self.listener))
+
+        return self._guarded(run_point)[-1]
+
+    def _guarded(self, work: Callable[[Plan], None]) -> list[Result]:
+        """Rent the machines, work, and upload. Results survive a failure of what follows them."""
+        spec, first = self.spec, len(self.results)
+        try:
+            check_before_launch(spec)
+            with provisioned(spec, self.listener) as (plan, self._cloud_facts):
+                try:
+                    work(self._under_external_launcher(plan))
+                finally:  # before the instances' removal, which is slow and may fail
+                    upload(spec, self.results[first:], self.store)
+        except RunError as error:
+            if found := self.results[first:]:
+                raise AfterRunError(str(error), found) from None
+            raise
+        return self.results[first:]
+
+    def store_failure(self, cause: str) -> Result:
+        """For a run that could not start, so that no gate passes over it."""
+        recorder = Recorder(self.spec, Plan.for_spec(self.spec), self.store, self.suite)
+        recorder.record(Failure("failed", cause))
+        self.results.append(result := recorder.finish())
+        try:
+            upload(self.spec, [result], self.store)
+        except RunError as error:
+            raise AfterRunError(str(error), [result]) from None
+        return result
+
+    def _under_external_launcher(self, plan: Plan) -> Plan:
+        if isinstance(self.spec, DistributedSpec) and plan.hosts_count == 1 and not plan.hosts:
+            plan = dataclasses.replace(plan, **launcher_options(os.environ, plan.rendezvous))
+            plan.check(self.spec)
+        return plan
+
+    def _run_points(self, plan: Plan, hosts: Sequence[str] | None) -> None:
+        if self.spec.each:
+            self._run_on_each_host(plan, hosts or plan.hosts)
+            return
+        for recorder in self._record_points(plan, self.listener):
+            self._finish(recorder)
+
+    def _record_points(
+        self, plan: Plan, listener: Listener, stop: threading.Event | None = None
+    ) -> Iterator[Recorder]:
+        """A point that fails stops no other; an interrupted one comes last."""
+        is_by_device = getattr(self.spec, "each_device", False)
+        points = [dataclasses.replace(plan, size=size) for size in self.spec.sweep_sizes] or [plan]
+        if is_by_device:
+            points = [dataclasses.replace(points[0], device_index=0)]
+        for point in points:
+            yield (recorder := self._record(point, listener, stop))
+            if any(each.status == "interrupted" for each in of_type(Failure, recorder.events)):
+                return
+            if point.device_index == 0:  # only the measured host knows how many devices it has
+                count = merged_facts(recorder.events).machine.devices_chosen or 0
+                points += [dataclasses.replace(point, device_index=i) for i in range(1, count)]
+
+    def _run_on_each_host(self, plan: Plan, hosts: Sequence[str]) -> None:
+        """What only some hosts refuse is a failure of theirs; what all refuse is bad input."""
+        from trainmark.launchers.multi_host import listeners_by_host, run_in_parallel
+
+        stop, listener_for = threading.Event(), listeners_by_host(self.listener)
+        by_host: dict[str, list[Recorder]] = {host: [] for host in hosts}
+
+        def run_on(host: str) -> None:
+            alone = dataclasses.replace(plan, hosts=(host,))
+            by_host[host].extend(self._record_points(alone, listener_for(host), stop))
+
+        with contextlib.suppress(KeyboardInterrupt):  # the Results say so
+            run_in_parallel([partial(run_on, host) for host in hosts], stop)
+        if not (recorders := [each for own in by_host.values() for each in own]):
+            raise KeyboardInterrupt
+        if all(each.was_refused_outright for each in recorders):
+            for each in recorders:
+                each.discard()
+            raise UsageError(recorders[0].refusal)
+        _tell_clones_apart(recorders)
+        first = len(self.results)
+        try:
+            while recorders:
+                self._conclude(recorders.pop(0))
+        finally:  # after Ctrl-C in a control run, the other hosts' runs are still stored
+            self.results += [each.finish() for each in recorders]
+        self.results[first:] = sorted(self.results[first:], key=lambda r: r.status == "interrupted")
+
+    def _record(
+        self, plan: Plan, listener: Listener, stop: threading.Event | None = None
+    ) -> Recorder:
+        """Run the Plan's processes in turn, until one fails."""
+        spec, recorder = self.spec, Recorder(self.spec, plan, self.store, self.suite)
+
+        def listen(event: Event) -> None:
+            recorder.record(event)
+            listener(event)
+
+        repeat = 0
+        try:
+            for repeat in range(plan.repeats):
+                earlier = len(recorder.events)
+                if isinstance(spec, WatchSpec):
+                    run_watched(spec, plan, repeat, listen, stop, self.post_process)
+                else:
+                    launch(RunRequest.create(spec, plan, repeat), listen, stop)
+                if Process(recorder.events[earlier:]).failure:
+                    break
+        except KeyboardInterrupt:
+            recorder.record(dataclasses.replace(INTERRUPTION, repeat=repeat))
+        except UsageError as error:
+            recorder.record(Failure("refused", str(error), repeat=repeat))
+        except Exception as error:  # from the caller's own listener or post_process
+            recorder.record(
+                Failure("incomplete", f"{type(error).__name__}: {error}", repeat=repeat)
+            )
+            recorder.finish()
+            raise
+        return recorder
+
+    def _finish(self, recorder: Recorder) -> None:
+        if recorder.was_refused_outright:
+            recorder.discard()
+        else:
+            self._conclude(recorder)
+        if recorder.refusal:
+            raise UsageError(recorder.refusal)
+
+    def _conclude(self, recorder: Recorder) -> None:
+        """Add what the runner knows, and store the Result."""
+        spec, plan = self.spec, recorder.plan
+        if plan.host_rank and (result := finalize(recorder.events)).status == "ok":
+            recorder.discard()
+            notes = ["The job's Result is on host 0."]
+            self.results.append(dataclasses.replace(result, notes=notes))
+            return
+        for event in filter(None, (self._cloud_facts, self.facts)):
+            recorder.record(event)
+        if spec.price_per_hour:  # several tasks of another launcher may share a machine
+            recorder.record(Price(spec.price_per_hour * plan.hosts_count / plan.local_size))
+        if note := spec.image and tag_mismatch(spec.image, merged_facts(recorder.events).software):
+            recorder.record(Note(note))
+        try:
+            if isinstance(spec, TrainSpec) and spec.explain:
+                from trainmark.runner.explain import run_controls
+
+                run_controls(spec, plan, recorder, self.listener, _run_control)
+        finally:  # after Ctrl-C, the run is stored without them
+            self.results.append(result := recorder.finish())
+        if isinstance(spec, TrainSpec) and spec.mlperf_log and of_type(Work, recorder.events):
+            from trainmark.interop.mlperf import write_mlperf_log
+
+            write_mlperf_log(Path(spec.mlperf_log).expanduser(), result, recorder.events)
 
 
-def _refusal(folder: RunFolder) -> str | None:
-    return next((e["message"] for e in folder.events if e.get("status") == REFUSED), None)
+def _run_control(spec: Spec, plan: Plan) -> list[Event]:
+    """The events of a run on the same machines, outside the store."""
+    paths = dataclasses.replace(Paths.of(spec), requirements=plan.paths.requirements)
+    plan = dataclasses.replace(plan, repeats=1, paths=paths)
+    return Runner(spec, None)._record(plan, ignore_event).events
 
 
-def _has(folder: RunFolder, kind: str) -> bool:
-    return any(event["event"] == kind for event in folder.events)
-
-
-def concluded(spec: Spec, folder: RunFolder) -> Result:
-    result = priced(build_result(folder.blank, folder.events), spec.price_per_hour)
-    result = diagnosed(with_hint(result, spec.image), folder.events)
-    if getattr(spec, "host_rank", 0) and result.status == "ok":
-        folder.discard()
-        return dataclasses.replace(result, notes=["The job's Result is on host 0."])
-    try:
-        folder.write(result)
-    except RunError as error:  # its figures can still be printed
-        return dataclasses.replace(result, status="failed", error=str(error))
-    if isinstance(spec, TrainSpec) and spec.mlperf_log and _has(folder, "work"):
-        mlperf.write_mlperf_log(Path(spec.mlperf_log).expanduser(), result, folder.events)
-    return result
+def _tell_clones_apart(recorders: list[Recorder]) -> None:
+    """Hosts that were started from one machine image may all have one name."""
+    names = [merged_facts(each.events).machine.hostname for each in recorders]
+    pairs = {(name, each.plan.hosts[0]) for name, each in zip(names, recorders, strict=True)}
+    for name, recorder in zip(names, recorders, strict=True):
+        if name and sum(other == name for other, _ in pairs) > 1:
+            recorder.record(Facts(machine=Machine(hostname=f"{name} ({recorder.plan.hosts[0]})")))
 
 
 def check_before_launch(spec: Spec) -> None:
-    """Find now what would otherwise cost a framework's start-up, or a whole run."""
-    if spec.ec2 and not spec.instance_group:  # or money
-        from trainmark.agent.staging import Luggage
-
-        hosts = tuple(f"instance-{number}" for number in range(spec.count))
-        spec = dataclasses.replace(spec, host=hosts, instance_group="imagined")
-        Luggage(spec)  # refuses files that cannot travel
-    if isinstance(spec, WatchSpec):
-        LogReader(spec.pattern)  # refuses a bad one
+    """Find now what would otherwise cost a framework's start-up, a whole run, or money."""
+    if spec.ec2:
+        Staging(Paths.of(spec))  # refuses files that cannot be sent
+    check_pattern(getattr(spec, "pattern", None))
     if isinstance(spec, DistributedSpec) and spec.is_ssh_job and spec.host_rank:
         raise UsageError("The order of --host numbers the hosts, so drop --host-rank.")
     if not isinstance(spec, TrainSpec):
         return
     if spec.graph is None and ":" not in spec.model and not spec.model.endswith(".py"):
-        from trainmark.models.registry import find_model  # late: it loads NumPy
+        from trainmark.models.registry import find_model  # it loads NumPy
 
         find_model(spec.model)
     if spec.mlperf_log:
-        mlperf.require_mlperf_logging()
+        from trainmark.interop.mlperf import require_mlperf_logging
+
+        require_mlperf_logging()
     for file in filter(None, (spec.trace, spec.mlperf_log)):
         path = Path(file).expanduser()
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise UsageError(f"Cannot write {file}: it must be a file in a folder that exists.")
-
-
-def recorded(
-    spec: Spec, store: Store, show: Listener, stop: threading.Event | None = None
-) -> RunFolder:
-    folder = store.begin(spec)
-
-    def listen(event: Event) -> None:
-        folder.record(event)
-        show(event)
-
-    repeat = 0
-    try:
-        for repeat in range(spec.repeats):
-            earlier = len(folder.events)
-            if isinstance(spec, WatchSpec):
-                run_watched(spec, repeat, listen, stop)
-            elif isinstance(spec, DistributedSpec) and spec.is_ssh_job:
-                from trainmark.launchers.multi_host import run_job
-
-                run_job(spec, repeat, listen)
-            else:
-                run_agent(spec, repeat, listen, stop)
-            if Process(folder.events[earlier:]).failure:
-                break
-    except KeyboardInterrupt:
-        status, message = INTERRUPTION
-        folder.record({"event": "failure", "status": status, "message": message, "repeat": repeat})
-    except UsageError as error:
-        refusal = {"event": "failure", "status": REFUSED, "message": str(error)}
-        folder.record(refusal | {"repeat": repeat})
-    finally:
-        folder.close()
-    return folder
-
-
-def measure_points(spec: Spec, store: Store, show: Listener) -> Iterator[Result]:
-    """One Result for each point. One that fails stops no other; an interrupted one comes last."""
-    if spec.each:
-        return iter(_on_each_host(spec, store, show))
-    if isinstance(spec, DistributedSpec) and spec.hosts_count == 1 and not spec.host:
-        spec = dataclasses.replace(spec, **launcher_options(os.environ, spec.rendezvous))
-    return _in_turn(spec, partial(measure, store=store, show=show))
-
-
-def _in_turn(spec: Spec, measure_one: Callable[[Spec], Result]) -> Iterator[Result]:
-    results: list[Result] = []
-    for point in _points(spec, results):
-        results.append(result := measure_one(point))
-        yield result
-        if result.status == "interrupted":
-            return
-
-
-def _points(spec: Spec, so_far: list[Result]) -> Iterator[Spec]:
-    if not (isinstance(spec, DistributedSpec) and spec.each_device and spec.device_index is None):
-        yield from spec.points()
-        return
-    # Only the measured host knows how many devices it has, and its first Result says.
-    while not so_far or len(so_far) < so_far[0].machine.get("devices_chosen", 0):
-        yield dataclasses.replace(spec, device_index=len(so_far))
-
-
-def _on_each_host(spec: Spec, store: Store, show: Listener) -> list[Result]:
-    """What only some hosts refuse is a failure of theirs; what all refuse is bad input."""
-    from trainmark.launchers.multi_host import all_at_once, naming_hosts
-
-    check_before_launch(spec)
-    stop, show_for = threading.Event(), naming_hosts(show)
-    by_host: dict[str, list[Result]] = {host: [] for host in spec.host}
-    refused: list[RunFolder] = []
-
-    def measure_on(host: str) -> None:
-        def measure_one(point: Spec) -> Result:
-            folder = recorded(point, store, show_for(host), stop)
-            if refused_outright(folder):
-                refused.append(folder)
-            return concluded(point, folder)
-
-        alone = dataclasses.replace(spec, host=(host,), each=False)
-        by_host[host].extend(_in_turn(alone, measure_one))
-
-    with contextlib.suppress(KeyboardInterrupt):  # the Results say so
-        all_at_once([partial(measure_on, host) for host in spec.host], stop)
-    results = [result for own in by_host.values() for result in own]
-    if not results:
-        raise KeyboardInterrupt
-    if len(refused) == len(results):
-        for folder in refused:
-            folder.discard()
-        raise UsageError(refused_outright(refused[0]))
-    return sorted(_told_apart(results, store), key=lambda result: result.status == "interrupted")
-
-
-def _told_apart(results: list[Result], store: Store) -> Iterator[Result]:
-    """Clones of one machine image may all have one name."""
-    pairs = {(result.machine.get("hostname"), result.spec["host"][0]) for result in results}
-    names = [name for name, _ in pairs]
-    for result in results:
-        if (name := result.machine.get("hostname")) and names.count(name) > 1:
-            machine = result.machine | {"hostname": f"{name} ({result.spec['host'][0]})"}
-            store.rewrite(result := dataclasses.replace(result, machine=machine))
-        yield result
-
-
-def run_spec(
-    spec: Spec, store: Store, show: Listener, narrowed: Mapping[str, Any] | None = None
-) -> list[Result]:
-    """One Result for each point. Bad input raises UsageError; Ctrl-C gives `interrupted`.
-
-    `narrowed` replaces options once the hosts are known, to run only some of the points.
-    """
-    earlier, found = len(store.begun), None
-    try:
-        with provisioned(spec, show) as (placed, cloud):
-            try:
-                placed = dataclasses.replace(placed, **narrowed) if narrowed else placed
-                found = _measured(placed, cloud, store, show)
-            finally:  # before the instances' removal, which is slow and may fail
-                upload(spec, store.begun[earlier:], store)
-    except RunError as error:
-        raise AfterRunError(str(error), found) if found else error from None
-    return found
-
-
-def _measured(spec: Spec, cloud: dict[str, object], store: Store, show: Listener) -> list[Result]:
-    def stored(result: Result, before: Result) -> Result:
-        if result != before:
-            store.rewrite(result)
-        return result
-
-    found = [
-        stored(dataclasses.replace(each, machine=each.machine | cloud), each)
-        for each in measure_points(spec, store, show)
-    ]
-    if found[-1].status == "interrupted":
-        return found
-    return [stored(explained(spec, each, show), each) for each in found]

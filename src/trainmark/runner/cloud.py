@@ -10,17 +10,15 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.result import Result
+from trainmark.core.events import Facts, Listener, Progress, ignore_event
+from trainmark.core.result import Machine, Result
 from trainmark.launchers import aws
-from trainmark.launchers.connection import Listener, announce
-from trainmark.runner import check_before_launch
 from trainmark.spec.base import Spec
-from trainmark.spec.watch import WatchSpec
+from trainmark.spec.plan import Plan
 from trainmark.store import RESULT_FILE, Store
 
 if TYPE_CHECKING:
@@ -70,12 +68,12 @@ def _catch_endings(restoring: contextlib.ExitStack) -> None:
 
 
 class InstancePool:
-    def __init__(self, show: Listener, afterwards: contextlib.ExitStack) -> None:
-        self._show, self._afterwards = show, afterwards
+    def __init__(self, listener: Listener, afterwards: contextlib.ExitStack) -> None:
+        self._listener, self._afterwards = listener, afterwards
         self._held: dict[str, InstanceGroup] = {}
         self._failed: dict[str, Exception] = {}  # or each Spec would pay for the same failure
 
-    def get(self, spec: Spec, show: Listener) -> "InstanceGroup":
+    def get(self, spec: Spec, listener: Listener) -> "InstanceGroup":
         from trainmark.launchers.ec2 import provisioning
 
         shape = provisioning.shape(spec)
@@ -86,7 +84,7 @@ class InstancePool:
             return self._held[shape]
         _catch_endings(self._afterwards)
         try:
-            self._held[shape] = provisioning.rent(spec, partial(announce, show))
+            self._held[shape] = provisioning.rent(spec, lambda text: listener(Progress(text)))
         except (UsageError, RunError) as error:
             self._failed[shape] = error
             raise
@@ -98,7 +96,7 @@ class InstancePool:
         from trainmark.launchers.ec2.provisioning import shape
 
         if not spec.keep and (instance_group := self._held.get(shape(spec))):
-            announce(self._show, f"Removing {instance_group.id}")
+            self._listener(Progress(f"Removing {instance_group.id}"))
             with contextlib.suppress(RunError):
                 remove([instance_group])
                 self._held.pop(shape(spec)).keys.release()
@@ -123,22 +121,22 @@ class InstancePool:
                         file=sys.stderr,
                     )
                 else:
-                    announce(self._show, f"Removing {instance_group.id}")
+                    self._listener(Progress(f"Removing {instance_group.id}"))
         finally:  # also when there is no terminal left to tell
             remove(ending)
 
 
-_shared: ContextVar[InstancePool | None] = ContextVar("rentals", default=None)
+_shared: ContextVar[InstancePool | None] = ContextVar("instances", default=None)
 
 
 @contextlib.contextmanager
-def sharing_instances(show: Listener = lambda event: None) -> Iterator[InstancePool]:
+def sharing_instances(listener: Listener = ignore_event) -> Iterator[InstancePool]:
     """Inside, Specs with equal cloud options start their instances once. Its end removes them."""
     if outer := _shared.get():
         yield outer
         return
     with contextlib.ExitStack() as afterwards:
-        token = _shared.set(instance_groups := InstancePool(show, afterwards))
+        token = _shared.set(instance_groups := InstancePool(listener, afterwards))
         try:
             yield instance_groups
         finally:
@@ -155,36 +153,37 @@ def check_access(specs: Sequence[Spec]) -> None:
 
 
 @contextlib.contextmanager
-def provisioned(spec: Spec, show: Listener) -> Iterator[tuple[Spec, dict[str, object]]]:
-    """The Spec with the hosts that were started for it, and facts for the Result's `machine`."""
+def provisioned(spec: Spec, listener: Listener) -> Iterator[tuple[Plan, Facts | None]]:
+    """The Spec's Plan, with any hosts that were started for it, and the facts about those."""
+    plan = Plan.for_spec(spec)
     if spec.upload:
         Destination(spec.upload).check()
     if not spec.ec2:
-        yield spec, {}
+        yield plan, None
         return
     from trainmark.launchers.ec2 import provisioning
 
-    if not (spec.ami or spec.with_ or spec.python or spec.image or isinstance(spec, WatchSpec)):
+    paths = plan.paths
+    if spec.uses_framework and not (spec.ami or spec.with_ or spec.python or spec.image):
         # The default AMI has no framework, and any built environment gets the Spec's.
-        spec = dataclasses.replace(spec, with_=("numpy",))
-    check_before_launch(spec)
-    with sharing_instances(show) as instance_groups:
-        instance_group = instance_groups.get(spec, show)
-        options = provisioning.ssh_options(instance_group, spec)
-        placed = dataclasses.replace(
-            spec,
-            host=provisioning.hosts(instance_group),
-            ssh_option=options,
-            instance_group=instance_group.id,
-            rental_ends=provisioning.runs_end(instance_group),
+        paths = dataclasses.replace(paths, requirements=("numpy",))
+    with sharing_instances(listener) as pool:
+        group = pool.get(spec, listener)
+        plan = dataclasses.replace(
+            plan,
+            hosts=provisioning.hosts(group),
+            ssh_options=provisioning.ssh_options(group, spec),
+            instance_group=group.id,
+            deadline=provisioning.runs_end(group),
+            paths=paths,
         )
-        yield placed, provisioning.facts(instance_group, spec)
+        yield plan, Facts(machine=Machine.of(provisioning.facts(group, spec)))
 
 
-def upload(spec: Spec, ids: Sequence[str], store: Store) -> None:
+def upload(spec: Spec, results: Sequence[Result], store: Store | None) -> None:
     """Copy these runs' folders to --upload, however they ended. RunError if that fails."""
-    folders = [store.path / name for name in ids if (store.path / name).is_dir()]
-    if not (spec.upload and folders):  # a refused run leaves none, and only host 0 keeps a job's
+    folders = [store.path / each.id for each in results if store and store.has(each.id)]
+    if not (spec.upload and folders):  # only host 0 keeps a job's
         return
     try:
         destination = Destination(spec.upload)

@@ -2,29 +2,37 @@
 
 import copy
 import dataclasses
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event
-from trainmark.core.result import Result
-from trainmark.diagnosis import revised
+from trainmark.core.errors import RunError
+from trainmark.core.events import (
+    ControlRun,
+    Event,
+    Listener,
+    Note,
+    OperatorProfile,
+    Progress,
+    of_type,
+)
+from trainmark.core.result import Control, Result
 from trainmark.diagnosis.advice import NO_COMMUNICATION, SYNTHETIC
 from trainmark.diagnosis.time_breakdown import communicates
-from trainmark.launchers.connection import Listener, announce
-from trainmark.runner import measure
-from trainmark.spec.base import Spec
+from trainmark.results.finalize import finalize
+from trainmark.results.process import Process
+from trainmark.runner.recorder import Recorder
 from trainmark.spec.optimizer import ScheduleOptions
 from trainmark.spec.options import options_of
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import CheckpointOptions, EvaluationOptions, TrainSpec
-from trainmark.store import Store
+
+RunControl = Callable[[TrainSpec, Plan], list[Event]]
+RunTitled = Callable[[TrainSpec, str], list[Event]]
 
 CONTROL_SECONDS = 5.0
 _STEPS_BEFORE_PROFILE = 4  # the most that compiling takes, and one
 # Or it runs long stretches of operators as one.
 _MXNET_ONE_BY_ONE = {"MXNET_EXEC_BULK_EXEC_TRAIN": "0", "MXNET_EXEC_BULK_EXEC_INFERENCE": "0"}
-_ONE_POINT = ("host", "each", "device_index")
 
 _BY_HAND = (
     "--explain makes no control runs for a job whose hosts or tasks were started one by one. "
@@ -32,27 +40,38 @@ _BY_HAND = (
 )
 
 
-def explained(spec: Spec, result: Result, show: Listener) -> Result:
-    """With what the control runs of --explain found. Ctrl-C leaves the stored run as it was."""
-    if not (isinstance(spec, TrainSpec) and spec.explain) or result.status != "ok":
-        return result
-    if result.requested["hosts_count"] > 1 and not spec.host:
-        return _noted(result, _BY_HAND)
+def run_controls(
+    spec: TrainSpec, plan: Plan, recorder: Recorder, listener: Listener, run: RunControl
+) -> None:
+    """Record what the control runs and the profile find."""
+    if (result := finalize(recorder.events)).status != "ok":
+        return
+    if plan.hosts_count > 1 and not plan.hosts:
+        recorder.record(Note(_BY_HAND))
+        return
+
+    def run_control(control: TrainSpec, title: str) -> list[Event]:
+        listener(Progress(title))
+        events = run(control, plan)
+        if (failure := Process(events).failure) is None:
+            return events
+        if failure.status == "interrupted":
+            raise KeyboardInterrupt
+        how = "was refused" if failure.status == "refused" else f"ended as {failure.status}"
+        raise RunError(f"Its run {how}: {failure.message}")
+
     short = _shortened(spec, result)
-    controls = [_control(name, way, result, show) for name, way in _controls(short, result)]
-    result = revised(result, controls=controls)
+    controls = [_control(*each, result, run_control) for each in _controls(short, result)]
+    for control in controls:
+        recorder.record(ControlRun(control))
     try:
-        return revised(result, operators=_operators(short, show))
+        recorder.record(_profile(short, run_control))
     except RunError as error:
-        return _noted(result, f"--explain has no operators to show. {error}")
-
-
-def _noted(result: Result, note: str) -> Result:
-    return dataclasses.replace(result, notes=[*result.notes, note])
+        recorder.record(Note(f"--explain has no operators to show. {error}"))
 
 
 def _varied(spec: TrainSpec, **changes: Any) -> TrainSpec:
-    """With the changes, and without the options that they leave with no effect."""
+    """A new Spec with the changes, and without the options that they leave with no effect."""
     draft = copy.copy(spec)
     while changes:
         vars(draft).update(changes)
@@ -74,9 +93,8 @@ def _shortened(spec: TrainSpec, result: Result) -> TrainSpec:
         for each in options_of(TrainSpec)
         if each.name in names or (each.group in groups and each.name != "train_accuracy")
     }
-    point = {name: result.requested[name] for name in _ONE_POINT}
     seconds = min(CONTROL_SECONDS, result.value("seconds") or CONTROL_SECONDS)
-    return _varied(spec, **dropped, **point, max_time=seconds, compile=result.spec["compile"])
+    return _varied(spec, **dropped, max_time=seconds, compile=result.spec["compile"])
 
 
 def _controls(short: TrainSpec, result: Result) -> Iterator[tuple[str, TrainSpec | str]]:
@@ -96,41 +114,23 @@ def _controls(short: TrainSpec, result: Result) -> Iterator[tuple[str, TrainSpec
         yield "forward only", _varied(short, forward_only=True)
 
 
-def _control(name: str, way: TrainSpec | str, result: Result, show: Listener) -> dict[str, Any]:
-    missing = {"name": name, "throughput": None, "ratio": None}
+def _control(name: str, way: TrainSpec | str, result: Result, run: RunTitled) -> Control:
     if isinstance(way, str):
-        return missing | {"text": way}
+        return Control(name=name, throughput=None, ratio=None, text=way)
     try:
-        rate = _run_aside(way, f"Control run: {name}", show, []).metrics["throughput"]
+        rate = finalize(run(way, f"Control run: {name}")).metrics["throughput"]
     except RunError as error:
-        return missing | {"text": str(error)}
+        return Control(name=name, throughput=None, ratio=None, text=str(error))
     ratio = (rate.value or 0) / (result.value("throughput") or 1)
     text = f"{ratio:.2f} times the run's speed."
-    return {"name": name, "throughput": dataclasses.asdict(rate), "ratio": ratio, "text": text}
+    return Control(name=name, throughput=dataclasses.asdict(rate), ratio=ratio, text=text)
 
 
-def _operators(short: TrainSpec, show: Listener) -> list[dict[str, Any]]:
+def _profile(short: TrainSpec, run: RunTitled) -> OperatorProfile:
     spec = _varied(short, profile=True, warmup=_STEPS_BEFORE_PROFILE, steps=1, max_time=None)
     if spec.framework == "mxnet":
         spec = _varied(spec, env={**_MXNET_ONE_BY_ONE, **spec.env})
-    events: list[Event] = []
-    _run_aside(spec, "Profiling", show, events)
-    found: list[dict[str, Any]] = next(each["operators"] for each in events if "operators" in each)
-    if not found:
+    profile = of_type(OperatorProfile, run(spec, "Profiling"))[-1]
+    if not profile.operators:
         raise RunError("The framework's profiler recorded none on this device.")
-    return found
-
-
-def _run_aside(spec: TrainSpec, title: str, show: Listener, events: list[Event]) -> Result:
-    """Outside the store, where gates would judge it."""
-    announce(show, title)
-    try:
-        with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
-            result = measure(spec, Store(folder), events.append)
-    except UsageError as error:
-        raise RunError(f"Its run was refused: {error}") from None
-    if result.status == "interrupted":
-        raise KeyboardInterrupt
-    if result.status != "ok":
-        raise RunError(f"Its run ended as {result.status}: {result.error}")
-    return result
+    return OperatorProfile(profile.operators)

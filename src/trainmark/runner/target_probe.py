@@ -1,83 +1,103 @@
-"""What a run would record of the machine and the software, without running one."""
+"""What a run would record of a machine and its software, without running one."""
 
 import threading
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from trainmark.agent.request import RunRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import REFUSED, Event
-from trainmark.launchers.connection import Listener, run_agent
+from trainmark.core.events import (
+    Event,
+    Failure,
+    Listener,
+    Note,
+    ProcessStarted,
+    ignore_event,
+    of_type,
+)
+from trainmark.core.result import Machine, Software
+from trainmark.core.serialization import Section
+from trainmark.launchers import launch
+from trainmark.results.finalize import merged_facts
 from trainmark.spec.base import InfoSpec, Spec
-from trainmark.spec.options import as_items
+from trainmark.spec.plan import Plan
 from trainmark.spec.watch import WatchSpec
 
 _PLACE = ("host", "ssh_option", "image", "engine", "engine_option")
-SURVEYED = ("framework", "device", "python", "with", "env", *_PLACE)
+PROBED_OPTIONS = ("framework", "device", "python", "with", "env", *_PLACE)
 
 
-def survey(
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TargetInfo(Section):
+    machine: Machine
+    software: Software
+    missing: list[str] = field(default_factory=list)
+    error: str | None = None  # why the host or the image could not be looked at
+    device: Literal["cpu", "gpu"] | None = None  # the kind that a run would use
+
+
+def probed_options(spec: Spec, plan: Plan) -> dict[str, Any]:
+    """Those of a run that say where it happens, once its machines are rented."""
+    placed = {"host": plan.hosts, "ssh_option": plan.ssh_options, "with": plan.paths.requirements}
+    options = spec.to_options() | placed
+    return {key: options[key] for key in PROBED_OPTIONS if options[key]}
+
+
+def probe_target(
     options: Mapping[str, Any],
-    show: Listener = lambda event: None,
+    listener: Listener = ignore_event,
     stop: threading.Event | None = None,
-) -> dict[str, Any]:
-    """Of the first host. It takes any run's options, and uses those in SURVEYED.
-
-    `device` is the kind that a run would use. `error` says why the host or the image could not be
-    looked at, and then `device` is None.
-    """
-    used = {key.rstrip("_"): v for key, v in options.items() if key.rstrip("_") in SURVEYED}
+) -> TargetInfo:
+    """Of the first host. It takes any run's options, and uses the PROBED_OPTIONS."""
+    used = {key.rstrip("_"): v for key, v in options.items() if key.rstrip("_") in PROBED_OPTIONS}
     if used.get("device") == "gpu":  # which would be refused where there is none
         used["device"] = "auto"
-    spec = InfoSpec.from_options(used | {"host": as_items(used.get("host") or ())[:1]})
-    found: dict[str, Any] = {"machine": {}, "software": {}, "missing": [], "error": None}
-    hear = partial(_heard, show=show, stop=stop)
-    heard = hear(spec)
-    for event in heard:
-        found["machine"] |= event.get("machine", {})
-        found["software"] |= event.get("software", {})
-        if event["event"] in ("note", "failure"):
-            found["missing"].append(event.get("text") or event["message"])
-    machine, software = found["machine"], found["software"]
-    failure = next((event for event in heard if event["event"] == "failure"), None)
-    started = any(event["event"] == "start" for event in heard)
-    no_engine = spec.image and "image_id" not in software
-    if failure and not started and (failure["status"] != REFUSED or no_engine or not machine):
-        return found | {"error": failure["message"], "missing": [], "device": None}
-    if spec.image and "framework" not in software and not (spec.python or spec.with_):
-        software |= _as_watch_sees_it(spec, used.get("framework"), hear)
-    if reason := machine.get("gpus_missing_because"):
-        found["missing"].insert(0, f"An NVIDIA driver ({reason}).")
-    has_gpu = machine["gpu"] if "gpu" in machine else _offers_gpu(machine, spec)
-    return found | {"device": "gpu" if has_gpu else "cpu"}
+    hosts = used.get("host") or ()
+    spec = InfoSpec.from_options(used | {"host": hosts if isinstance(hosts, str) else hosts[:1]})
+    events = _events_of(spec, listener, stop)
+    facts, failures = merged_facts(events), of_type(Failure, events)
+    machine, software = facts.machine, facts.software
+    no_engine = spec.image and not software.image_id
+    is_unreachable = failures and (failures[0].status != "refused" or no_engine or not machine)
+    if is_unreachable and not of_type(ProcessStarted, events):
+        error = failures[0].message
+        return TargetInfo(machine=machine, software=software, missing=[], error=error, device=None)
+    if spec.image and not software.framework and not (spec.python or spec.with_):
+        software = software.merged(_as_watch_finds(spec, used.get("framework"), listener, stop))
+    missing = [note.text for note in of_type(Note, events)] + [each.message for each in failures]
+    if machine.gpus_missing_because:
+        missing.insert(0, f"An NVIDIA driver ({machine.gpus_missing_because}).")
+    has_gpu = machine.gpu if "gpu" in machine else spec.device != "cpu" and machine.gpus
+    device: Any = "gpu" if has_gpu else "cpu"
+    return TargetInfo(
+        machine=machine, software=software, missing=missing, error=None, device=device
+    )
 
 
-def _offers_gpu(machine: Mapping[str, Any], spec: Spec) -> bool:
-    return spec.device != "cpu" and bool(machine["gpus"])
-
-
-def _heard(spec: Spec, show: Listener, stop: threading.Event | None) -> list[Event]:
+def _events_of(
+    spec: Spec, listener: Listener, stop: threading.Event | None, **more: Any
+) -> list[Event]:
     events: list[Event] = []
 
     def listen(event: Event) -> None:
         events.append(event)
-        show(event)
+        listener(event)
 
     try:
-        run_agent(spec, 0, listen, stop)
+        launch(RunRequest.create(spec, Plan.for_spec(spec), **more), listen, stop)
     except UsageError as error:
-        events.append({"event": "failure", "status": REFUSED, "message": str(error)})
+        events.append(Failure("refused", str(error)))
     return events
 
 
-def _as_watch_sees_it(
-    spec: Spec, wanted: str | None, hear: Callable[[Spec], list[Event]]
-) -> dict[str, Any]:
+def _as_watch_finds(
+    spec: Spec, wanted: str | None, listener: Listener, stop: threading.Event | None
+) -> Software | None:
     """For an image whose Python is too old for a worker, or that has another framework."""
     options = {key: spec.to_options()[key] for key in _PLACE}
     watch = WatchSpec.from_options(options | {"command": ["true"], "no_monitors": True})
-    for event in hear(watch):
-        software: dict[str, Any] = event.get("software", {})
-        if software.get("framework") and wanted in (None, software["framework"]):
-            return software
-    return {}
+    found = merged_facts(_events_of(watch, listener, stop, runs_user_program=True)).software
+    keys = ("python", "framework", "framework_version")
+    is_wanted = found.framework and wanted in (None, found.framework)
+    return Software.of({key: found.get(key) for key in keys}) if is_wanted else None

@@ -1,4 +1,4 @@
-"""One run of the user's own code in this process, from its first event to its stored Result."""
+"""One run of the user's own code in this process, with an observer that monitors it."""
 
 import contextlib
 import functools
@@ -10,119 +10,62 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from trainmark.agent import boot
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import INTERRUPTION, Event, Failure, Reporter
-from trainmark.core.result import Result
+from trainmark.core.events import (
+    INTERRUPTION,
+    Done,
+    Event,
+    Facts,
+    Failure,
+    Note,
+    ProcessEnded,
+    ProcessStarted,
+    Reporter,
+    Work,
+    decode,
+)
+from trainmark.core.result import Result, Software, Source
 from trainmark.core.source import code_digest
-from trainmark.diagnosis import diagnosed
 from trainmark.machine import linux
 from trainmark.monitors.base import Monitor, Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Sampler
-from trainmark.results.finalize import build_result
+from trainmark.runner.recorder import Recorder
+from trainmark.spec.plan import Plan
 from trainmark.spec.watch import BlockSpec
-from trainmark.store import RunFolder, Store
+from trainmark.store import Store
 from trainmark.timing.step_timer import StepTimer
 from trainmark.worker import exit_status
 
 
-class Observer:
-    def __init__(self, spec: BlockSpec) -> None:
-        """Returns once the monitors run."""
-        self._events: list[Event] = []
-        order = {"options": spec.to_options(), "pid": os.getpid()}
-        shared = pauses.create()
-        self._process = subprocess.Popen(
-            [sys.executable, boot.__file__, "observer"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            pass_fds=[shared],
-            start_new_session=True,  # so that Ctrl-C and Ctrl-Z spare it
-        )
-        try:
-            self._say(json.dumps(order | {"pauses": shared}))
-            self._hear(until="start")
-            if self._events and self._events[-1]["event"] == "failure":
-                raise UsageError(self._events[-1]["message"])
-        except BaseException:
-            self._close()
-            raise
-
-    def finish(self) -> list[Event]:
-        try:
-            self._say("stop")
-            self._hear()
-            self._process.wait()
-        finally:
-            self._close()
-        if code := self._process.returncode:
-            text = f"The monitors' process ended with status {code}, and their series are lost."
-            self._events.append({"event": "note", "text": text, "repeat": 0})
-        return [event for event in self._events if event["event"] != "start"]
-
-    def _say(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            print(line, file=self._process.stdin, flush=True)
-
-    def _hear(self, until: str | None = None) -> None:
-        assert self._process.stdout
-        while (line := self._process.stdout.readline()).endswith("\n"):
-            self._events.append(json.loads(line))
-            if self._events[-1]["event"] == until:
-                return
-
-    def _close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
-        pauses.record(False)
-
-
-class _Recorder(io.StringIO):
-    """A Reporter's channel that leads straight to the store."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__()
-        self._folder, self._pid = folder, os.getpid()
-
-    def write(self, line: Any) -> int:
-        if os.getpid() == self._pid:  # a fork's steps are not this run's
-            self._folder.record(json.loads(line))
-        return len(line)
-
-
 class UserCodeRun:
     def __init__(
-        self,
-        spec: BlockSpec,
-        store: Store,
-        monitors: Sequence[Monitor],
-        wait: Callable[[], object],
+        self, spec: BlockSpec, store: Store, monitors: Sequence[Monitor], wait: Callable[[], object]
     ) -> None:
         """`monitors` are objects of this process, which the observer cannot reach."""
-        self.pid, self.folder = os.getpid(), store.begin(spec)
-        self._report = Reporter(_Recorder(self.folder))
+        self.pid, self._recorder = os.getpid(), Recorder(spec, Plan.for_spec(spec), store)
+        self.folder = store.path / self._recorder.id
+        self._report = report = Reporter(self._record)
         if not spec.no_monitors:
             linux.reset_peak_memory()
         try:
-            self._observer = Observer(spec)
+            self._observer = _Observer(spec)
         except BaseException:
-            self.folder.close()
-            self.folder.discard()
+            self._recorder.discard()
             raise
         self._sampler = Sampler(monitors, Target(Tree(self.pid), os.environ), spec.monitor_rate)
         self._sampler.start()
-        self._report.emit("facts", software={"python": platform.python_version()})
-        if script := _script_digest():
-            self._report.emit("facts", source={"script": script})
-        self._report.emit("work", unit=spec.unit)
-        self._report.emit("start")
-        self.step_timer = StepTimer(self._report, spec.warmup, wait)
+        report.emit(Facts(software=Software(python=platform.python_version()), source=_script()))
+        report.emit(Work(spec.unit))
+        report.emit(ProcessStarted())
+        self.step_timer = StepTimer(report, spec.warmup, wait)
+
+    def _record(self, event: Event) -> None:
+        if os.getpid() == self.pid:  # a fork's steps are not this run's
+            self._recorder.record(event)
 
     def finish(self, error: BaseException | None) -> Result:
         failure = _failure(error)
@@ -130,18 +73,12 @@ class UserCodeRun:
             self.step_timer.finish()
         except Exception as late:  # a GPU's errors surface when it is waited for
             failure = failure or _failure(late)
-        self._report.emit("ended")
+        self._report.emit(ProcessEnded())
         for event in self._observer.finish():
-            self.folder.record(event)
+            self._record(event)
         self._sampler.finish(self._report)
-        if failure:
-            self._report.emit("failure", status=failure[0], message=failure[1])
-        else:
-            self._report.emit("done")
-        self.folder.close()
-        result = diagnosed(build_result(self.folder.blank, self.folder.events), self.folder.events)
-        self.folder.write(result)
-        return result
+        self._report.emit(failure or Done())
+        return self._recorder.finish()
 
 
 def _failure(error: BaseException | None) -> Failure | None:
@@ -154,7 +91,63 @@ def _failure(error: BaseException | None) -> Failure | None:
 
 
 @functools.cache
-def _script_digest() -> str | None:
+def _script() -> Source | None:
     """Once, since what runs is what was there when the script began."""
     file = getattr(sys.modules["__main__"], "__file__", None)
-    return code_digest([Path(file)]) if file and "site-packages" not in file else None
+    is_users = file and "site-packages" not in file
+    return Source(script=code_digest([Path(file)])) if file and is_users else None
+
+
+class _Observer:
+    """Our end of `agent/observer.py`."""
+
+    def __init__(self, spec: BlockSpec) -> None:
+        """Returns once the monitors run."""
+        self._events: list[Event] = []
+        request = {"options": spec.to_options(), "pid": os.getpid(), "pauses": pauses.create()}
+        self._process = subprocess.Popen(
+            [sys.executable, boot.__file__, "observer"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            pass_fds=[pauses.create()],
+            start_new_session=True,  # so that Ctrl-C and Ctrl-Z spare it
+        )
+        try:
+            self._send(json.dumps(request))
+            self._read_events()
+            if self._events and isinstance(last := self._events[-1], Failure):
+                raise UsageError(last.message)
+        except BaseException:
+            self._close()
+            raise
+
+    def finish(self) -> list[Event]:
+        try:
+            self._send("stop")
+            self._read_events()
+            self._process.wait()
+        finally:
+            self._close()
+        if code := self._process.returncode:
+            text = f"The monitors' process ended with status {code}, and their series are lost."
+            self._events.append(Note(text))
+        return self._events
+
+    def _send(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _read_events(self) -> None:
+        """Until it says that the monitors run, or ends."""
+        assert self._process.stdout
+        while (line := self._process.stdout.readline()).endswith("\n"):
+            if isinstance(event := decode(json.loads(line)), ProcessStarted):
+                return
+            self._events += filter(None, [event])
+
+    def _close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+        pauses.record(False)

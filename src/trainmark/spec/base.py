@@ -114,6 +114,7 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
 
     group: ClassVar[str] = "Machine and environment"
     benchmark: ClassVar[str]
+    uses_framework: ClassVar[bool] = True
     meaningless: ClassVar[tuple[str, ...]] = ()  # the keys of inherited options that do not apply
 
     framework: Literal["torch", "jax", "tensorflow", "mxnet"] = option(
@@ -160,10 +161,10 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
                 check(self)
 
     def check_together(self) -> None:
-        if len(self.host) > 1 and not self.each and not hasattr(self, "hosts_count"):
+        if self.host_count > 1 and not self.each and not hasattr(self, "hosts_count"):
             raise UsageError(f"`{self.benchmark}` is no distributed job. Add --each.")
         files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
-        if self.each and len(self.host) > 1 and (written := next(filter(None, files), None)):
+        if self.each and self.host_count > 1 and (written := next(filter(None, files), None)):
             raise UsageError(f"With --each, every host would write to {written}.")
 
     @classmethod
@@ -209,8 +210,20 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
         """Whether it gives a list of Results, one for each point."""
         return self.each
 
-    def points(self) -> list["Spec"]:
-        return [self]
+    @property
+    def sweep_sizes(self) -> tuple[int, ...]:
+        """The sizes that each give a Result of their own."""
+        return ()
+
+    @property
+    def host_count(self) -> int:
+        """Those that we start the run on."""
+        return self.count if self.ec2 else len(self.host) or 1
+
+    @property
+    def stall_limit(self) -> float | None:
+        """Seconds without progress after which the work has hung."""
+        return self.stall_timeout
 
     @property
     def runs_model(self) -> bool:

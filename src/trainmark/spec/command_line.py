@@ -36,8 +36,8 @@ def command_for(benchmark: str, options: Mapping[str, Any]) -> str:
 
 def reproducing(result: Result) -> str | None:
     """None where no command made the run: an imported log, monitored code or a layer graph."""
-    asked = result.requested
-    if asked.get("rental"):  # its hosts and their keys are gone
+    asked: dict[str, Any] = result.requested
+    if asked.get("ec2"):  # its hosts and their keys are gone
         asked = asked | {"host": None, "ssh_option": None}
     if result.benchmark == "watch" and "command" in asked:
         return command_for("watch", asked)

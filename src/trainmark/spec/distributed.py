@@ -111,12 +111,14 @@ class DistributedSpec(Spec):
 
     def __post_init__(self) -> None:
         if not self.each and self.hosts_count == 1:
-            object.__setattr__(self, "hosts_count", len(as_items(self.host)) or 1)
+            object.__setattr__(
+                self, "hosts_count", self.count if self.ec2 else len(as_items(self.host)) or 1
+            )
         super().__post_init__()
 
     def check_together(self) -> None:
-        if self.is_ssh_job and self.hosts_count != len(self.host):
-            raise UsageError(f"--host names {len(self.host)} hosts, so drop --hosts-count.")
+        if self.is_ssh_job and self.hosts_count != self.host_count:
+            raise UsageError(f"--host names {self.host_count} hosts, so drop --hosts-count.")
         if self.each and self.hosts_count > 1:
             raise UsageError("--each runs every host by itself, so drop --hosts-count.")
         if self.host_rank >= self.hosts_count:
@@ -138,7 +140,7 @@ class DistributedSpec(Spec):
     @property
     def is_ssh_job(self) -> bool:
         """Whether one launcher starts all of the job's hosts."""
-        return len(self.host) > 1 and not self.each
+        return self.host_count > 1 and not self.each
 
     @property
     def rendezvous_address(self) -> tuple[str, int]:

@@ -1,13 +1,11 @@
 """The Specs of `trainmark run bandwidth`, `matmul`, `stencil2d` and `hpcg`."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
-from trainmark.spec.base import Spec
 from trainmark.spec.distributed import DistributedSpec, ReductionOptions
 from trainmark.spec.notation import (
     NOTATION,
@@ -59,11 +57,9 @@ class SweptSpec(HardwareSpec):
         if getattr(self, "iterations", None) and (self.steps or self.min_time is not None):
             raise UsageError("--iterations fixes the length, so drop --steps and --min-time.")
 
-    def points(self) -> list[Spec]:
-        if len(self.size) < 2:
-            return [self]
-        largest = max(self.size)
-        return [dataclasses.replace(self, size=(n,), largest_size=largest) for n in self.size]
+    @property
+    def sweep_sizes(self) -> tuple[int, ...]:
+        return self.size
 
     @property
     def is_sweep(self) -> bool:
@@ -247,8 +243,9 @@ class AllReduceSpec(ReductionOptions, DistributedSpec, TensorOptions):
         if self.each_device or (self.devices == 1 and self.hosts_count == 1):
             raise UsageError("`run allreduce` needs at least two ranks. Use --devices 2.")
 
-    def points(self) -> list[Spec]:
-        return [dataclasses.replace(self, size=(size,)) for size in self.size] or [self]
+    @property
+    def sweep_sizes(self) -> tuple[int, ...]:
+        return self.size
 
     @property
     def is_sweep(self) -> bool:

@@ -181,12 +181,6 @@ class CloudOptions:
     keep: bool = option(
         False, "placement", "Leave them running, and use any that were left so.", needs=_EC2
     )
-    instance_group: str | None = option(
-        None, "placement", "Whose instances --host names.", hidden=True
-    )
-    rental_ends: float | None = option(
-        None, "placement", "When runs on them must end, in seconds since 1970.", hidden=True
-    )
     upload: str | None = option(
         None, "placement", "Copy each run's folder to s3://BUCKET/PREFIX.", parse=_parse_upload
     )
@@ -202,5 +196,5 @@ class CloudOptions:
                 "--ec2 deletes the instances' disks, and the checkpoints on them. Drop "
                 "--checkpoint-dir, or start an instance yourself and name it with --host."
             )
-        if self.ec2 and self.host and not self.instance_group:
+        if self.ec2 and self.host:
             raise UsageError("--ec2 starts the hosts, so --host cannot apply. Drop one.")

@@ -27,6 +27,8 @@ def _parse_command(value: object) -> tuple[str, ...]:
 class ForeignSpec(Spec):
     """Most of a Spec's options steer our own workers, and mean nothing here."""
 
+    uses_framework: ClassVar[bool] = False
+
     def to_record(self) -> dict[str, Any]:
         record = super().to_record()
         return {key: value for key, value in record.items() if key not in self.meaningless}
@@ -53,6 +55,10 @@ class WatchSpec(ForeignSpec):
         "running.",
         Bounds(at_least=0),
     )
+
+    @property
+    def stall_limit(self) -> None:
+        """A program reports no progress."""
 
     def check_together(self) -> None:
         if not self.command:

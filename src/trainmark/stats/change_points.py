@@ -1,36 +1,15 @@
-"""Like runs in time order, and the points at which their level changed."""
+"""The points at which the level of a series changed."""
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from trainmark.core.result import Result
-from trainmark.results.comparable import comparison_key, place_key
 from trainmark.timing.intervals import Series
-
-SIDE_LABEL = "ab_side"  # marks a trial of some setup, which is no part of a history
 
 SHORTEST_LEVEL = 3  # runs
 SMALLEST_CHANGE = 0.01
-
-
-def belongs_in_history(result: Result) -> bool:
-    return result.status == "ok" and SIDE_LABEL not in result.labels
-
-
-def pooled(results: Iterable[Result]) -> list[list[Result]]:
-    """Each run, with the further repeats that it earned in its suite. Oldest first."""
-    pools: dict[Hashable, list[Result]] = defaultdict(list)
-    for run in sorted(results, key=lambda result: result.id):
-        if run.suite:
-            entry = run.invocation, run.suite.get("key")
-            pools[entry, comparison_key(run), place_key(run)].append(run)
-        else:
-            pools[run.id].append(run)
-    return list(pools.values())
 
 
 def change_points(values: Sequence[float]) -> list[int]:

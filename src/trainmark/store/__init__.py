@@ -9,31 +9,33 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import UNFINISHED, Event, encode
+from trainmark.core.errors import DAMAGE, RunError, UsageError
+from trainmark.core.events import Event, encode
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
-from trainmark.core.secrets import RECORDED_VARIABLES, Redactor, digest_of, hidden_arguments
-from trainmark.core.source import git_facts
-from trainmark.spec.base import Spec
+from trainmark.core.secrets import RECORDED_VARIABLES as RECORDED_VARIABLES
+from trainmark.core.secrets import Redactor as Redactor
+from trainmark.core.secrets import digest_of as digest_of
+from trainmark.core.secrets import hidden_arguments as hidden_arguments
+from trainmark.core.serialization import Section
+from trainmark.core.source import git_facts as git_facts
+from trainmark.spec.base import Spec as Spec
 from trainmark.store.commands import CommandLog
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
 _DEFAULT_PATH = "trainmark-results"
 _ID_TIME_LENGTH = len("20260301-120000-000")
-_LONGEST_HELD_LINE = 2**16
+LOG_FILE = "imported.log"
+SUPERSEDED = "superseded"  # marks a run that a suite's --resume has run again
 
-if TYPE_CHECKING:
-    from trainmark.store.decoding import Decoding
 
-# What a file that parses, but does not hold what trainmark writes, can raise.
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-_UNREADABLE = (OSError, RecursionError, *DAMAGE)
+_UNREADABLE = (OSError, ValueError, RecursionError)
 
 
 def new_id(now: datetime | None = None) -> str:
@@ -53,8 +55,6 @@ class Store:
         chosen = path or os.environ.get("TRAINMARK_RESULTS") or _DEFAULT_PATH
         self.path = Path(chosen).expanduser()
         self.invocation = new_id()
-        self.suite: dict[str, Any] | None = None  # for the runs that are begun next
-        self.begun: list[str] = []  # their ids
         self.commands = CommandLog(self.path.absolute())
 
     @contextlib.contextmanager
@@ -100,36 +100,48 @@ class Store:
             return next(filter(is_id, sorted(os.listdir(self.path), reverse=True)), "")  # noqa: PTH208
         return ""
 
-    def begin(self, spec: Spec) -> "RunFolder":
-        now, redactor = datetime.now(timezone.utc), Redactor(spec.hidden_values(), os.environ)
-        record = spec.to_record()
-        record["label"] = {key: redactor.argument(value) for key, value in spec.label.items()}
-        if "command" in record:
-            record["command"] = list(map(redactor.argument, record["command"]))
-        blank = Result(
-            id=self.next_id(now),
-            started=now.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-            invocation=self.invocation,
-            suite=self.suite,
-            benchmark=spec.benchmark,
-            status="incomplete",
-            error=UNFINISHED,
-            spec=record,
-            requested=dict(record),
-            labels=record["label"],
-            source=_source_facts(spec),
-        )
-        self.begun.append(blank.id)
+    def begin(self, blank: Result) -> "RunFolder":
         try:
             self.create()
             self.commands.add_run(blank.id)
-            return RunFolder(self.path / blank.id, blank, redactor)
+            with self.staging() as staging:  # so that a run's folder never lacks its Result
+                self.add(blank, staging)
+            return RunFolder(self.path / blank.id)
         except OSError as error:
             raise UsageError(cannot_store(self.path, error)) from None
 
-    def rewrite(self, result: Result) -> None:
-        if (self.path / result.id).is_dir():  # only host 0 keeps a job's
-            _write_result(self.path / result.id, result)
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A scratch folder from which a whole run can enter the store with one rename."""
+        (folder := self.path / f".staging-{secrets.token_hex(6)}").mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def add(
+        self, result: Result, staging: Path, events: Iterable[Event] = (), log: Path | None = None
+    ) -> None:
+        """Store a Result whole, with the log in `staging` that it was read from."""
+        (folder := staging / result.id).mkdir()
+        _write_json(folder / RESULT_FILE, result.to_dict())
+        (folder / EVENTS_FILE).write_text("".join(map(encode, events)))
+        if log:
+            try:
+                os.link(log, folder / LOG_FILE)  # so that a log of many runs takes room once
+            except OSError:
+                shutil.copy(log, folder / LOG_FILE)
+        folder.rename(self.path / result.id)
+
+    def has(self, run_id: str) -> bool:
+        return (self.path / run_id).is_dir()
+
+    def mark(self, run_id: str, name: str) -> None:
+        """An empty file in the run's folder, since its Result never changes."""
+        (self.path / run_id / name).touch()
+
+    def is_marked(self, run_id: str, name: str) -> bool:
+        return (self.path / run_id / name).exists()
 
     def ids(self) -> list[str]:
         """Oldest first."""
@@ -186,159 +198,114 @@ def _fail_if_script_crashes(store: Path) -> None:
     atexit.register(at_exit)
 
 
-def _source_facts(spec: Spec) -> dict[str, Any]:
-    """The commit of the model's file, or else of this folder, and digests of hidden values."""
-    file = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
-    facts = git_facts(file.parent if file.suffix == ".py" else Path())
-    facts["env"] = {
-        name: digest_of([(name, value)])
-        for name, value in spec.env.items()
-        if name not in RECORDED_VARIABLES
-    }
-    facts["hidden_arguments"] = digest_of(hidden_arguments(getattr(spec, "command", ())))
-    return {key: value for key, value in facts.items() if value not in (None, {})}
-
-
 class RunFolder:
-    """A run in progress. If its command is killed, it stays in the store as `incomplete`."""
+    """A run in progress. A write that fails raises RunError."""
 
-    def __init__(self, path: Path, blank: Result, redactor: Redactor | None = None) -> None:
-        self.path, self.blank = path, blank
-        self.redactor = redactor or Redactor([], {})
-        self._partial_lines: dict[tuple[int, str], bytes] = {}  # by repeat and stream
-        self.events: list[Event] = []
-        self._is_cut = False
-        # Under another name at first, so that a run's folder never lacks its Result.
-        unborn = path.with_name(f".{path.name}")
-        unborn.mkdir(parents=True)
-        try:
-            _write_json(unborn / RESULT_FILE, blank.to_dict())
-            unborn.rename(path)
-        finally:
-            shutil.rmtree(unborn, ignore_errors=True)
-        self._file = (path / EVENTS_FILE).open("w", buffering=1)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._events = (path / EVENTS_FILE).open("w", buffering=1)
 
-    def record(self, event: Event) -> None:
-        """A disk that fills fails the run, but does not stop it: its figures are still built."""
-        if event["event"] in ("progress", "estimate", "alive"):
-            return
-        if event["event"] in ("log", "output"):
-            data = event["data"] if "data" in event else event["text"].encode()
-            self._log((event["repeat"], event.get("stream", "")), data)
-            return
-        for key in ("message", "text"):
-            if key in event:
-                event[key] = self.redactor.text(event[key])
-        self.events.append(event)
-        with self._writing(event["repeat"]):
-            if not self._is_cut:
-                self._file.write(encode(event))
+    def append_event(self, event: Event) -> None:
+        with self._writing():
+            self._events.write(encode(event))
 
-    def _log(self, stream: tuple[int, str], data: bytes, is_last: bool = False) -> None:
-        """Whole lines only, or a secret could be split between two writes."""
-        data = self._partial_lines.get(stream, b"") + data
-        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if is_last or len(data) - cut > _LONGEST_HELD_LINE:
-            cut = len(data) if is_last else data.rfind(b" ") + 1 or len(data)
-        self._partial_lines[stream] = data[cut:]
-        if cut and not self._is_cut:
-            file = self.path / f"worker-{stream[0]}.log"
-            with self._writing(stream[0]), open(file, "ab", opener=_owner_only) as log:
-                log.write(os.fsencode(self.redactor.text(os.fsdecode(data[:cut]))))
+    def append_log(self, repeat: int, data: bytes) -> None:
+        file = self.path / f"worker-{repeat}.log"
+        with self._writing(), open(file, "ab", opener=_owner_only) as log:
+            log.write(data)
+
+    def finish(self, result: Result) -> None:
+        self._close()
+        with self._writing():
+            _write_json(self.path / RESULT_FILE, result.to_dict())
+
+    def discard(self) -> None:
+        self._close()
+        shutil.rmtree(self.path)
+        CommandLog(self.path.parent).withdraw_run(self.path.name)
+
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):  # it holds only a line that could not be written
+            self._events.close()
 
     @contextlib.contextmanager
-    def _writing(self, repeat: int) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._is_cut = True
-            failure = {"status": "failed", "message": cannot_store(self.path.parent, error)}
-            self.events.append({"event": "failure", "repeat": repeat, **failure})
-
-    def write(self, result: Result) -> None:
-        _write_result(self.path, result)
-
-    def close(self) -> None:
-        for stream in self._partial_lines:
-            self._log(stream, b"", is_last=True)
-        with contextlib.suppress(OSError):  # it holds only a line that `record` could not write
-            self._file.close()
-
-    def discard(self) -> None:
-        shutil.rmtree(self.path)
-        CommandLog(self.path.parent).withdraw_run(self.blank.id)
+            raise RunError(cannot_store(self.path.parent, error)) from None
 
 
 def _owner_only(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def read_events(folder: Path) -> list[Event]:
-    with (folder / EVENTS_FILE).open() as lines:
-        return [json.loads(line) for line in lines if line.endswith("\n")]
+@contextlib.contextmanager
+def _reading(file: Path | str) -> Iterator[Any]:
+    """Gives the decoder, which is loaded late because a run itself reads no Result."""
+    from trainmark.store import decoding
 
-
-def read_result(folder: Path | str, brief: bool = False) -> Result:
-    file = f"{folder}/{RESULT_FILE}"
     try:
-        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (pathlib costs more than this)
-            return _decoding().decode(stream.read(), brief)
+        yield decoding
     except _UNREADABLE as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
 
 
+def read_events(folder: Path) -> list[Event]:
+    with _reading(file := folder / EVENTS_FILE) as decoding, file.open("rb") as lines:
+        whole = (line for line in lines if line.endswith(b"\n"))  # a kill can cut the last short
+        return list(filter(None, map(decoding.checked_event, whole)))
+
+
+def read_result(folder: Path | str, brief: bool = False) -> Result:
+    file = f"{folder}/{RESULT_FILE}"
+    with _reading(file) as decoding, open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (faster)
+        content = stream.read()
+        result: Result = (
+            decoding.brief_result(content)
+            if brief
+            else decoding.checked_result(decoding.parsed(content))
+        )
+        return result
+
+
 def read_results(file: Path) -> list[Result]:
     """What --json or `results export` printed: one Result, or a list."""
-    try:
-        found = json.loads(file.read_bytes())
-        return [checked_result(each) for each in (found if type(found) is list else [found])]
-    except _UNREADABLE as error:
-        raise UsageError(f"Cannot read {file} as Results: {error}") from None
+    with _reading(f"{file} as Results") as decoding:
+        found = decoding.parsed(file.read_bytes())
+        return list(map(decoding.checked_result, found if type(found) is list else [found]))
 
 
-def checked_result(data: dict[str, Any]) -> Result:
-    """Raises one of DAMAGE."""
-    return _decoding().check(data)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StoredVerdict(Section):
+    """What a gate last said of a run. It has a Judgement's other keys too."""
+
+    gate: str | None = None
+    metric: str | None = None
+    verdict: str = "error"
+    reason: str | None = None
+
+
+def write_verdicts(folder: Path, verdicts: list[dict[str, Any]]) -> None:
+    _write_json(folder / VERDICTS_FILE, verdicts)
+
+
+def read_verdicts(folder: Path) -> list[StoredVerdict]:
+    with _reading(file := folder / VERDICTS_FILE) as decoding:
+        found = decoding.parsed(file.read_bytes()) if file.exists() else []
+        return [decoding.checked(StoredVerdict, each) for each in decoding.checked(list, found)]
 
 
 @contextlib.contextmanager
-def naming_damage(result: Result) -> Iterator[None]:
-    """Around code that takes apart the free-form sections of a Result from a file."""
+def naming_damage(result: Result) -> Iterator[None]:  # TRANSITION
     try:
         yield
     except DAMAGE as error:
         raise UsageError(f"Run {result.id} is damaged: {error!r}") from None
 
 
-@functools.cache
-def _decoding() -> "Decoding":
-    from trainmark.store.decoding import Decoding
-
-    return Decoding()
-
-
-def write_verdicts(folder: Path, verdicts: list[dict[str, Any]]) -> None:
-    """What the gates last said of a run: each has `gate`, `metric`, `verdict` and `reason`."""
-    _write_json(folder / VERDICTS_FILE, verdicts)
-
-
-def read_verdicts(folder: Path) -> list[dict[str, Any]]:
-    file = folder / VERDICTS_FILE
-    try:
-        return _decoding().check_verdicts(json.loads(file.read_bytes())) if file.exists() else []
-    except _UNREADABLE as error:
-        raise UsageError(f"Cannot read {file}: {error}") from None
-
-
 def cannot_store(store: Path, error: OSError) -> str:
     return f"Cannot store results in {store}: {error.strerror}."
-
-
-def _write_result(folder: Path, result: Result) -> None:
-    try:
-        _write_json(folder / RESULT_FILE, result.to_dict())
-    except OSError as error:
-        raise RunError(cannot_store(folder.parent, error)) from None
 
 
 def _write_json(file: Path, document: object) -> None:

@@ -1,48 +1,103 @@
-"""Results from JSON, checked, and quickly enough to read a whole store."""
+"""Results, events and verdicts from JSON, checked against their types. Damage is a ValueError."""
 
+import dataclasses
+import functools
 import json
-from typing import Annotated, Any, TypedDict
+import types
+import typing
+from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from trainmark.core.events import finite_or_null
-from trainmark.core.result import Metric, Result, Status, require_known_schema
+from trainmark.core.events import EVENT_TYPES, Event
+from trainmark.core.result import (
+    Machine,
+    Metric,
+    Options,
+    Result,
+    Status,
+    SuiteInfo,
+    require_known_schema,
+)
+from trainmark.core.serialization import Section, from_json, to_json
+
+T = TypeVar("T")
 
 
-class _Spec(TypedDict, total=False):
-    """As in `_Machine`, the keys that every reader takes apart."""
+@functools.cache
+def _schema(kind: Any) -> Any:
+    """The type, with a Struct in place of each Section, which msgspec cannot build."""
+    if dataclasses.is_dataclass(kind):
+        own: tuple[Any, ...] = dataclasses.fields(kind)
+        if (
+            isinstance(kind, type)
+            and not issubclass(kind, Section)
+            and all(_schema(f.type) == f.type for f in own)
+        ):
+            return kind
+        fields: Any = [
+            (f.name, _schema(f.type), *[None] * (f.default is not f.default_factory)) for f in own
+        ]
+        return msgspec.defstruct("Section", fields, kw_only=True, gc=False)
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return typing.Union[tuple(map(_schema, arguments))]  # noqa: UP007
+    return origin[tuple(map(_schema, arguments))] if origin in (list, dict) else kind
 
-    command: Annotated[list[str], msgspec.Meta(min_length=1)]
+
+def checked(kind: type[T], data: Any) -> T:
+    try:
+        found = msgspec.convert(data, _schema(typing.cast(Any, kind)))
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None
+    return found if isinstance(found, typing.get_origin(kind) or kind) else from_json(kind, data)
+
+
+def parsed(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)
+    except msgspec.DecodeError:  # a BOM, a file name's lone surrogate, or NaN, which becomes null
+        return to_json(json.loads(content))
+
+
+def checked_result(data: Any) -> Result:
+    if isinstance(data, dict) and isinstance(version := data.get("schema_version"), int):
+        require_known_schema(version)
+    return checked(Result, data)
+
+
+def checked_event(line: bytes) -> Event | None:
+    """None for a kind that this process does not know."""
+    data = parsed(line)
+    kind = EVENT_TYPES.get(checked(_Kind, data).event)
+    return checked(kind, data) if kind else None
+
+
+@dataclasses.dataclass
+class _Kind:
+    event: str
+
+
+class _BriefOptions(TypedDict, total=False):
+    command: list[str]
     host: list[str]
-
-
-class _Machine(TypedDict, total=False):
-    gpu: dict[str, Any] | None
-    gpus: list[dict[str, Any]]
-
-
-class _Verdict(TypedDict, total=False):
-    metric: str | None
-    verdict: str
-
-
-class _BriefSpec(_Spec, total=False):
-    model: Any
-    name: Any
-    format: Any
-    framework: Any
-    device: Any
-    precision: Any
-    batch_size: Any
-
-
-class _BriefMetrics(TypedDict, total=False):
-    throughput: Metric
+    model: str | None
+    name: str | None
+    format: str | None
+    framework: str | None
+    device: str | None
+    precision: str | int | None
+    batch_size: int | float | None
 
 
 class _BriefMachine(TypedDict, total=False):
-    hostname: Any
-    devices_chosen: Any
+    hostname: str | None
+    devices_chosen: int | None
+
+
+class _BriefSuite(TypedDict):
+    name: str
+    key: str
 
 
 class _Brief(msgspec.Struct):
@@ -51,47 +106,39 @@ class _Brief(msgspec.Struct):
     started: str
     benchmark: str
     status: Status
-    spec: _BriefSpec
+    spec: _BriefOptions
     labels: dict[str, str]
     metrics: msgspec.Raw
     machine: _BriefMachine
     invocation: str | None = None
-    suite: dict[str, Any] | None = None
+    suite: _BriefSuite | None = None
 
 
-class Decoding:
-    def __init__(self) -> None:
-        self._whole, self._brief = msgspec.json.Decoder(Result), msgspec.json.Decoder(_Brief)
-        self._rate = msgspec.json.Decoder(_BriefMetrics)
-        self._metrics = msgspec.json.Decoder(dict[str, Metric])
-
-    def decode(self, content: bytes, brief: bool) -> Result:
-        try:
-            result = self._decode_brief(content) if brief else self._whole.decode(content)
-        except msgspec.DecodeError:  # a newer schema, a BOM, or a file name's lone surrogate
-            return self.check(json.loads(content))
-        require_known_schema(result.schema_version)
-        return result if brief else _well_shaped(result)
-
-    def _decode_brief(self, content: bytes) -> Result:
-        """With the throughput alone, or with every metric where another must stand in for it."""
-        fields = msgspec.structs.asdict(self._brief.decode(content))
-        only_rate = self._rate.decode(fields["metrics"])
-        has_rate = "throughput" in only_rate and only_rate["throughput"].value
-        fields["metrics"] = only_rate if has_rate else self._metrics.decode(fields["metrics"])
-        return Result(**fields, requested={})
-
-    def check(self, data: dict[str, Any]) -> Result:
-        require_known_schema(data["schema_version"])
-        # Python's reader takes NaN and Infinity, which would pass gates.
-        return _well_shaped(msgspec.convert(finite_or_null(data), Result))
-
-    def check_verdicts(self, data: Any) -> list[dict[str, Any]]:
-        msgspec.convert(data, list[_Verdict])
-        return [{"metric": None, "verdict": "error"} | each for each in data]
+class _Rate(TypedDict, total=False):
+    throughput: Metric
 
 
-def _well_shaped(result: Result) -> Result:
-    msgspec.convert(result.spec, _Spec)
-    msgspec.convert(result.machine, _Machine)
+_BRIEF, _RATE = msgspec.json.Decoder(_Brief), msgspec.json.Decoder(_Rate)
+_METRICS = msgspec.json.Decoder(dict[str, Metric])
+_BLANK = Result(id="", started="", benchmark="", status="ok", spec=Options(), requested=Options())
+
+
+def brief_result(content: bytes) -> Result:
+    """Only what a list of runs shows, which is read several times as fast."""
+    try:
+        brief = _BRIEF.decode(content)
+        rate = _RATE.decode(brief.metrics).get("throughput")
+        # Without a rate, another metric must stand in for it.
+        metrics = {"throughput": rate} if rate and rate.value else _METRICS.decode(brief.metrics)
+    except msgspec.DecodeError:
+        return checked_result(parsed(content))
+    require_known_schema(brief.schema_version)
+    result = object.__new__(Result)  # building its empty sections would double the time
+    vars(result).update(
+        vars(_BLANK) | msgspec.structs.asdict(brief),
+        metrics=metrics,
+        spec=Options.of(brief.spec),
+        machine=Machine.of(brief.machine),
+        suite=brief.suite and SuiteInfo.of(brief.suite),
+    )
     return result

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
-from trainmark.store import RESULT_FILE, Store, read_result, read_results
+from trainmark.store import RESULT_FILE, SUPERSEDED, Store, read_result, read_results
 from trainmark.store.commands import NAME_THE_RUNS
 
 RUNS_HELP = "Ids or parts of them, latest, paths, or filters such as model=resnet50."
@@ -119,4 +119,5 @@ def _newest_invocation(store: Store, warn: Callable[[str], None]) -> list[Result
     runs = read_runs(store, [name for name in ids[:-1] if name[:19] >= start[:19]], warn)
     if any(run.id > start and run.invocation not in (start, None) for run in runs):
         raise RunError(f"The last commands in {store.path} overlapped. {NAME_THE_RUNS}")
+    runs = [run for run in runs if not store.is_marked(run.id, SUPERSEDED)]
     return [*(run for run in runs if run.invocation == start), newest]

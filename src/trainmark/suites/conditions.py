@@ -10,14 +10,14 @@ from packaging.specifiers import SpecifierSet
 
 from trainmark.agent.placement import visible_gpus
 from trainmark.core.errors import unknown_name
+from trainmark.core.events import Listener, Progress
 from trainmark.core.yaml_document import Value
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.gates.files import read_range
 from trainmark.gates.model import in_range
-from trainmark.launchers.connection import Listener, announce
-from trainmark.launchers.multi_host import all_at_once, naming_hosts
+from trainmark.launchers.multi_host import listeners_by_host, run_in_parallel
 from trainmark.runner.cloud import provisioned
-from trainmark.runner.target_probe import SURVEYED, survey
+from trainmark.runner.target_probe import probe_target, probed_options
 from trainmark.spec.base import Spec
 
 Found = dict[str, Any]  # by a survey
@@ -74,28 +74,28 @@ class TargetProbe:
         framework = only.framework if spec.benchmark == "watch" else spec.framework
         if only.framework not in (None, framework):
             return Admission(None, [f"It is for {only.framework}, not {framework}."])
-        with provisioned(spec, show) as (placed, _):
-            options = placed.to_options() | {"framework": framework, "device": "auto"}
-            stop, show_for = threading.Event(), naming_hosts(show)
+        with provisioned(spec, show) as (plan, _):
+            options = probed_options(spec, plan) | {"framework": framework, "device": "auto"}
+            stop, show_for = threading.Event(), listeners_by_host(show)
             looks = [
                 partial(self._look, options | {"host": [host]}, show_for(host), stop)
-                for host in placed.host
+                for host in plan.hosts
             ]
-            seen = all_at_once(looks or [partial(self._look, options, show, stop)], stop)
+            seen = run_in_parallel(looks or [partial(self._look, options, show, stop)], stop)
         unmet = [_unmet(spec, framework, only, found) for found in seen]
-        if not placed.host:
+        if not plan.hosts:
             return Admission(None, [unmet[0]]) if unmet[0] else Admission((), [])
-        by_host = dict(zip(placed.host, unmet, strict=True))
+        by_host = dict(zip(plan.hosts, unmet, strict=True))
         reasons = [f"{host}: {why}" for host, why in by_host.items() if why]
         fit = tuple(host for host, why in by_host.items() if not why)
         return Admission(fit if fit and (spec.each or not reasons) else None, reasons)
 
     def _look(self, options: dict[str, Any], show: Listener, stop: threading.Event) -> Found:
-        options = {key: options[key] for key in SURVEYED if options[key]}
+        options = {key: value for key, value in options.items() if value}
         # A target that was down may be back, and must not then get the runs of other kinds.
         if (key := json.dumps(options)) not in self._seen or self._seen[key]["error"]:
-            announce(show, "Looking at the target")
-            self._seen[key] = survey(options, show, stop)
+            show(Progress("Looking at the target"))
+            self._seen[key] = probe_target(options, show, stop)
         return self._seen[key]
 
 

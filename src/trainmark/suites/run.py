@@ -1,22 +1,20 @@
 """Running a suite's entries in turn, whatever becomes of each."""
 
 import contextlib
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.result import Result
+from trainmark.core.events import Listener, Progress
+from trainmark.core.result import Result, SuiteInfo
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Outcome
-from trainmark.launchers.connection import Listener
 from trainmark.launchers.ec2.provisioning import shape
-from trainmark.runner import run_spec
+from trainmark.runner import Runner
 from trainmark.runner.cloud import AfterRunError, sharing_instances, upload
-from trainmark.store import Store, read_result
+from trainmark.store import SUPERSEDED, Store, read_result
 from trainmark.suites.conditions import TargetProbe
 from trainmark.suites.entries import Entry, Suite
 
@@ -24,12 +22,6 @@ from trainmark.suites.entries import Entry, Suite
 _FINISHED_FILE = "finished-in-suite"
 
 ByKey = dict[str, list[Result]]
-
-POINT_OPTIONS = ("host", "size", "device_index")
-
-
-def mark_finished(results: list[Result], store: Store) -> None:
-    (store.path / results[-1].id / _FINISHED_FILE).touch()
 
 
 def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> tuple[ByKey, ByKey]:
@@ -43,23 +35,28 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
         warn(f"No run of the suite {suite.name} is in {store.path}, so it starts afresh.")
         return {}, {}
     store.invocation = str(own[-1].invocation)
+    own = [
+        each
+        for each in own
+        if each.invocation == store.invocation and not store.is_marked(each.id, SUPERSEDED)
+    ]
     by_key, targets = defaultdict(list), {entry.spec.label.get("target") for entry in suite.entries}
     for each in own:
         is_left_out = each.status == "ok" and each.labels.get("target") not in targets  # --target
-        if each.suite and each.invocation == store.invocation and not is_left_out:
+        if each.suite and not is_left_out:
             by_key[each.suite["key"]].append(read_result(store.path / each.id))
     done = {
         entry.key: by_key.pop(entry.key)
         for entry in suite.entries
-        if any((store.path / result.id / _FINISHED_FILE).exists() for result in by_key[entry.key])
+        if any(store.is_marked(result.id, _FINISHED_FILE) for result in by_key[entry.key])
         and all(result.status == "ok" for result in by_key[entry.key])
     }
     # What is run again, or has left the file, stays stored but is no longer this command's.
     for result in (result for results in by_key.values() for result in results):
-        store.rewrite(dataclasses.replace(result, invocation=None))
+        store.mark(result.id, SUPERSEDED)
     dropped = {result.id for results in by_key.values() for result in results}
     for each in own:
-        if each.invocation == store.invocation and each.id not in dropped:
+        if each.id not in dropped:
             store.commands.add_run(each.id)
     return done, by_key
 
@@ -102,7 +99,9 @@ class SuiteRun:
         )
         done, dropped = continue_latest(suite, store, warn) if resume else ({}, {})
         last_to_rent = {shape(e.spec): e for e in suite.entries if e.spec.ec2}
-        with sharing_instances(lambda event: warn(event["text"])) as instance_groups:
+        with sharing_instances(
+            lambda event: warn(event.text if isinstance(event, Progress) else "")
+        ) as instance_groups:
             for number, entry in enumerate(suite.entries, 1):
                 row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
                 self.rows.append(row)
@@ -121,52 +120,48 @@ class SuiteRun:
 
     def _run_entry(self, row: Row, target_probe: TargetProbe) -> None:
         spec = row.entry.spec
-        with self._attempt(row, spec.repeats) as show:
-            hosts, row.skipped = target_probe.admit(spec, row.entry.only, show)
+        with self._attempt(row, spec.repeats) as runner:
+            hosts, row.skipped = target_probe.admit(spec, row.entry.only, runner.listener)
             if hosts is not None:
-                run_spec(spec, self._store, show, {"host": hosts} if hosts else None)
+                runner.run(hosts)
         if row.results:
-            mark_finished(row.results, self._store)
+            self._store.mark(row.results[-1].id, _FINISHED_FILE)
 
     def _again(self, result: Result, repeats: int) -> Result:
         """More processes of one Result's point, for a gate that cannot yet decide."""
         row = next(row for row in self.rows if result in row.results)
-        point = {key: result.requested[key] for key in POINT_OPTIONS if key in result.requested}
-        with self._attempt(row, repeats) as show:
+        with self._attempt(row, repeats) as runner:
             if row.resumed and row.entry.spec.ec2:
                 raise RunError(
                     "It ran on the instances of an earlier command, so no process can be added. "
                     "Another --resume runs it anew."
                 )
-            run_spec(row.entry.spec, self._store, show, point | {"each": False, "repeats": repeats})
+            runner.run_again(result, repeats)
         return row.results[-1]
 
     @contextlib.contextmanager
-    def _attempt(self, row: Row, repeats: int) -> Iterator[Listener]:
-        """The row gains whatever is stored inside, however that ends."""
-        store, earlier = self._store, len(self._store.begun)
-        store.suite = {"name": self._suite.name, "key": row.entry.key}
+    def _attempt(self, row: Row, repeats: int) -> Iterator[Runner]:
+        """The row gains the runner's Results, however that ends."""
+        suite = SuiteInfo(name=self._suite.name, key=row.entry.key)
+        runner = Runner(row.entry.spec, self._store, suite=suite)
         try:
-            with self._display.running(row, repeats) as show:
-                yield show
+            with self._display.running(row, repeats) as runner.listener:
+                try:
+                    yield runner
+                except AfterRunError:
+                    raise
+                except (UsageError, RunError) as error:
+                    runner.store_failure(str(error))
         except AfterRunError as error:
             row.error = str(error)
-        except (UsageError, RunError) as error:  # stored, so that no gate passes over it
-            folder = store.begin(row.entry.spec)
-            folder.close()
-            folder.write(dataclasses.replace(folder.blank, status="failed", error=str(error)))
-            self._upload(row, [folder.blank])
         finally:
-            folders = filter(Path.is_dir, (store.path / name for name in store.begun[earlier:]))
-            # Hosts that run at once begin in any order.
-            found = sorted(map(read_result, folders), key=lambda r: r.requested["host"])
-            row.results += found
-        self._display.ended(row, found)
-        if any(result.status == "interrupted" for result in found):
+            row.results += runner.results
+        self._display.ended(row, runner.results)
+        if any(result.status == "interrupted" for result in runner.results):
             raise KeyboardInterrupt
 
     def _upload(self, row: Row, results: list[Result]) -> None:
         try:
-            upload(row.entry.spec, [result.id for result in results], self._store)
+            upload(row.entry.spec, results, self._store)
         except RunError as error:
             row.error = str(error)

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainmark import runner
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, Listener
 from trainmark.core.result import Result
-from trainmark.launchers.connection import Listener
 from trainmark.models import Graph
-from trainmark.runner import measure
 from trainmark.spec.base import Spec
 from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
@@ -240,7 +239,7 @@ def run_spec(spec: Spec, listen: Listener) -> Result:
             notes.append(event["text"])
         listen(event)
 
-    result = measure(spec, Store(), hear)
+    (result,) = runner.run_spec(spec, Store(), hear)
     if result.status == "interrupted":
         raise KeyboardInterrupt
     if result.status != "ok":

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event
-from trainmark.data.photos import crops
+from trainmark.data.images import crops
 from trainmark.models import Graph
 from trainmark.spec.train import TrainSpec
 

@@ -155,6 +155,8 @@ def _account(
     work, seen = steps * workload.work_per_step, workload.merge(list(sights))
     if len(ranks) > 1:
         seen["rank_seconds"] = rank_seconds
+    if "operators" in seen:  # TRANSITION
+        report.emit("operators", operators=seen["operators"])
     nanoseconds = [int(lap * 1e9) for lap in laps]
     report.emit("block", steps=steps, work=work, seconds=seconds, step_ns=nanoseconds, **seen)
     shown = stopping_rule.reading

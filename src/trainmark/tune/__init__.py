@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainmark.core.errors import RunError, UsageError
+from trainmark.core.events import Listener
+from trainmark.core.events import Progress as Progress
 from trainmark.core.result import Result
-from trainmark.launchers.connection import Listener
 from trainmark.launchers.external import launcher_options
 from trainmark.runner.cloud import sharing_instances
 from trainmark.spec.command_line import command_for
@@ -48,8 +48,8 @@ def tune(options: Mapping[str, Any], budget: float, store: Store, show: Listener
     asked = TrainSpec.from_options(options)
     free = free_settings(asked)
     _check(asked, budget, free)
-    with sharing_instances(show), tempfile.TemporaryDirectory(prefix="trainmark-") as scratch:
-        trials = Trials(_shortened(asked, budget), budget, Store(scratch), show)
+    with sharing_instances(show):
+        trials = Trials(_shortened(asked, budget), budget, show)
         search = Search(trials, free)
         search.run()
         result, ratio = _afresh(search, trials, store, options.get("repeats"))

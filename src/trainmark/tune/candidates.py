@@ -7,7 +7,7 @@ from typing import Any
 
 from trainmark.core.events import Event
 from trainmark.core.result import Result
-from trainmark.diagnosis.advice import cores_of_a_process, loads_photographs
+from trainmark.diagnosis.advice import cores_of_a_process, loads_image_files
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.spec.train import BATCH_SIZES, TrainSpec
 from trainmark.timing.intervals import t_95
@@ -47,7 +47,7 @@ def _threads(best: Result) -> list[Any]:
 
 
 def _loader_threads(best: Result) -> list[Any]:
-    if not loads_photographs(best):
+    if not loads_image_files(best):
         return []
     return _doubled_and_halved(best.spec["loader_threads"], 2 * cores_of_a_process(best))
 
@@ -83,10 +83,10 @@ def alternatives(setting: str, best: Result) -> list[Any]:
     return [value for value in SETTINGS[setting](best) if value != best.spec[setting]]
 
 
-def hopeless_rate(blocks: Sequence[Event], to_beat: float, timeout: float) -> float | None:
+def hopeless_rate(blocks: Sequence[Event], to_beat: float, least_seconds: float) -> float | None:
     """A trial's recent rate, once that is plainly behind. Its slow start is left out."""
     timed = [block for block in blocks if block["phase"] not in (COMPILE, WARMUP)]
-    if len(timed) < _FEWEST_BLOCKS or sum(block["seconds"] for block in timed) < timeout:
+    if len(timed) < _FEWEST_BLOCKS or sum(block["seconds"] for block in timed) < least_seconds:
         return None
     recent = timed[len(timed) // 2 :]
     rate: float = sum(block["work"] for block in recent) / sum(block["seconds"] for block in recent)

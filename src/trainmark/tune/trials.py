@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, Listener, Progress
 from trainmark.core.result import Result
-from trainmark.launchers.connection import Listener, announce
 from trainmark.runner import run_spec
 from trainmark.spec.command_line import flags_for
 from trainmark.spec.train import TrainSpec
@@ -41,8 +40,8 @@ def title_of(changes: Changes) -> str:
 class Trials:
     """The budget runs from the first worker's start: renting and installing come before it."""
 
-    def __init__(self, start: TrainSpec, budget: float, scratch: Store, show: Listener) -> None:
-        self._start, self._budget, self._scratch, self._show = start, budget, scratch, show
+    def __init__(self, start: TrainSpec, budget: float, show: Listener) -> None:
+        self._start, self._budget, self._show = start, budget, show
         self._began: float | None = None
 
     @property
@@ -56,14 +55,14 @@ class Trials:
     def run(self, changes: Changes, limit: float | None, to_beat: float | None = None) -> Trial:
         """For at most `limit` seconds, and only while it may yet beat that rate."""
         before, blocks = self.spent, list[Event]()
-        timeout = (self._start.max_time or 1.5) / 3
+        least_seconds = (self._start.max_time or 1.5) / 3
 
         def listen(event: Event) -> None:
             if event["event"] == "start" and self._began is None:
                 self._began = time.monotonic()
             if event["event"] == "block" and to_beat:
                 blocks.append(event)
-                if rate := hopeless_rate(blocks, to_beat, timeout):
+                if rate := hopeless_rate(blocks, to_beat, least_seconds):
                     raise _HopelessError(rate)
 
         self.tell(f"{'Measuring' if limit is None else 'Trying'} {title_of(changes)}")
@@ -71,7 +70,7 @@ class Trials:
         aside: Changes = {"repeats": 1, "timeout": timeout, "upload": None}
         try:
             spec = dataclasses.replace(self._start, **changes, **aside)
-            result = _only(run_spec(spec, self._scratch, listen))
+            result = _only(run_spec(spec, None, listen))
         except _HopelessError as behind:
             return Trial(changes, "dropped", self.spent - before, behind.rate)
         except UsageError as error:
@@ -87,7 +86,7 @@ class Trials:
         return _only(run_spec(spec, store, lambda _: None))
 
     def tell(self, text: str) -> None:
-        announce(self._show, text)
+        self._show(Progress(text))
 
 
 def _only(results: list[Result]) -> Result:

@@ -5,7 +5,7 @@ import signal
 import traceback
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import REFUSED, Failure
+from trainmark.core.events import Failure
 from trainmark.machine.limits import out_of_memory_kills
 
 _OUT_OF_MEMORY = re.compile(
@@ -18,18 +18,20 @@ _KILLS_AT_START = out_of_memory_kills()
 
 def of_exception(error: BaseException) -> Failure:
     if isinstance(error, UsageError):
-        return REFUSED, str(error)
+        return Failure("refused", str(error))
     if isinstance(error, FloatingPointError):
-        return "invalid", str(error)
+        return Failure("invalid", str(error))
     traceback.print_exception(error)
     message = "".join(traceback.format_exception_only(error)).strip()
-    return "out_of_memory" if _OUT_OF_MEMORY.search(message) else "failed", message
+    return Failure("out_of_memory" if _OUT_OF_MEMORY.search(message) else "failed", message)
 
 
 def of_exit(code: int, who: str) -> Failure:
     """For a process that left without a word."""
     if code == -signal.SIGKILL and out_of_memory_kills() > _KILLS_AT_START:
-        return "out_of_memory", f"{who} was killed by the kernel because memory ran out."
+        return Failure("out_of_memory", f"{who} was killed by the kernel because memory ran out.")
     if code < 0:
-        return "failed", f"{who} died of signal {-code} ({signal.strsignal(-code)})."
-    return "failed" if code else "incomplete", f"{who} exited early, with status {code}."
+        return Failure("failed", f"{who} died of signal {-code} ({signal.strsignal(-code)}).")
+    if code:
+        return Failure("failed", f"{who} exited with status {code}.")
+    return Failure("incomplete", f"{who} exited early, with status 0.")

@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 from trainmark.core import pauses
-from trainmark.core.events import Reporter
+from trainmark.core.events import Done, EventWriter, Reporter
+from trainmark.core.serialization import from_json
 from trainmark.frameworks.runtime import import_runtime
 from trainmark.machine import linux
 from trainmark.spec import BENCHMARKS, make_spec
 from trainmark.spec.distributed import DistributedSpec
-from trainmark.worker import exit_status
+from trainmark.spec.plan import placed_spec
+from trainmark.worker import WorkerRequest, exit_status
 
 
 def main() -> None:
@@ -22,14 +24,14 @@ def main() -> None:
     linux.volunteer_for_out_of_memory_kill()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the agent asks where we are before it ends a hang
-    order = json.load(sys.stdin)
-    pauses.attach(order["pauses"])
-    for descriptor in (*order["channels"], order["pauses"]):
+    request = from_json(WorkerRequest, json.load(sys.stdin))
+    pauses.attach(request.pauses)
+    for descriptor in (*request.channels, request.pauses):
         os.set_inheritable(descriptor, False)
-    own, *for_ranks = (os.fdopen(descriptor, "w") for descriptor in order["channels"])
-    report = Reporter(own, order["repeat"], None if for_ranks else 0)
+    own, *for_ranks = (EventWriter(os.fdopen(descriptor, "w")) for descriptor in request.channels)
+    report = Reporter(own, request.repeat, None if for_ranks else 0)
     try:
-        spec = make_spec(order["benchmark"], order["options"])
+        spec = placed_spec(make_spec(request.benchmark, request.options), request.plan)
         run = pkgutil.resolve_name(BENCHMARKS[spec.benchmark].run)
         if isinstance(spec, DistributedSpec) and spec.is_distributed:
             report.progress("Loading PyTorch")
@@ -37,17 +39,14 @@ def main() -> None:
             from trainmark.worker.ranks import RankSupervisor
 
             reporters = [
-                Reporter(c, order["repeat"], r)
+                Reporter(c, request.repeat, r)
                 for c, r in zip(for_ranks, spec.local_ranks, strict=True)
             ]
-            failure = RankSupervisor(spec, run, reporters, Path(order["scratch"])).supervise(report)
+            failure = RankSupervisor(spec, run, reporters, Path(request.scratch)).supervise(report)
         else:
             run(spec, report)
             failure = None
     except BaseException as error:
         failure = exit_status.of_exception(error)
-    if failure:
-        report.emit("failure", status=failure[0], message=failure[1])
-    else:
-        report.emit("done")
+    report.emit(failure or Done())
     linux.exit_now()

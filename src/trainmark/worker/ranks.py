@@ -14,7 +14,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from trainmark.core import pauses
-from trainmark.core.events import REFUSED, Failure, Reporter
+from trainmark.core.events import Failure, Reporter
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, receive_json
 from trainmark.frameworks.torch.distributed.rendezvous import Rendezvous, open_store
 from trainmark.frameworks.torch.distributed.shards import serve
@@ -52,7 +52,7 @@ class RankSupervisor:
             terms = {flag: terms[flag] for flag in ("--hosts-count", "--server-hosts")}
         loopback = os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
         terms["whether the rendezvous is a loopback address"] = loopback
-        self._meeting = Rendezvous(spec, scratch, terms)
+        self._rendezvous = Rendezvous(spec, scratch, terms)
 
     def _be_rank(self, rank: int, report: Reporter) -> NoReturn:
         spec, failure, go = self._spec, None, self._scratch / "go"
@@ -84,42 +84,46 @@ class RankSupervisor:
         except BaseException as error:
             failure = exit_status.of_exception(error)
         finally:
-            exit_report.write_text(json.dumps(failure))
+            exit_report.write_text(json.dumps(failure and [failure.status, failure.message]))
             linux.exit_now()
 
     def supervise(self, report: Reporter) -> Failure | None:
         """Wait for the ranks, or for the first real failure on any host."""
-        meeting, spec = self._meeting, self._spec
-        while not meeting.prefix:
-            if failure := meeting.heard_failure or meeting.timed_out():
+        rendezvous, spec = self._rendezvous, self._spec
+        while not rendezvous.prefix:
+            if failure := rendezvous.heard_failure or rendezvous.timed_out():
                 return failure
             report.progress(
                 "Waiting for the other hosts" if spec.hosts_count > 1 else "Starting ranks"
             )
             time.sleep(5 * _POLL_SECONDS)
-        (self._scratch / "prefix").write_text(json.dumps([meeting.prefix, meeting.first_terms]))
+        (self._scratch / "prefix").write_text(
+            json.dumps([rendezvous.prefix, rendezvous.first_terms])
+        )
         (self._scratch / "prefix").rename(self._scratch / "go")
         if spec.host_rank:
             report.progress(f"Running as host {spec.host_rank}")
         failure = self._watch()
-        meeting.announce_end(failure)
-        meeting.may_leave.wait(_ECHO_SECONDS if failure else spec.peer_timeout)
+        rendezvous.announce_end(failure)
+        rendezvous.may_leave.wait(_ECHO_SECONDS if failure else spec.peer_timeout)
         return failure
 
     def _watch(self) -> Failure | None:
-        meeting = self._meeting
+        rendezvous = self._rendezvous
         echo: Failure | None = None
         deadline = float("inf")
         while self._living or echo:
             for failure in self._new_failures():
-                if failure[0] != "failed" or not _ECHO.search(failure[1]):
+                if failure.status != "failed" or not _ECHO.search(failure.message):
                     return failure
                 echo, deadline = echo or failure, min(deadline, pauses.clock() + _ECHO_SECONDS)
-            if (self._living or echo) and (heard := meeting.heard_failure or meeting.timed_out()):
+            if (self._living or echo) and (
+                heard := rendezvous.heard_failure or rendezvous.timed_out()
+            ):
                 return heard
             if echo and pauses.clock() > deadline:
-                silent = ", ".join(map(str, meeting.silent_hosts(_ECHO_SECONDS - 1)))
-                return ("failed", f"Lost host {silent}. {echo[1]}") if silent else echo
+                silent = ", ".join(map(str, rendezvous.heartbeats.silent(_ECHO_SECONDS - 1)))
+                return Failure("failed", f"Lost host {silent}. {echo.message}") if silent else echo
             time.sleep(_POLL_SECONDS)
         return None
 
@@ -132,5 +136,6 @@ class RankSupervisor:
             if ended[1] or not exit_report.exists():
                 failures.append(exit_status.of_exit(os.waitstatus_to_exitcode(ended[1]), who))
             elif said := json.loads(exit_report.read_text()):
-                failures.append((said[0], said[1] if said[0] == REFUSED else f"{who}: {said[1]}"))
+                status, text = said
+                failures.append(Failure(status, text if status == "refused" else f"{who}: {text}"))
         return failures

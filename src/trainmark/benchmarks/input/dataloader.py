@@ -11,8 +11,8 @@ from torchvision import transforms
 
 from trainmark.core.errors import UsageError
 from trainmark.data import Batch, Dataset, PipelineOptions
-from trainmark.data.dataset import ArrayDataset, PhotoDataset
-from trainmark.data.photos.convert import open_rgb
+from trainmark.data.dataset import ArrayDataset, ImageDataset
+from trainmark.data.images.convert import open_rgb
 
 
 class Examples(torch_data.Dataset[Any]):
@@ -29,7 +29,7 @@ class Examples(torch_data.Dataset[Any]):
         data = self._data
         if isinstance(data, ArrayDataset):
             return data.images[index].copy(), data.labels[index]
-        assert isinstance(data, PhotoDataset)
+        assert isinstance(data, ImageDataset)
         try:
             image = open_rgb(data.read(index)[0])
         except (OSError, ValueError) as error:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from trainmark.core.errors import UsageError
 from trainmark.data import Batch, Dataset, PipelineOptions
-from trainmark.data.dataset import ArrayDataset, PhotoDataset
-from trainmark.data.photos.convert import open_rgb
+from trainmark.data.dataset import ArrayDataset, ImageDataset
+from trainmark.data.images.convert import open_rgb
 
 SHUFFLED_RECORDS = 2048
 _PNG_DEPTH_AT, _PNG_COLOUR_TYPE_AT = 24, 25
@@ -20,7 +20,7 @@ def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batc
         if isinstance(data, ArrayDataset):
             examples = _shuffled(_slices(data.images, data.labels), data.size, options)
         else:
-            assert isinstance(data, PhotoDataset)
+            assert isinstance(data, ImageDataset)
             examples = _photos(data, options, workers)
         batches = examples.repeat(options.epochs if options.training else 1)
         batches = batches.batch(options.batch_size).prefetch(options.prefetch)
@@ -41,7 +41,7 @@ def _shuffled(examples: Any, buffer: int, options: PipelineOptions) -> Any:
     return examples.shuffle(buffer, options.seed) if options.training else examples
 
 
-def _photos(data: PhotoDataset, options: PipelineOptions, workers: int) -> Any:
+def _photos(data: ImageDataset, options: PipelineOptions, workers: int) -> Any:
     prepare = _random_crop if options.training else _centre_crop
 
     def decode(encoded: Any, label: Any) -> Any:

@@ -92,7 +92,7 @@ def run(spec: TrainSpec, report: Reporter, communicator: Communicator = SINGLE_P
             saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
             report.emit("progress", text=saved, done=None, total=None, lasting=True)
             report.note(saved)
-            report.emit("failure", status=INTERRUPTION[0], message=INTERRUPTION[1])
+            report.emit(INTERRUPTION)
             valid = False
     if pipeline:
         reading.report_reading(report, [pipeline.stats()], communicator)

@@ -16,7 +16,7 @@ from trainmark.data import Dataset
 from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.models import Graph
-from trainmark.models.registry import Examples
+from trainmark.models.registry import InputShape
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
@@ -35,7 +35,7 @@ class Job:
     model: "Graph | UserModel"
     trainer: Trainer
     communicator: Communicator
-    examples: Examples
+    examples: InputShape
     data: Dataset | None
     gpu: Gpu | None
     example_batch: Any = None  # a user's own inputs and targets, on the device

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data import Dataset
 from trainmark.models import Graph, Node
-from trainmark.models.registry import DATASETS, Examples, Model, find_model
+from trainmark.models.registry import DATASETS, InputShape, Model, find_model
 from trainmark.spec.options import options_of
 from trainmark.spec.train import TrainSpec
 
@@ -26,7 +26,7 @@ UNKNOWN = Model("", "imagenet", "", cpu_batch=8, gpu_batch=64, learning_rate=0.0
 
 class Chosen(NamedTuple):
     model: "Graph | UserModel"
-    examples: Examples
+    examples: InputShape
     dataset: str | None
     defaults: Model
     passed: frozenset[str] = frozenset()  # the parameters that the user's function was given
@@ -113,7 +113,7 @@ def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
             raise UsageError(f"{each.flag} has no effect on {asked.model}: {reasons[each.name]}.")
 
 
-def _fit(examples: Examples, spec: TrainSpec, data: Dataset | None) -> Examples:
+def _fit(examples: InputShape, spec: TrainSpec, data: Dataset | None) -> InputShape:
     """The data's own shape comes first, then the options, then the defaults."""
     if examples.channels is None:
         if data or spec.image_size:
@@ -122,13 +122,13 @@ def _fit(examples: Examples, spec: TrainSpec, data: Dataset | None) -> Examples:
         raise UsageError(f"{spec.model} reads images, so it takes no --sequence-length.")
     size = spec.image_size or spec.sequence_length or examples.size
     if data:
-        return Examples(size, data.channels, data.classes, data.size)
+        return InputShape(size, data.channels, data.classes, data.size)
     return examples._replace(size=size, classes=spec.classes or examples.classes)
 
 
 def _own_graph(graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str | None) -> Chosen:
     channels = None if graph.reads_tokens else graph.input_shape[-1]
-    own = Examples(graph.input_shape[0], channels, graph.classes, None)
+    own = InputShape(graph.input_shape[0], channels, graph.classes, None)
     wanted = _fit(DATASETS[dataset] if dataset else own, spec, data)
     if wanted[:3] != own[:3]:
         raise UsageError(
@@ -172,7 +172,7 @@ def _load_function(file: str, name: str) -> Callable[..., Any]:
 def _arguments(
     function: Callable[..., Any],
     spec: TrainSpec,
-    examples: Examples,
+    examples: InputShape,
     data: Dataset | None,
     dataset: str | None,
 ) -> tuple[dict[str, Any], dict[str, int]]:

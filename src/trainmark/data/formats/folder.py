@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.core.errors import UsageError
-from trainmark.data.dataset import MAX_ENCODED_BYTES, BadExampleError, Integers, PhotoDataset
+from trainmark.data.dataset import MAX_ENCODED_BYTES, BadExampleError, ImageDataset, Integers
 from trainmark.data.formats.folder_layout import (
     Layout,
     SplitFolder,
@@ -29,7 +29,7 @@ MOST_SIZED_FILES = 5000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class FolderDataset(PhotoDataset):
+class FolderDataset(ImageDataset):
     folders: list[str]  # by class
     folder_of: Integers
     names: NDArray[np.bytes_]  # a fraction of the memory of a million strings

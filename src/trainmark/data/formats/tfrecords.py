@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from trainmark.core.errors import UsageError
-from trainmark.data.dataset import BadExampleError, Integers, PhotoDataset
+from trainmark.data.dataset import BadExampleError, ImageDataset, Integers
 from trainmark.data.formats.request import Request
 from trainmark.data.formats.splits import SPLITS, split_of
 from trainmark.data.storage import total_size
@@ -21,7 +21,7 @@ _SHARD = re.compile(r"([^.].*?)(?:\.tfrecords?)?-(\d+)-of-(\d+)(?:\.tfrecords?)?
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class RecordDataset(PhotoDataset):
+class RecordDataset(ImageDataset):
     shards: list[str]
     records: Integers  # rows of shard, offset, length, stored label
 

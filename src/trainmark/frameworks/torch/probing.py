@@ -16,7 +16,7 @@ from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
 from trainmark.frameworks.torch.trainer import autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
 from trainmark.frameworks.torch.user_models import TARGETS, UserModel, placed
-from trainmark.models.registry import Examples
+from trainmark.models.registry import InputShape
 from trainmark.spec.train import TrainSpec
 
 _IMPORT = "after `from trainmark.models import TorchModel`"
@@ -24,7 +24,7 @@ _TAKE_BATCH_SIZE = "Give the function a `batch_size` parameter, and build a batc
 
 
 def probe(
-    model: UserModel, spec: TrainSpec, asked: TrainSpec, examples: Examples, report: Reporter
+    model: UserModel, spec: TrainSpec, asked: TrainSpec, examples: InputShape, report: Reporter
 ) -> TrainSpec:
     """Fill in the model's `axes` and `objective`, and give the spec that it really runs with."""
     if spec.trains and not any(each.requires_grad for each in model.module.parameters()):

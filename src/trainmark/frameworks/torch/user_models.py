@@ -22,7 +22,7 @@ from trainmark.frameworks.torch.trainer import (
 )
 from trainmark.frameworks.torch.trees import mapped, path_name, tensors
 from trainmark.models import TorchModel
-from trainmark.models.registry import Examples
+from trainmark.models.registry import InputShape
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
 
@@ -100,7 +100,7 @@ class UserModel:
         return module(**inputs) if self.by_keyword else module(*inputs)
 
 
-def from_library(library: str, name: str, examples: Examples) -> UserModel:
+def from_library(library: str, name: str, examples: InputShape) -> UserModel:
     try:
         package: Any = importlib.import_module(library)
     except ModuleNotFoundError as error:

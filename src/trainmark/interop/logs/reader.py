@@ -1,6 +1,7 @@
 """A log's bytes in, events out."""
 
 import copy
+import dataclasses
 import functools
 import pkgutil
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, Note
 from trainmark.interop.logs.formats import FORMATS
 from trainmark.interop.logs.ranks import TORCHRUN_BANNER, Ranks
 from trainmark.interop.logs.run import LONGEST_LINE, AnotherRun, Match, Rule, Run
@@ -49,8 +50,7 @@ class LogReader:
             text = (
                 f"The log holds {len(runs)} runs. This is the last; `trainmark import` reads all."
             )
-            header = {key: runs[-1][-1][key] for key in ("time", "rank", "repeat", "phase")}
-            runs[-1].insert(-1, header | {"event": "note", "text": text})
+            runs[-1].insert(-1, Note(text))
         return runs[-1] if runs else []
 
     def finish_runs(self) -> list[list[Event]]:
@@ -231,4 +231,4 @@ def _absorb_wrapped(wrappers: list[Run], found: dict[str, list[Run]]) -> None:
 def _figures(events: list[Event]) -> str:
     """What ranks that each print the whole run have in common."""
     shared = [event for event in events if event["event"] != "note" and event.get("name") != "loss"]
-    return repr([event | {"time": None} for event in shared])
+    return repr([dataclasses.replace(event, time=0) for event in shared])

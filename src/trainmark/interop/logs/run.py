@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from trainmark.core.events import Event, Failure
+from trainmark.core.events import Event, decode
 from trainmark.interop.logs.ranks import Ranks
 
 LONGEST_LINE = 1 << 12  # of an endless line, this much of its end is always read in one piece
@@ -69,7 +69,7 @@ class Run:
         self.software: dict[str, Any] = {}
         self.metrics: dict[str, Event] = {}
         self.notes: list[str] = []
-        self.failure: Failure | None = None
+        self.failure: tuple[str, str] | None = None
         self.rate_withheld = False
         self.diverged = False
         self.recognised = False  # more was seen than lines that any program might print
@@ -184,7 +184,7 @@ class Run:
         else:
             found.append({"event": "done"})
         header = {"time": time.time(), "rank": 0, "repeat": 0, "phase": "measure"}
-        return [header | event for event in found]
+        return [e for event in found if (e := decode(header | event))]  # TRANSITION
 
 
 class TrainingRun(Run):

@@ -1,1 +1,1 @@
-"""EC2 instances. A rental is those that were started together, and their security group."""
+"""EC2 instances. An instance group was started together, and has a security group."""

@@ -19,7 +19,7 @@ from trainmark.launchers.ec2.inventory import (
     owner,
     remove,
 )
-from trainmark.launchers.ssh import explained, ssh_command
+from trainmark.launchers.ssh import explain_stderr, ssh_command
 from trainmark.spec.base import Spec
 from trainmark.spec.options import options_of
 from trainmark.spec.targets import CloudOptions
@@ -74,7 +74,7 @@ def login_user(image: dict[str, Any]) -> str:
 
 
 def start_instances(instance_group: InstanceGroup, wanted: Spec, image: dict[str, Any]) -> None:
-    """`rental` learns of each thing as it is made, so that a failure can remove it."""
+    """The group learns of each thing as it is made, so that a failure can remove it."""
     expiry = round(datetime.fromisoformat(instance_group.tags["expires"]).timestamp())
     limit = {
         "path": _LIMIT_PATH,
@@ -265,7 +265,8 @@ def _await_ssh(instance_group: InstanceGroup, spec: Spec) -> None:
             raise RunError(
                 f"The instances could not be reached within {READY_SECONDS:g} s. {why}\n"
                 f"Is your address in --ssh-from {','.join(spec.ssh_from)}? The AMI must run "
-                f"cloud-init; if its user is not {instance_group.tags['user']}, add --ssh-option User=NAME."
+                f"cloud-init; if its user is not {instance_group.tags['user']}, "
+                "add --ssh-option User=NAME."
             )
         time.sleep(inventory.POLL_SECONDS)
 
@@ -274,5 +275,7 @@ def _refusal(host: str, options: tuple[str, ...]) -> str | None:
     """The shell that it starts finds no input, and ends."""
     command = ssh_command(host, options)
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    exit_report = explained(done.stderr.strip().rpartition("\n")[2], options).partition("\n")[0]
+    exit_report = explain_stderr(done.stderr.strip().rpartition("\n")[2], options).partition("\n")[
+        0
+    ]
     return (exit_report or f"ssh ended with status {done.returncode}.") if done.returncode else None

@@ -13,7 +13,7 @@ from trainmark.core.events import Event
 from trainmark.report.text import printable
 from trainmark.results.monitors import MEASURE, WARMUP, Span
 from trainmark.results.process import Process
-from trainmark.store import EVENTS_FILE
+from trainmark.store import read_events
 
 Array = NDArray[Any]
 
@@ -45,8 +45,7 @@ class Curve(NamedTuple):
 
 def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
     """One for what trainmark timed, and one for what a log stated, whose clock is its own."""
-    content = (folder / EVENTS_FILE).read_bytes()
-    by_repeat = _by(_DECODER.decode_lines(content[: content.rfind(b"\n") + 1]), "repeat")
+    by_repeat = _by(read_events(folder), "repeat")
     timed: list[Curve] = []
     logged: list[Curve] = []
     spans: list[Span] = []
@@ -56,8 +55,8 @@ def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
         process, kinds = Process(events), _by(events, "event")
         blocks = [block for block in kinds["block"] if block["steps"]]
         starts += [event["time"] for event in kinds["start"]]
-        timed += _monitored(process.series)
-        if kinds["start"] and not any("from_log" in e for e in blocks[:1] + kinds["evaluation"]):
+        timed += _monitored(kinds["series"])
+        if kinds["start"] and not any(e.from_log for e in blocks[:1] + kinds["evaluation"]):
             timed += [*_stepped(blocks), *_evaluated(kinds["evaluation"])]
             spans += process.spans()
         elif blocks:

@@ -7,8 +7,8 @@ from typing import Any
 
 from trainmark.report.html.charts import Chart, Sorting, joined, place_of
 from trainmark.report.html.points import Point, facts_of
-from trainmark.results.comparable import comparison_key, differences
-from trainmark.stats.change_points import SHORTEST_LEVEL, belongs_in_history, change_points
+from trainmark.results.comparable import belongs_in_history, comparison_key, differences
+from trainmark.stats.change_points import SHORTEST_LEVEL, change_points
 
 _MOST_DIFFERENCES = 12
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from trainmark.core.errors import DAMAGE
 from trainmark.core.events import encode
 from trainmark.core.result import Result
 from trainmark.report.entries import Entry
@@ -16,7 +17,6 @@ from trainmark.report.rates import figure_text, main_figure, margin_text
 from trainmark.report.text import amount, duration
 from trainmark.report.titles import is_foreign
 from trainmark.spec.command_line import reproducing
-from trainmark.store import DAMAGE
 
 
 def row(entry: Entry) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trainmark.core import pauses
 from trainmark.core.errors import UsageError, require_hosts_agree
-from trainmark.core.events import REFUSED, Failure
+from trainmark.core.events import Failure
+from trainmark.core.heartbeats import HeartbeatMonitor
 from trainmark.spec.distributed import FILE_RENDEZVOUS, DistributedSpec
 
 _BEAT_SECONDS = 0.5
@@ -54,25 +54,22 @@ class Rendezvous:
         self._ending: Failure | tuple[()] | None = None
         # Host 0 watches all the others, and they watch it.
         watched = range(1, spec.hosts_count) if spec.host_rank == 0 else [0]
-        self._heard_at = dict.fromkeys(watched, pauses.clock())
-        self._absent = list(self._heard_at)
+        self.heartbeats = HeartbeatMonitor(watched)
+        self._absent = list(self.heartbeats.last_heard)
         threading.Thread(target=self._attend, daemon=True).start()
 
     def announce_end(self, failure: Failure | None) -> None:
         self._ending = failure or ()
 
-    def silent_hosts(self, seconds: float) -> list[int]:
-        return [host for host, at in self._heard_at.copy().items() if pauses.clock() - at > seconds]
-
     def timed_out(self) -> Failure | None:
         spec = self._spec
-        if not (silent := self.silent_hosts(spec.peer_timeout)):
+        if not (silent := self.heartbeats.silent(spec.peer_timeout)):
             return None
         hosts, what = (
             (silent, "went silent for") if self.prefix else (self._absent, "did not join within")
         )
         names = ", ".join(map(str, hosts))
-        return (
+        return Failure(
             "timeout",
             f"Host {names} {what} {spec.peer_timeout:g} s (rendezvous {spec.rendezvous}).",
         )
@@ -81,10 +78,10 @@ class Rendezvous:
         try:
             self._keep_in_touch(self._join())
         except UsageError as error:
-            self.heard_failure = REFUSED, str(error)
+            self.heard_failure = Failure("refused", str(error))
         except dist.DistError as error:
             if self.prefix and self._ending is None:
-                self.heard_failure = self.timed_out() or ("failed", f"Lost host 0: {error}")
+                self.heard_failure = self.timed_out() or Failure("failed", f"Lost host 0: {error}")
         self.may_leave.set()
 
     def _join(self) -> Any:
@@ -105,26 +102,29 @@ class Rendezvous:
         except UsageError:
             time.sleep(2 * _BEAT_SECONDS)  # so that the others can read the terms too
             raise
-        self._heard_at = dict.fromkeys(self._heard_at, pauses.clock())
+        self.heartbeats = HeartbeatMonitor(self.heartbeats.last_heard)
         self.prefix = prefix
         return store
 
     def _keep_in_touch(self, store: Any) -> None:
-        own, beats = self._spec.host_rank, dict.fromkeys(self._heard_at, 0)
-        while self._heard_at:
+        own, beats = self._spec.host_rank, dict.fromkeys(self.heartbeats.last_heard, 0)
+        while self.heartbeats.last_heard:
             store.add(f"beats/{own}", 1)
             if self._ending is not None:
                 if self._ending:
-                    store.compare_set("failure", "", json.dumps(self._ending))
+                    store.compare_set(
+                        "failure", "", json.dumps([self._ending.status, self._ending.message])
+                    )
                 store.set(f"ended/{own}", "")
                 if own:
                     return
-            for host in list(self._heard_at):
+            for host in list(self.heartbeats.last_heard):
                 if (count := store.add(f"beats/{host}", 0)) > beats[host]:
-                    beats[host], self._heard_at[host] = count, pauses.clock()
+                    beats[host] = count
+                    self.heartbeats.heard(host)
                 if own == 0 and store.check([f"ended/{host}"]):
-                    del self._heard_at[host]
+                    del self.heartbeats.last_heard[host]
             if store.check(["failure"]):
                 status, message = json.loads(store.get("failure"))
-                self.heard_failure = status, message
+                self.heard_failure = Failure(status, message)
             time.sleep(_BEAT_SECONDS)

@@ -5,7 +5,7 @@ import statistics
 
 import numpy as np
 
-from trainmark.core.events import finite_or_null
+from trainmark.core.serialization import to_json
 from trainmark.interop.logs.run import (
     COUNT,
     GAP,
@@ -118,7 +118,7 @@ class TfCnn(TrainingRun):
         if count and re.fullmatch(NUMBER, rate := rows[count - 1][0][::-1]):
             self._running = float(rate)
         if count == len(rows) and self._last_loss and not self.spec.get("forward_only"):
-            self.metric("loss", finite_or_null(float(self._last_loss[1])), "nats", "lower")
+            self.metric("loss", to_json(float(self._last_loss[1])), "nats", "lower")
         elif count:
             self.metrics.pop("loss", None)
         return count

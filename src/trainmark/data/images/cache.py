@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.core.files import lock, remove_partials, replacing
-from trainmark.data.dataset import BadExampleError, PhotoDataset, Pixels
+from trainmark.data.dataset import BadExampleError, ImageDataset, Pixels
+from trainmark.data.images.crops import Box, centre_crop, resolution_before_crop, whole
+from trainmark.data.images.decode import Region
+from trainmark.data.images.originals import Originals
+from trainmark.data.images.transform import resize
 from trainmark.data.options import PipelineOptions
-from trainmark.data.photos.crops import Box, centre_crop, resolution_before_crop, whole
-from trainmark.data.photos.decode import Region
-from trainmark.data.photos.originals import Originals
-from trainmark.data.photos.transform import resize
 from trainmark.data.progress import Progress, Tally
 from trainmark.data.storage import (
     descriptor,
@@ -41,7 +41,7 @@ class Cache:
     def __init__(
         self,
         folder: Path,
-        dataset: PhotoDataset,
+        dataset: ImageDataset,
         options: PipelineOptions,
         progress: Progress | None,
     ) -> None:
@@ -108,7 +108,7 @@ class Cache:
 
     def _decode(self, examples: range) -> tuple[Pixels, NDArray[np.int32]]:
         options = self._options
-        originals = Originals(self._dataset, self.resolution, options.resize, hurry=False)
+        originals = Originals(self._dataset, self.resolution, options.resize, fast_dct=False)
         choose = whole if options.training else partial(centre_crop, options.image_size)
         images = np.zeros((len(examples), *self._square), np.uint8)
         dimensions = np.zeros((len(examples), 2), _DIMENSION)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from trainmark.data.dataset import BadExampleError, PhotoDataset
-from trainmark.data.photos.crops import Box
-from trainmark.data.photos.decode import Region, decode
+from trainmark.data.dataset import BadExampleError, ImageDataset
+from trainmark.data.images.crops import Box
+from trainmark.data.images.decode import Region, decode
 
 
 class Originals:
-    def __init__(self, dataset: PhotoDataset, side: int, method: str, hurry: bool) -> None:
-        self._dataset, self._hurry = dataset, hurry
+    def __init__(self, dataset: ImageDataset, side: int, method: str, fast_dct: bool) -> None:
+        self._dataset, self._hurry = dataset, fast_dct
         # Scaling in the decoder averages pixels, which `nearest` must not do.
         self._least = None if method == "nearest" else side
 

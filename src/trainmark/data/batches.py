@@ -28,7 +28,7 @@ class Filled:
     bad: list[int] = field(default_factory=list)
 
 
-class Filler(Protocol):
+class BatchBuilder(Protocol):
     draws: int  # random numbers for each example
     rows_per_task: int | None  # None: so cheap that handing it to a thread would cost more
     cache_resolution: int | None

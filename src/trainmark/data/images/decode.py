@@ -7,8 +7,8 @@ import numpy as np
 import simplejpeg
 
 from trainmark.data.dataset import Pixels
-from trainmark.data.photos.convert import check_size, open_rgb
-from trainmark.data.photos.crops import Box
+from trainmark.data.images.convert import check_size, open_rgb
+from trainmark.data.images.crops import Box
 
 _END_OF_IMAGE = b"\xff\xd9"
 _SEQUENTIAL, _PROGRESSIVE, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
@@ -31,7 +31,7 @@ class _Frame(NamedTuple):
 
 
 def decode(
-    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, hurry: bool = False
+    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, fast_dct: bool = False
 ) -> Region:
     """Decode the box that `choose(height, width)` picks, or raise ValueError.
 
@@ -44,7 +44,7 @@ def decode(
         check_size(frame.height, frame.width)
         box = choose(frame.height, frame.width)
         try:
-            pixels = _decode_jpeg(encoded, frame, box, least, hurry)
+            pixels = _decode_jpeg(encoded, frame, box, least, fast_dct)
             return Region(pixels, frame.height, frame.width)
         except ValueError as error:
             # Pillow would paint some of these losses grey. It is the judge of mere oddities.
@@ -79,14 +79,16 @@ def _read_frame(encoded: bytes) -> _Frame | None:
     return None
 
 
-def _decode_jpeg(encoded: bytes, frame: _Frame, box: Box, least: int | None, hurry: bool) -> Pixels:
+def _decode_jpeg(
+    encoded: bytes, frame: _Frame, box: Box, least: int | None, fast_dct: bool
+) -> Pixels:
     # Halves only: libjpeg-turbo has no SIMD for its other scales.
     shrink = 1
     while least and shrink < 8 and min(box.height, box.width) >= 2 * shrink * least:
         shrink *= 2
     source: bytes | bytearray = encoded
     height = frame.height
-    if hurry and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
+    if fast_dct and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
         # The decoder cannot crop, but it stops at whatever height the header states.
         height = min(height, box.top + box.height + shrink)
         source = bytearray(encoded)
@@ -96,8 +98,8 @@ def _decode_jpeg(encoded: bytes, frame: _Frame, box: Box, least: int | None, hur
     try:
         simplejpeg.decode_jpeg(
             source,
-            fastdct=hurry,
-            fastupsample=hurry,
+            fastdct=fast_dct,
+            fastupsample=fast_dct,
             min_height=rows,
             min_width=columns,
             buffer=pixels,

@@ -4,22 +4,22 @@ from functools import partial
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.data.dataset import BadExampleError, PhotoDataset, Pixels
-from trainmark.data.filler import Filled, Rows
+from trainmark.data.batches import Filled, Rows
+from trainmark.data.dataset import BadExampleError, ImageDataset, Pixels
+from trainmark.data.images.cache import Cache
+from trainmark.data.images.crops import CROP_DRAWS, centre_crop, random_crop
+from trainmark.data.images.originals import Originals
+from trainmark.data.images.transform import COLOUR_DRAWS, distort_colours, resize
 from trainmark.data.options import PipelineOptions
 from trainmark.data.order import Order
-from trainmark.data.photos.cache import Cache
-from trainmark.data.photos.crops import CROP_DRAWS, centre_crop, random_crop
-from trainmark.data.photos.originals import Originals
-from trainmark.data.photos.transform import COLOUR_DRAWS, distort_colours, resize
 from trainmark.data.progress import Progress, Tally
 from trainmark.data.storage import evict
 
 
-class PhotoFiller:
+class ImageBatchBuilder:
     def __init__(
         self,
-        dataset: PhotoDataset,
+        dataset: ImageDataset,
         options: PipelineOptions,
         order: Order,
         progress: Progress | None,
