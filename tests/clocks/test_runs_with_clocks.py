@@ -1,6 +1,7 @@
 """--gpu-clocks in whole runs, whose agents have the stand-in for NVML."""
 
 import json
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -8,10 +9,20 @@ from support import cli, is_alive, start, wait_until
 
 from trainmark import UsageError
 from trainmark.agent.placement import cards_used
+from trainmark.agent.request import RunRequest
+from trainmark.core.result import Machine
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Plan
 
-MACHINE = {"gpus": [{"uuid": uuid} for uuid in ("GPU-aa", "GPU-bb", "GPU-cc")]}
+MACHINE = Machine.of({"gpus": [{"uuid": uuid} for uuid in ("GPU-aa", "GPU-bb", "GPU-cc")]})
 IN_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def cards_of(benchmark, options, environment):
+    spec = make_spec(benchmark, {k: v for k, v in options.items() if k != "device_index"})
+    plan = replace(Plan.for_spec(spec), device_index=options.get("device_index"))
+    request = RunRequest.create(spec, plan, runs_user_program=benchmark == "watch")
+    return cards_used(spec, request, MACHINE, environment)
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +88,7 @@ def test_a_benchmark_with_clocks_that_the_card_lacks_is_exit_2():
     ],
 )
 def test_only_the_cards_that_the_run_uses(benchmark, options, environment, expected):
-    assert cards_used(make_spec(benchmark, options), MACHINE, environment) == expected
+    assert cards_of(benchmark, options, environment) == expected
 
 
 @pytest.mark.parametrize(
@@ -92,4 +103,4 @@ def test_only_the_cards_that_the_run_uses(benchmark, options, environment, expec
 )
 def test_what_is_unsure_is_refused(options, visible, message):
     with pytest.raises(UsageError, match=message):
-        cards_used(make_spec("train", options), MACHINE, {"CUDA_VISIBLE_DEVICES": visible})
+        cards_of("train", options, {"CUDA_VISIBLE_DEVICES": visible})

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from signal import SIGHUP
@@ -50,7 +51,7 @@ def test_checkpoints_that_would_be_deleted_are_refused_before_any_cost(rented, a
 def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account, ami):
     with rented(count=2, spot=True, ssh_from="203.0.113.0/24, 198.51.100.7") as (placed, facts):
         (instance_group,) = find_instance_groups(ec2)
-        assert sorted(placed.host) == ["127.0.0.1", "127.0.0.2"]
+        assert sorted(placed.hosts) == ["127.0.0.1", "127.0.0.2"]
         (group,) = ec2.describe_security_groups(GroupIds=list(instance_group.groups))[
             "SecurityGroups"
         ]
@@ -60,6 +61,7 @@ def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account,
     assert {r["CidrIp"] for r in rules["tcp"]["IpRanges"]} == {"203.0.113.0/24", "198.51.100.7/32"}
     assert [pair["GroupId"] for pair in rules["-1"]["UserIdGroupPairs"]] == [group["GroupId"]]
     assert not rules["-1"]["IpRanges"]
+    facts = dict(facts.machine)
     assert facts.pop("zone").startswith("eu-west-1")
     assert facts == {
         "cloud": "AWS",
@@ -73,7 +75,7 @@ def test_instances_are_tagged_closed_to_others_and_removed(rented, ec2, account,
     (disk,) = request["BlockDeviceMappings"]
     assert disk["Ebs"]["DeleteOnTermination"]
     assert disk["Ebs"]["VolumeSize"] > 50
-    assert "User=ubuntu" in placed.ssh_option
+    assert "User=ubuntu" in placed.ssh_options
     assert (alive(ec2), known_regions()) == ([], set())
 
 
@@ -127,7 +129,7 @@ def test_instances_go_even_when_the_terminal_has(ami, ec2, account):
 
     account.faults["DescribeInstances"] = [KeyboardInterrupt()]
     with pytest.raises(BrokenPipeError):
-        provisioning.rent(
+        provisioning.provision(
             make_spec("train", {"ec2": "c5.large", "ami": ami, "ssh_from": "203.0.113.7"}), tell
         )
     assert alive(ec2) == []
@@ -158,7 +160,7 @@ def test_specs_with_equal_cloud_options_share_instances(rented, ec2, account):
         with sharing_instances(), rented(model="alexnet") as (second, _):
             pass
         with rented(count=2) as (third, _):
-            assert first.host == second.host != third.host
+            assert first.hosts == second.hosts != third.hosts
         assert len(alive(ec2)) == 5
         ec2.terminate_instances(InstanceIds=[i for i in alive(ec2) if i.startswith("i-")])
         with pytest.raises(RunError, match="time limit"), rented():
@@ -169,11 +171,12 @@ def test_specs_with_equal_cloud_options_share_instances(rented, ec2, account):
 def test_kept_instances_serve_later_commands_until_down(rented, ec2, ami, trainmark_cli):
     theirs = ec2.run_instances(ImageId=ami, MinCount=1, MaxCount=1)["Instances"][0]["InstanceId"]
     with rented(keep=True) as (first, _):
+        spec = make_spec("train", {"ec2": "c5.large", "ami": ami, "ssh_from": "203.0.113.7"})
         with pytest.raises(UsageError, match="Another command"):
-            provisioning.rent(first, print)
+            provisioning.provision(replace(spec, keep=True), print)
         assert "in use" in trainmark_cli("cloud", "down").err
     with rented(keep=True) as (second, _):
-        assert (second.host, second.ssh_option) == (first.host, first.ssh_option)
+        assert (second.hosts, second.ssh_options) == (first.hosts, first.ssh_options)
     (listed,) = json.loads(trainmark_cli("cloud", "list", "--json").out)
     assert (listed["id"], listed["kept"], listed["in_use"]) == (first.instance_group, True, False)
     assert "c5.large" in trainmark_cli("cloud", "list").out
@@ -201,7 +204,7 @@ def test_the_default_image_suits_the_type_and_gets_a_framework(rented, ec2, acco
         ami = ec2.register_image(Name=kind, RootDeviceName="/dev/sda1")["ImageId"]
         account.client("ssm").put_parameter(Name=f"/test/{name}", Value=ami, Type="String")
         with rented(ec2=kind, ami=None) as (placed, facts):
-            assert (facts["ami"], bool(placed.with_)) == (ami, True)
+            assert (facts.machine["ami"], bool(placed.paths.requirements)) == (ami, True)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import trainmark
 from trainmark import UsageError, runner
 from trainmark.core.errors import RunError
+from trainmark.core.events import Output
 from trainmark.runner import run_spec
 from trainmark.spec import make_spec
 from trainmark.store import Store
@@ -15,11 +16,11 @@ from trainmark.store import Store
 
 @pytest.fixture
 def run_interrupted(monkeypatch):
-    def interrupt(spec, repeat, listen, *_):
-        listen({"event": "log", "text": "so far", "repeat": 0})
+    def interrupt(request, listen, *_):
+        listen(Output("worker", "so far"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "run_agent", interrupt)
+    monkeypatch.setattr(runner, "launch", interrupt)
     return lambda url: run_spec(make_spec("train", {"upload": url}), Store(), lambda event: None)
 
 
@@ -32,7 +33,7 @@ def test_a_run_is_copied_whole_with_only_the_right_to_write(
     s3 = account.client("s3")
     keys = [each["Key"] for each in s3.list_objects_v2(Bucket=bucket)["Contents"]]
     assert {key: s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys} == {
-        f"{prefix}{result.id}/{file.name}": file.read_bytes() for file in store.glob("*/*")
+        f"{prefix}{result.id}/{file.name}": file.read_bytes() for file in store.glob("[0-9]*/*")
     }
     assert len(keys) == 3
     assert account.sent("PutObject")[-1]["Key"].endswith("/result.json")
@@ -81,11 +82,11 @@ def test_what_is_missing_is_named_before_the_run(monkeypatch, store):
 
 
 def test_the_points_before_a_refused_one_are_uploaded(account, bucket, monkeypatch):
-    def refuse_the_second(spec, *_):
-        if spec.size == (64,):
+    def refuse_the_second(request, *_):
+        if request.plan.size == 64:
             raise UsageError("Too large.")
 
-    monkeypatch.setattr(runner, "run_agent", refuse_the_second)
+    monkeypatch.setattr(runner, "launch", refuse_the_second)
     with pytest.raises(UsageError, match="Too large"):
         trainmark.run("matmul", size="32,64", upload=f"s3://{bucket}", quiet=True)
     (first,) = Store().ids()

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support import TINY_FLAGS, cli, is_alive, start, wait_until
 
+from trainmark.core.events import ResourceUsage, of_type
 from trainmark.store import Store, read_events
 
 
@@ -53,7 +54,7 @@ def test_a_killed_watch_leaves_a_readable_store_and_no_half_result(ours, store):
     results = list(Store().results(pytest.fail))
     assert {result.status for result in results} - {"ok"}
     for result in (result for result in results if result.status == "ok"):
-        ends = [e["status"] for e in read_events(store / result.id) if e["event"] == "exit"]
+        ends = [e.status for e in of_type(ResourceUsage, read_events(store / result.id))]
         assert (ends, result.value("throughput")) == ([0, 0], pytest.approx(100))
     assert cli("report", "--format", "markdown").stderr == ""
 
@@ -93,8 +94,10 @@ Pipeline(open_dataset(sys.argv[2]), options)
 """,
     "store": """
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Plan
 from trainmark.store import Store
-Store(sys.argv[1]).begin(make_spec("train", {}))
+from trainmark.runner.recorder import Recorder
+Recorder(make_spec("train", {}), Plan(), Store(sys.argv[1]))
 """,
 }
 # The kernel then kills the writer in the middle of its file.

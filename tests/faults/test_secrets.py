@@ -3,12 +3,16 @@
 import os
 import random
 import stat
+import sys
 
 import pytest
 from support import cli, module_with
 
-from trainmark.core.secrets import Redactor, is_secret
+from trainmark.core.events import Output
+from trainmark.core.secrets import Redactor, digest_of, hidden_arguments, is_secret, masked_command
+from trainmark.runner.recorder import Recorder
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Plan
 from trainmark.store import Store
 
 SECRET = "s3cr3t/Value+9"
@@ -42,15 +46,15 @@ def test_a_watched_program_s_stored_output_is_private_and_redacted(store):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_secret_that_arrives_in_pieces_is_still_removed(seed):
     spec = make_spec("watch", {"command": ["true"], "env": {"MY_TOKEN": SECRET}})
-    folder, chance = Store().begin(spec), random.Random(seed)
+    recorder, chance = Recorder(spec, Plan.for_spec(spec), Store()), random.Random(seed)
     data = f"\xe9 {SECRET}\r{SECRET}\nend {SECRET}".encode() + b"\xff"
     while data:
         cut = chance.randint(1, 9)
-        folder.record({"event": "output", "repeat": 0, "stream": "stdout", "data": data[:cut]})
+        recorder.record(Output("stdout", os.fsdecode(data[:cut])))
         data = data[cut:]
-    folder.close()
+    recorder.finish()
     expected = "\xe9 <hidden>\r<hidden>\nend <hidden>".encode() + b"\xff"
-    assert (folder.path / "worker-0.log").read_bytes() == expected
+    assert (recorder.folder.path / "worker-0.log").read_bytes() == expected
 
 
 @pytest.mark.parametrize(
@@ -74,3 +78,52 @@ def test_which_values_are_secrets():
     others = ["--sort-key", "--eos-token", "--bucket-key", "MAX_TOKENS", "TOKENIZER", "RATE"]
     assert [name for name in secrets + others if is_secret(name, "value")] == secrets
     assert is_secret("--bucket-key", "9fK2mQ7xLp0Zr4Tw")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", "export MY_TOKEN=sekrit; echo $MY_TOKEN"],
+        ["sh", "-c", 'MY_TOKEN=x train --token "sekrit"'],
+        ["get", "https://me:sekrit@example.invalid/d"],
+        ["get", "https://example.invalid/d?se=2027&sig=sekrit"],
+        ["train", "--db-pass", "sekrit"],
+    ],
+)
+def test_what_a_command_hides_leaves_its_log_too_and_has_no_digest(command):
+    hidden = hidden_arguments(command)
+    assert "sekrit" not in " ".join(masked_command(command))
+    assert (Redactor(hidden, {}).text("got sekrit"), digest_of(hidden)) == ("got <hidden>", None)
+
+
+@pytest.mark.parametrize("value", ["/9fK2mQ7xLp0Zr4Tw", "sekrit", "horsebattery"])
+def test_an_inherited_secret_may_be_short_or_begin_with_a_slash(value):
+    redactor = Redactor([], {"DB_PASS": value, "PWD": "/gone/away", "MY_CREDENTIALS": "/dev/null"})
+    assert redactor.text(f"{value} /gone/away /dev/null") == "<hidden> /gone/away /dev/null"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train|TOKEN_BUDGET={}",
+        "train|--max-token|{}",
+        "train|https://example.invalid/d?split={}",
+        "sh|-c|MY_TOKEN=x train --batch {}",
+    ],
+)
+def test_hidden_values_that_choose_the_work_tell_runs_apart(command):
+    first, second = (command.format(value).split("|") for value in (4096, 8192))
+    identity = [(masked_command(c), digest_of(hidden_arguments(c))) for c in (first, second)]
+    assert identity[0] != identity[1]
+
+
+def test_a_block_inside_a_watched_program_hides_what_the_outer_run_does(tmp_path, store):
+    (script := tmp_path / "a.py").write_text(
+        "import os, sys, trainmark\n"
+        "with trainmark.monitor(no_monitors=True):\n"
+        "    raise ValueError(sys.argv[2] + os.environ['DATABASE'])\n"
+    )
+    label = "repo=https://ci:s3cr3t-label@example.invalid/r.git"
+    flags = ["--env", "DATABASE=s3cr3t-database", "--label", label]
+    assert cli("watch", *flags, "--", sys.executable, script, "--token", SECRET).returncode == 3
+    assert (len(Store().ids()), files_with("s3cr3t", store)) == (2, [])

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,7 +18,9 @@ from support import COMMAND, cli, events_of, is_alive, module_with, start, wait_
 
 import trainmark
 from trainmark.agent import run_program
+from trainmark.core.events import Block, Measurement
 from trainmark.runner.watch import without_pauses
+from trainmark.spec.plan import Plan
 
 # It works until the file `go` exists. After a signal, it saves once the file `may_save` exists.
 PROGRAM = """
@@ -152,20 +155,23 @@ def test_ctrl_z_pauses_a_watched_tree_and_is_not_timed(terminal, program, place,
 
 LIMITS = """
 import time
-from trainmark.core import pauses
-from trainmark.core.events import Reporter
+from trainmark.core import heartbeats, pauses
+from trainmark.core.events import EventWriter, Reporter
 from trainmark.spec import make_spec
-from trainmark.agent import watchdog, wire
+from trainmark.spec.plan import Plan
+from trainmark.agent import protocol, watchdog
+from trainmark.agent.request import RunRequest
 pauses.create()
-spec, channel = make_spec("train", {"timeout": 0.2, "stall_timeout": 0.2}), wire.Channel(2)
-dog = watchdog.Watchdog(spec, {"seconds_left": None}, channel, Reporter(channel))
+spec, channel = make_spec("train", {"timeout": 0.2, "stall_timeout": 0.2}), protocol.Channel(2)
+request = RunRequest.create(spec, Plan())
+dog = watchdog.Watchdog(spec, request, channel, Reporter(EventWriter(channel)))
 while not pauses.is_on():
     time.sleep(0.01)
 dog.watch_worker()
-wire.HEARTBEAT_LIMIT = pauses.clock() - dog._last_heard + 0.2
+heartbeats.LIMIT_SECONDS = pauses.clock() - dog._heartbeats.last_heard[0] + 0.2
 time.sleep(0.8)
-print(dog.verdict, flush=True)
-while not dog.verdict:
+print(dog.failure, flush=True)
+while not dog.failure:
     time.sleep(0.01)
 """
 
@@ -180,7 +186,7 @@ def test_a_pause_outlasts_the_timeout_the_stall_limit_and_the_heartbeat():
 
 
 def blocks_at(*rates):
-    return [{"event": "block", "phase": "measure", "work": 1, "seconds": 1 / r} for r in rates]
+    return [Block(phase="measure", steps=1, work=1, seconds=1 / r) for r in rates]
 
 
 @pytest.mark.parametrize(
@@ -192,11 +198,11 @@ def blocks_at(*rates):
     ],
 )
 def test_a_logs_rate_leaves_out_a_pause_or_is_unknown(rates, kept):
-    total = {"event": "metric", "name": "throughput", "value": 7, "unit": "images/s"}
+    total = Measurement("throughput", 7, "images/s")
     events = [*blocks_at(*rates), total]
     assert without_pauses(events, 0) == events
     *found, note = without_pauses(events, 1)
-    assert (found, "no rate" in note["text"]) == (blocks_at(*kept), not kept)
+    assert (found, "no rate" in note.text) == (blocks_at(*kept), not kept)
 
 
 def test_a_trainmark_killed_while_paused_lets_its_program_save(terminal, program, place, tmp_path):
@@ -290,9 +296,9 @@ def test_an_idle_daemon_is_not_waited_for(monkeypatch):
     with psutil.Popen(["sleep", "600"]) as daemon:
         program = run_program.Program(daemon, None)
         program.living = lambda: [daemon]
-        run_program._wait_for_leftovers(
-            spec, program, type("Watchdog", (), {"verdict": None}), report
-        )
+        request, watchdog = SimpleNamespace(plan=Plan()), SimpleNamespace(failure=None)
+        agent = SimpleNamespace(request=request, watchdog=watchdog, report=report)
+        run_program._wait_for_leftovers(agent, spec, program)
         assert is_alive(daemon)
         daemon.kill()
     assert f"Stopped waiting for sleep (pid {daemon.pid})" in said[-1]

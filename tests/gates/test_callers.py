@@ -151,3 +151,10 @@ def test_gates_measure_and_judge_in_one_command(folder):
     assert "Unknown model" in (folder / "gates.xml").read_text()
     assert cli("watch", "--gates=missing.yaml", "--", "touch", "ran").returncode == 2
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("same_shell", [True, False])
+def test_a_script_that_starts_several_commands_is_one(folder, same_shell):
+    (folder / "both.sh").write_text(f"{watch(500)}; {watch(1000)}; :")
+    assert status(f"sh both.sh; {CHECK}" if same_shell else "sh both.sh") == same_shell
+    assert status(CHECK) == 1

@@ -13,7 +13,7 @@ from support import TINY, TINY_FLAGS, cli, events_of, is_alive, run_ok, start, w
 import trainmark
 from trainmark.agent.containers import Engine, Mount
 from trainmark.agent.image_tags import tag_hint
-from trainmark.runner.target_probe import survey
+from trainmark.runner.target_probe import probe_target
 
 ECR = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
 PUB = "public.ecr.aws/deep-learning-containers"
@@ -123,8 +123,8 @@ def test_watch_monitors_the_container_and_asks_it_for_its_framework(engine, old_
     assert not engine.containers
 
 
-def test_an_old_image_is_refused_for_a_benchmark_and_still_surveyed(old_image):
-    found = survey({"image": old_image})
+def test_an_old_image_is_refused_for_a_benchmark_and_still_probed(old_image):
+    found = probe_target({"image": old_image})
     assert (found["device"], found["error"]) == ("cpu", None)
     assert found["software"]["framework_version"] == "1.15.4"
     assert any("no Python 3.10" in line and "watch" in line for line in found["missing"])

@@ -9,12 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainmark import Metric, Result, UsageError
+from trainmark import Metric, UsageError
 from trainmark.agent import protocol, rendezvous, staging
 from trainmark.agent.bundles import Platform
+from trainmark.core.events import Price, of_type
 from trainmark.launchers import ssh
-from trainmark.results.finalize import priced
+from trainmark.results.finalize import _cost
+from trainmark.runner import Runner
+from trainmark.runner.recorder import Recorder
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Paths, Plan
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,7 @@ def test_bad_targets_are_refused(benchmark, options, message):
 
 def test_good_targets_are_taken():
     hosts = ["a", "me@a.example", "me@corp@b", "::1", "ssh://me@[::1]:2222", "ssh://10.0.0.1:22"]
-    assert make_spec("allreduce", {"host": hosts, "devices": 1}).worker_count == len(hosts)
+    assert make_spec("allreduce", {"host": hosts, "devices": 1}).hosts_count == len(hosts)
     cloud = {"ec2": "c7i.large", "ssh_from": "203.0.113.7"}
     rented = make_spec("train", cloud | {"each": True, "ssh_option": "Port 22"})
     assert rented.ssh_option == ("Port=22",)
@@ -61,7 +65,7 @@ def test_options_keep_their_secrets_out_of_results():
     record = spec.to_record()
     assert "hunter2" not in json.dumps(record)
     assert (record["ssh_option"][0], record["engine_option"][0]) == ("Port=22", "--cpus=4")
-    assert "hunter2" not in ssh.explained("sh: sshpass -p hunter2 ssh j: not found", options)
+    assert "hunter2" not in ssh.explain_stderr("sh: sshpass -p hunter2 ssh j: not found", options)
 
 
 def test_lines_survive_any_chatter_between_their_pieces(tmp_path):
@@ -106,7 +110,7 @@ def test_a_model_takes_only_the_neighbours_that_it_imports(tmp_path, monkeypatch
     monkeypatch.setattr(staging, "MAX_BYTES", 50)
     for name, message in (("model", "exceed"), ("absent", "does not exist")):
         with pytest.raises(UsageError, match=message):
-            staging.Luggage(make_spec("train", {"model": f"{tmp_path}/{name}.py:build"}))
+            staging.Staging(Paths(model=f"{tmp_path}/{name}.py:build"))
 
 
 def test_private_addresses_come_first(monkeypatch):
@@ -115,13 +119,15 @@ def test_private_addresses_come_first(monkeypatch):
     monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
     monkeypatch.setattr("psutil.net_if_stats", lambda: dict.fromkeys(own, SimpleNamespace(isup=1)))
     monkeypatch.setenv("SSH_CONNECTION", "198.51.100.1 50000 172.31.0.5 22")
-    assert rendezvous.candidates() == ["172.31.0.5", "172.17.0.1", "127.0.0.1", "3.5.0.1"]
+    assert rendezvous.local_addresses() == ["172.31.0.5", "172.17.0.1", "127.0.0.1", "3.5.0.1"]
 
 
 def test_hosts_meet_at_the_first_address_that_all_reach_and_its_port_is_held(monkeypatch):
-    monkeypatch.setattr(rendezvous, "candidates", lambda: ["127.0.0.2", "127.0.0.1"])
-    answers = rendezvous._answers
-    monkeypatch.setattr(rendezvous, "_answers", lambda a, *r: a != "127.0.0.2" and answers(a, *r))
+    monkeypatch.setattr(rendezvous, "local_addresses", lambda: ["127.0.0.2", "127.0.0.1"])
+    answers = rendezvous._is_reachable
+    monkeypatch.setattr(
+        rendezvous, "_is_reachable", lambda a, *r: a != "127.0.0.2" and answers(a, *r)
+    )
     said, everyone = [None, None], threading.Barrier(2, timeout=30)
 
     def take_part(rank):
@@ -132,8 +138,8 @@ def test_hosts_meet_at_the_first_address_that_all_reach_and_its_port_is_held(mon
             everyone.wait()
             return heard
 
-        spec = make_spec("train", {"host": ["a", "b"], "host_rank": rank})
-        with rendezvous.agreed_rendezvous(spec, exchange) as address:
+        plan = Plan(hosts=("a", "b"), hosts_count=2, host_rank=rank)
+        with rendezvous.agreed_rendezvous(plan, exchange) as address:
             if rank == 0:
                 host, port = address.split(":")
                 with socket.socket() as other, pytest.raises(OSError, match="in use"):
@@ -147,14 +153,18 @@ def test_hosts_meet_at_the_first_address_that_all_reach_and_its_port_is_held(mon
     assert first.startswith("127.0.0.1:")
 
 
-def test_cost_follows_the_rate_and_the_count_of_machines():
-    def cost(unit="images/s", status="ok", **spec):
-        metrics = {"throughput": Metric(100, unit, "higher", 80, 125, "within_run")}
-        known = {"id": "", "started": "", "benchmark": "train", "requested": {}}
-        result = Result(**known, status=status, spec=spec, metrics=metrics)
-        return priced(result, 3.6).metrics.get("cost_per_million_samples")
+def test_cost_follows_the_rate():
+    def cost(unit="images/s", is_valid=True):
+        rate = Metric(100, unit, "higher", 80, 125, "within_run")
+        return _cost(rate, Price(3.6), is_valid).get("cost_per_million_samples")
 
     assert cost() == Metric(10, "per million images", "lower", 8, 12.5, "within_run")
-    assert cost(hosts_count=16, local_size=8).value == 20
-    assert cost(status="invalid").value is None
+    assert cost(is_valid=False).value is None
     assert cost("GB/s") is None
+
+
+def test_tasks_that_share_a_machine_pay_for_it_once():
+    spec = make_spec("train", {"price_per_hour": 3.6})
+    recorder = Recorder(spec, Plan(hosts_count=16, local_size=8), None)
+    Runner(spec, None)._conclude(recorder)
+    assert of_type(Price, recorder.events) == [Price(7.2)]

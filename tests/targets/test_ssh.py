@@ -28,7 +28,7 @@ from trainmark.core.version import trainmark_facts
 from trainmark.launchers import ssh
 from trainmark.report.sweep import print_sweep
 from trainmark.report.text import console
-from trainmark.runner.target_probe import survey
+from trainmark.runner.target_probe import probe_target
 
 AWKWARD = """a b 'c' "d" $(touch hacked) `e` \\n ; é\nf"""
 CHATTY = """
@@ -60,7 +60,8 @@ def test_a_bare_chatty_host_gets_every_value_as_text(hosts, bare_python, tmp_pat
     (tmp_path / "mine.py").write_text(MONITOR)
     program = (
         "import importlib.util, json, os, sys; print('x' * 3_000_000); print('12.5 items')\n"
-        "print(json.dumps([sys.argv[1], os.environ['VALUE'], os.getcwd(), sys.stdin.read(),"
+        "print(json.dumps([sys.argv[1].upper(), os.environ['VALUE'].upper(),"  # or it is hidden
+        " os.getcwd(), sys.stdin.read(),"
         " importlib.util.find_spec('psutil')]))"
     )
     options = hosts.options(0)
@@ -72,7 +73,7 @@ def test_a_bare_chatty_host_gets_every_value_as_text(hosts, bare_python, tmp_pat
     assert result.status == "ok", result.error
     long, _, seen = log_of(store, result).splitlines()
     assert long == "x" * 3_000_000
-    assert json.loads(seen) == [AWKWARD, AWKWARD, str(home), "", None]
+    assert json.loads(seen) == [AWKWARD.upper(), AWKWARD.upper(), str(home), "", None]
     assert not (home / "hacked").exists()
     assert "Mine" in result.monitors
     assert result.value("cost_per_million_samples") == pytest.approx(200)
@@ -150,9 +151,9 @@ def test_host_keys_are_checked(hosts, tmp_path):
 
 
 def test_a_host_that_never_answers_is_named(hosts, monkeypatch):
-    assert ssh.timeout([]) < 15
+    assert ssh.SshLauncher("host0", []).connect_timeout < 15
     (hosts.servers[0].home / ".profile").write_text("cat > /dev/null\n")
-    monkeypatch.setattr(ssh, "patience", lambda options: 0.5)
+    monkeypatch.setattr(ssh, "_connect_timeout", lambda options: 0.5)
     assert watch("true", host="host0").error.startswith("host0 did not answer within 0.5 s")
 
 
@@ -161,7 +162,7 @@ def test_a_host_without_python_or_numpy_says_so(hosts, bare_python):
     with pytest.raises(trainmark.UsageError, match=r"bare/bin/python3 lacks NumPy.*--with torch"):
         run_ok(host="host0", **TINY)
     (bare_python / "python3").unlink()
-    found = survey({"host": ["host0", "host1"], "model": "trivial"})
+    found = probe_target({"host": ["host0", "host1"], "model": "trivial"})
     assert found["device"] is None
     assert "no Python 3.10" in found["error"]
     assert watch(sys.executable, "-V", host="host0", python=sys.prefix).status == "ok"

@@ -176,7 +176,7 @@ def run_program_in_container(
         except RunError as error:  # it ran on while our clock stood still
             message = f"The container could not be paused, so its times are wrong: {error}"
             if paused:
-                watchdog.tell(lambda: report.emit(Failure("invalid", message)))
+                watchdog.report_later(lambda: report.emit(Failure("invalid", message)))
 
     def release() -> "subprocess.Popen[bytes]":
         assert client.stdin
@@ -253,7 +253,7 @@ def _first_process(container: Container) -> int | None:
 def _feed(
     pipe: IO[bytes], spec: WatchSpec, run: str, standard_input: int | None, running: threading.Event
 ) -> None:
-    variables = [f"{name}={value}" for name, value in spec.env.items()]
+    variables = [f"{name}={value}" for name, value in secrets.for_a_program(spec.env).items()]
     script = "".join(f"export {shlex.quote(each)}; " for each in variables) + run
     with contextlib.suppress(OSError), pipe:
         pipe.write(os.fsencode(script.replace("\\", "\\\\").replace("\n", "\\n") + "\n"))

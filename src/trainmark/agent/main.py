@@ -73,13 +73,13 @@ class Agent:
                 else:
                     self._benchmark(container)
             except UsageError as error:
-                self.report.emit(self.watchdog.verdict or Failure("refused", str(error)))
+                self.report.emit(self.watchdog.failure or Failure("refused", str(error)))
             except RunError as error:
-                self.report.emit(self.watchdog.verdict or Failure("failed", str(error)))
+                self.report.emit(self.watchdog.failure or Failure("failed", str(error)))
             finally:
                 if self.watchdog.may_kill:
                     kill_descendants()
-        self.watchdog.finish_telling()
+        self.watchdog.flush_reports()
 
     def _prepare(self, stack: contextlib.ExitStack) -> "Container | None":
         spec, container, is_outermost = self.spec, None, not self.request.in_container

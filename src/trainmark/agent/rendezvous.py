@@ -23,7 +23,7 @@ _PROBE_SECONDS = 3.0
 @contextlib.contextmanager
 def agreed_rendezvous(plan: Plan, exchange: Exchange) -> Iterator[str]:
     """It waits for every host, so one that takes long to prepare uses up no --peer-timeout."""
-    addresses = exchange(None if plan.host_rank else candidates())[0]
+    addresses = exchange(None if plan.host_rank else local_addresses())[0]
     if plan.rendezvous:
         yield plan.rendezvous
         return
@@ -33,7 +33,7 @@ def agreed_rendezvous(plan: Plan, exchange: Exchange) -> Iterator[str]:
                 port, reached = _offer(holder, address, exchange)
             else:
                 port, token = exchange(None)[0]
-                reached = exchange(_answers(address, port, token))
+                reached = exchange(_is_reachable(address, port, token))
             if all(reached):
                 yield f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
                 return
@@ -43,7 +43,7 @@ def agreed_rendezvous(plan: Plan, exchange: Exchange) -> Iterator[str]:
     )
 
 
-def candidates() -> list[str]:
+def local_addresses() -> list[str]:
     """Private addresses first, and of those the one at which ssh arrived."""
     arrived = os.environ.get("SSH_CONNECTION", "").split()[2:3]
     stats = psutil.net_if_stats()
@@ -68,21 +68,21 @@ def _offer(holder: socket.socket, address: str, exchange: Exchange) -> tuple[int
     holder.bind((address, 0))
     port, token = holder.getsockname()[1], secrets.token_hex(8)
 
-    def greet() -> None:
+    def send_token() -> None:
         with contextlib.suppress(OSError):
             while True:
-                with listener.accept()[0] as visitor:
-                    visitor.sendall(token.encode())
+                with listener.accept()[0] as connection:
+                    connection.sendall(token.encode())
 
     with socket.create_server((address, port), family=holder.family) as listener:
-        threading.Thread(target=greet, daemon=True).start()
+        threading.Thread(target=send_token, daemon=True).start()
         exchange([port, token])
         reached = exchange(True)
         listener.shutdown(socket.SHUT_RDWR)  # closing would not wake the thread
     return port, reached
 
 
-def _answers(address: str, port: int, token: str) -> bool:
+def _is_reachable(address: str, port: int, token: str) -> bool:
     """The token shows that it is host 0: a bridge has the same address on every host."""
     try:
         with socket.create_connection((address, port), _PROBE_SECONDS) as connection:

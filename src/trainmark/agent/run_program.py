@@ -40,10 +40,8 @@ def report_script(spec: WatchSpec, report: Reporter) -> None:
 
 
 def run_program(agent: "Agent", spec: WatchSpec, plan: Plan) -> None:
-    environment, standard_input = (
-        linux.given_environment() | dict(spec.env),
-        agent.request.standard_input,
-    )
+    environment = linux.given_environment() | secrets.for_a_program(spec.env)
+    standard_input = agent.request.standard_input
     agent.report.emit(Facts(software=Software(environment=secrets.recorded(environment))))
     child = Child(agent, plan, environment)
     try:
@@ -98,11 +96,11 @@ def follow_program(agent: "Agent", spec: WatchSpec, program: Program) -> None:
     assert process.stderr
     pipes, leaving = {"stdout": process.stdout, "stderr": process.stderr}, threading.Event()
     threads = in_threads(partial(_forward, *each, leaving, report) for each in pipes.items())
-    code, verdict = program.wait(), watchdog.verdict
-    while verdict and program.attached():  # a shell ends before its program has saved
+    code, failure = program.wait(), watchdog.failure
+    while failure and program.attached():  # a shell ends before its program has saved
         time.sleep(_POLL_SECONDS)
     watchdog.graceful = GracefulStop(ask, "what the program left running", spec.grace_period)
-    watchdog.may_kill = bool(verdict)
+    watchdog.may_kill = bool(failure)
     program.child.finish(status=code)
     _wait_for_leftovers(agent, spec, program)
     program.release()
@@ -110,13 +108,13 @@ def follow_program(agent: "Agent", spec: WatchSpec, program: Program) -> None:
     leaving.set()
     for thread in threads:
         thread.join()  # whoever reads our output may be slow, and none of it may be lost
-    report.emit(verdict or (exit_status.of_exit(code, "The program") if code else Done()))
+    report.emit(failure or (exit_status.of_exit(code, "The program") if code else Done()))
 
 
 def _wait_for_leftovers(agent: "Agent", spec: WatchSpec, program: Program) -> None:
     """Such as a checkpoint's upload. What outlasts the wait is left running, as by a shell."""
     watchdog, report = agent.watchdog, agent.report
-    earlier, names, used = watchdog.verdict, "", dict[int, float]()
+    earlier, names, used = watchdog.failure, "", dict[int, float]()
     began = last_busy = pauses.clock()
     fate = "ends with the instance" if agent.request.plan.instance_group else program.leftovers_fate
     idle_limit = _IDLE_SECONDS if fate == Program.leftovers_fate else math.inf
@@ -124,7 +122,7 @@ def _wait_for_leftovers(agent: "Agent", spec: WatchSpec, program: Program) -> No
         now, before, used = pauses.clock(), used, _cpu_times(left)
         last_busy = last_busy if used == before else now
         is_over = now - began >= spec.grace_period or now - last_busy >= idle_limit
-        if is_over or watchdog.verdict != earlier:
+        if is_over or watchdog.failure != earlier:
             text = f"Stopped waiting for {_names(left)}, which the program left running: it {fate}."
             report.progress(text)
             report.note(text)

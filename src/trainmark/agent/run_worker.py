@@ -131,13 +131,13 @@ class WorkerProcess:
             *(partial(self._forward_events, each) for each in self._channels),
         ]
         threads = in_threads(tasks)
-        code, verdict = self._child.wait(), self._watchdog.verdict
+        code, failure = self._child.wait(), self._watchdog.failure
         self._watchdog.graceful = None
         kill_descendants()  # they hold the pipes open
         for thread in threads:
             thread.join(5)
         if code or not self._reported_end:
-            failure = verdict or exit_status.of_exit(code, "The worker")
+            failure = failure or exit_status.of_exit(code, "The worker")
             if failure.status != "interrupted" and (tail := self._tail.strip()):
                 failure = Failure(failure.status, f"{failure.message} Its last output:\n{tail}")
             self._agent.report.emit(failure)
@@ -165,9 +165,9 @@ class WorkerProcess:
                 stop = GracefulStop(self._ask_to_save, "a checkpoint to be saved", 0)
                 self._watchdog.graceful = stop
                 return
-            case Failure("interrupted") if verdict := self._watchdog.verdict:
+            case Failure("interrupted") if failure := self._watchdog.failure:
                 # A worker that we asked to save does not know why.
-                event = dataclasses.replace(event, status=verdict.status, message=verdict.message)
+                event = dataclasses.replace(event, status=failure.status, message=failure.message)
             case Facts(machine=Machine(gpu=gpu)) if gpu:
                 self._monitor_gpus([gpu.uuid])
             case Ranks(ranks):

@@ -36,14 +36,14 @@ class GracefulStop:
 
     ask: Callable[[signal.Signals], None]
     awaited: str | None  # what to tell the user that we wait for
-    seconds_when_alone: float  # how long it gets once the launcher has gone
+    seconds_without_launcher: float  # how long it gets once the launcher has gone
 
 
 class Watchdog:
     def __init__(
         self, spec: Spec, request: RunRequest, channel: protocol.Channel, report: Reporter
     ) -> None:
-        self.verdict: Failure | None = None
+        self.failure: Failure | None = None
         self.graceful: GracefulStop | None = None
         self.pause: Callable[[bool], None] = processes.TreePause()
         self.running = threading.Event()  # that is, not paused
@@ -53,11 +53,11 @@ class Watchdog:
         self._instance_ends = time.monotonic() + (request.seconds_left or math.inf)
         is_local = not (request.plan.hosts or request.in_container)
         self._launcher = psutil.Process(os.getppid()) if is_local else None
-        self._has_worker = self._told_to_pause = self._is_alone = False
+        self._has_worker = self._pause_requested = self._launcher_lost = False
         self._started = pauses.clock()
         self.progress, self._heartbeats = HeartbeatMonitor(), HeartbeatMonitor()
         self._kill_at, self._paused_before = math.inf, 0.0
-        self._telling: list[threading.Timer] = []
+        self._reports: list[threading.Timer] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.running.set()
@@ -77,20 +77,20 @@ class Watchdog:
     def next_answer(self) -> Any:
         """The launcher's, since we alone read its lines."""
         if (answer := self._answers.get()) is None:
-            self.verdict = self.verdict or INTERRUPTION
-            raise UsageError(self.verdict.message)
+            self.failure = self.failure or INTERRUPTION
+            raise UsageError(self.failure.message)
         return answer
 
-    def tell(self, report: Callable[[], None], delay: float = 0) -> None:
+    def report_later(self, report: Callable[[], None], delay: float = 0) -> None:
         """On a thread, since writing waits for the launcher's reader, which we must never do."""
         timer = threading.Timer(delay, report)
         timer.daemon = True
         timer.start()
         if not delay:
-            self._telling.append(timer)
+            self._reports.append(timer)
 
-    def finish_telling(self) -> None:
-        for thread in self._telling:
+    def flush_reports(self) -> None:
+        for thread in self._reports:
             thread.join()
 
     def _listen(self) -> None:
@@ -107,38 +107,40 @@ class Watchdog:
     def _watch(self) -> None:
         while pauses.clock() < self._kill_at:
             with contextlib.suppress(queue.Empty):
-                self._obey(self._commands.get(timeout=_POLL_SECONDS))
+                self._handle_command(self._commands.get(timeout=_POLL_SECONDS))
             self._follow_pause()
             self._check_limits()
         self._answers.put(None)
         if self.may_kill and (graceful := self.graceful) and graceful.awaited:
-            self.tell(lambda: self._report.note(f"Killed while waiting for {graceful.awaited}."))
+            self.report_later(
+                lambda: self._report.note(f"Killed while waiting for {graceful.awaited}.")
+            )
         deadline = time.monotonic() + _EXIT_REPORT_SECONDS
         while True:  # the main thread may be about to start another process
             if self.may_kill:
                 processes.kill_descendants()
             with contextlib.suppress(queue.Empty):
-                self._is_alone |= self._commands.get(timeout=_POLL_SECONDS) == _GONE
-            if self._is_alone and time.monotonic() > deadline:
+                self._launcher_lost |= self._commands.get(timeout=_POLL_SECONDS) == _GONE
+            if self._launcher_lost and time.monotonic() > deadline:
                 os._exit(1)
 
-    def _obey(self, command: str) -> None:
-        self._told_to_pause = command == protocol.PAUSE
+    def _handle_command(self, command: str) -> None:
+        self._pause_requested = command == protocol.PAUSE
         if command in _SIGNALS:
             self._stop(INTERRUPTION, _SIGNALS[command], math.inf)
         elif command == protocol.KILL:
             self._stop(INTERRUPTION, signal.SIGTERM, 0)
         elif command == _GONE:
-            self._go_on_alone(INTERRUPTION)
+            self._on_launcher_lost(INTERRUPTION)
 
-    def _go_on_alone(self, verdict: Failure) -> None:
-        self._is_alone = self._channel.may_drop = True
+    def _on_launcher_lost(self, failure: Failure) -> None:
+        self._launcher_lost = self._channel.may_drop = True
         self._answers.put(None)
-        seconds = self.graceful.seconds_when_alone if self.graceful else 0
-        self._stop(verdict, signal.SIGTERM, seconds)
+        seconds = self.graceful.seconds_without_launcher if self.graceful else 0
+        self._stop(failure, signal.SIGTERM, seconds)
 
     def _follow_pause(self) -> None:
-        paused = not self._is_alone and (self._told_to_pause or self._launcher_is_stopped())
+        paused = not self._launcher_lost and (self._pause_requested or self._launcher_is_stopped())
         if paused and self.running.is_set():
             self.running.clear()
             self._paused_before = pauses.total()
@@ -152,7 +154,7 @@ class Watchdog:
             pauses.record(False)
             if self._has_worker:
                 seconds = pauses.total() - self._paused_before
-                self.tell(lambda: self._report.pause(seconds))
+                self.report_later(lambda: self._report.pause(seconds))
             self.pause(False)
             self.running.set()
 
@@ -164,9 +166,9 @@ class Watchdog:
 
     def _check_limits(self) -> None:
         now, spec = pauses.clock(), self._spec
-        if not self._is_alone and self._heartbeats.silent(heartbeats.LIMIT_SECONDS):
+        if not self._launcher_lost and self._heartbeats.silent(heartbeats.LIMIT_SECONDS):
             silence = f"The launcher was silent for {heartbeats.LIMIT_SECONDS:g} s."
-            self._go_on_alone(Failure("incomplete", silence))
+            self._on_launcher_lost(Failure("incomplete", silence))
         if not self._has_worker or self._kill_at < math.inf:
             return
         if spec.stall_limit and self.progress.silent(spec.stall_limit):
@@ -174,7 +176,7 @@ class Watchdog:
         elif time.monotonic() > self._instance_ends:
             advice = "Raise --ec2-minutes."
             self._time_out(f"The instance was about to reach its time limit. {advice}", self._grace)
-        elif not self.verdict and spec.timeout and now - self._started > spec.timeout:
+        elif not self.failure and spec.timeout and now - self._started > spec.timeout:
             self._time_out(f"The run took longer than --timeout, {spec.timeout:g} s.", self._grace)
 
     def _time_out(self, cause: str, seconds: float) -> None:
@@ -183,23 +185,21 @@ class Watchdog:
             processes.signal_each(processes.descendants(), signal.SIGUSR1)  # it prints its stack
             time.sleep(0.3)
 
-    def _stop(self, verdict: Failure, number: signal.Signals, seconds: float) -> None:
+    def _stop(self, failure: Failure, number: signal.Signals, seconds: float) -> None:
         """Only the first call sends a signal. A later one can shorten the wait."""
-        is_first, self.verdict = not self.verdict, self.verdict or verdict
+        is_first, self.failure = not self.failure, self.failure or failure
         graceful = self.graceful
         self._kill_at = min(self._kill_at, pauses.clock() + (seconds if graceful else 0))
         if is_first and graceful and seconds and self.may_kill:
             graceful.ask(number)
             if graceful.awaited:
                 limit = "" if seconds == math.inf else f" up to {seconds:g} s"
-                way_out = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
-                text = (
-                    f"{verdict.message} Waiting{limit} for {graceful.awaited}; {way_out} kills it."
-                )
+                how_to_kill = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
+                text = f"{failure.message} Waiting{limit} for {graceful.awaited}; {how_to_kill} kills it."
 
                 def notice() -> None:
                     if self.graceful is graceful:
                         self._report.progress(text)
 
-                self.tell(notice, _NOTICE_SECONDS)
+                self.report_later(notice, _NOTICE_SECONDS)
         self._resume()

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
 import urllib.parse
 from collections.abc import Iterable, Mapping, Sequence
 
 HIDDEN = "<hidden>"
+# Names the variables that an outer run hides, for a program that uses trainmark itself.
+HIDDEN_VARIABLES = "TRAINMARK_HIDDEN_VARIABLES"
 
 RECORDED_VARIABLES = frozenset(
     """
@@ -32,14 +35,20 @@ def recorded(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: environment[name] for name in sorted(RECORDED_VARIABLES & environment.keys())}
 
 
+def for_a_program(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of --env, and the one that keeps them out of runs that the program itself stores."""
+    hidden = " ".join(name for name in variables if name not in RECORDED_VARIABLES)
+    return {**variables, HIDDEN_VARIABLES: hidden} if hidden else dict(variables)
+
+
 def masked(environment: Mapping[str, str]) -> dict[str, str]:
     """Every name, but only the values on the list."""
     return dict.fromkeys(environment, HIDDEN) | recorded(environment)
 
 
 def without_credentials(text: str) -> str:
-    """Hide the user, password and query of any URL."""
-    text = re.sub(r"(?<=://)[^/\s]+(?=@)", HIDDEN, text)
+    """Hide the user, password and query of any URL. A message may name a user of ssh."""
+    text = re.sub(r"(?<=://)(?!(?<=\sssh://)[\w.-]+@)[^/\s]+(?=@)", HIDDEN, text)
     return re.sub(r"(://[^\s?]+\?)\S+", rf"\1{HIDDEN}", text)
 
 
@@ -84,13 +93,17 @@ _KNOWN_SHAPES = re.compile(
 # `--sort-key` and `--eos-token` are hidden like secrets, but their values choose the work.
 _ORDINARY_NAME = re.compile(
     r"(?:sort|group|cache|label|text|image|input|target|column|metric|data|split|config|index)"
-    r"[-_.]?key$|(?<![a-z])(?:eos|bos|pad|unk|mask|sep|cls|stop|start|end)[-_.]token(?:[-_.]id)?$",
+    r"[-_.]?key$|(?<![a-z])(?:eos|bos|pad|unk|mask|sep|cls|stop|start|end)[-_.]token(?:[-_.]id)?$"
+    r"|(?:forward|backward|single|multi|first|second|one|two)[-_.]pass$",
     re.I,
 )
 _CREDENTIAL_NAME = re.compile(
     rf"{_SECRET_WORDS}(?![a-z])|(?:api|access|private|ssh|licen[sc]e|wandb|account)[-_.]?key"
-    rf"|^-*{_SHORT_WORDS}$|(?<![a-z])(?:auth|pwd?|pat|cookie)$",
+    rf"|^-*{_SHORT_WORDS}$|(?<![a-z])(?:auth|pass|pwd?|pat|cookie|sig|signature)$",
     re.I,
+)
+_COUNT_OF_TOKENS = re.compile(
+    r"(?<![a-z])(?:max|min|num|n|per|total)[-_.]token|token[-_.](?!id)", re.I
 )
 _PLAIN_WORD = re.compile(r"[a-z_-]{1,15}|[\d.]{1,6}")
 _SWITCH = re.compile(r"\d{0,3}|true|false|yes|no|on|off|none|null", re.I)
@@ -105,7 +118,7 @@ def masked_command(command: Sequence[str]) -> list[str]:
 
 
 def hidden_arguments(command: Sequence[str]) -> list[tuple[str, str]]:
-    """The names and values that `masked_command` hides for their names."""
+    """The names and values that `masked_command` hides for their names, or in URLs."""
     return _mask(command)[1]
 
 
@@ -114,7 +127,10 @@ def _mask(command: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
 
     def hide(found: re.Match[str]) -> str:
         name = re.findall(r"[\w.-]+", found.string[: found.end(1)])[-1]
-        hidden.append((name, found[0].removeprefix(found[1]).strip("'\"")))
+        value = found[0].removeprefix(found[1])
+        if is_script and value[0] not in "'\"":
+            value = re.split(r"[;&|)]", value)[0]
+        hidden.append((name, value.strip("'\"")))
         return found[1] + HIDDEN
 
     for before, argument in zip(["", *command], command, strict=False):
@@ -122,17 +138,31 @@ def _mask(command: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
             hidden.append((before, argument))
             shown.append(HIDDEN)
             continue
-        text = without_credentials(argument)
-        for pattern in (_WHOLE_ASSIGNMENT, _NAMED_VALUE, _FLAG_IN_A_SCRIPT):
-            text = pattern.sub(hide, text)
+        hidden += hidden_in_urls(argument)
+        text, is_script = without_credentials(argument), re.fullmatch(r"-[a-z]*c", before)
+        if not is_script:
+            text = _WHOLE_ASSIGNMENT.sub(hide, text)
+        text = _FLAG_IN_A_SCRIPT.sub(hide, _NAMED_VALUE.sub(hide, text))
         shown.append(_KNOWN_SHAPES.sub(HIDDEN, text))
     return shown, [(name, value) for name, value in hidden if value != HIDDEN]
+
+
+def hidden_in_urls(text: str) -> list[tuple[str, str]]:
+    """A signed query changes with each request, so only its secrets count."""
+    logins = re.findall(r"://(?:[^/\s:]*:([^/\s]+)|([^/\s:]{16,}))@", text)
+    found = [("password", password or token) for password, token in logins]
+    for query in re.findall(r"://[^\s?]+\?([^\s'\"]+)", text):
+        pairs = re.findall(r"([^&=]*)=([^&]*)", query)
+        found += [pair for pair in pairs if is_secret(*pair)] or [("query", query)]
+    return found
 
 
 def is_secret(name: str, value: str) -> bool:
     if _KNOWN_SHAPES.search(value) or without_credentials(value) != value:
         return True
     if _ORDINARY_NAME.search(name) or _SWITCH.fullmatch(value):
+        return False
+    if _COUNT_OF_TOKENS.search(name) and _NUMBER.fullmatch(value):
         return False
     may_be_one = re.search(rf"{_SECRET_NAME}$", name, re.I) and not _PLAIN_WORD.fullmatch(value)
     return bool(_CREDENTIAL_NAME.search(name) or may_be_one)
@@ -151,15 +181,19 @@ class Redactor:
         """`hidden` are the names and values that a Result hides."""
         secret: set[str] = set()
         ordinary: set[str] = set()
-        for name, value in hidden:
+        outer = inherited.get(HIDDEN_VARIABLES, "").split()
+        for name, value in [*hidden, *((name, inherited.get(name, "")) for name in outer)]:
             if is_secret(name, value):
                 secret |= _spellings(value)
             elif len(value) >= _SHORTEST_ORDINARY_VALUE and not _NUMBER.fullmatch(value):
                 ordinary |= _spellings(value)
         for name, value in inherited.items():
-            is_path = value.startswith("/")  # PWD is no password
-            if len(value) >= _SHORTEST_ORDINARY_VALUE and not is_path and is_secret(name, value):
-                secret |= _spellings(value)
+            if name == "PWD" or not is_secret(name, value):
+                continue
+            if not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110 (never raises)
+                # A short one, such as `test`, may stand in a command by chance.
+                is_short = len(value) < _SHORTEST_ORDINARY_VALUE
+                (ordinary if is_short else secret).update(_spellings(value))
         self._secret, self._every = _any_of(secret), _any_of(secret | ordinary)
 
     def text(self, text: str) -> str:
@@ -167,13 +201,14 @@ class Redactor:
 
     def argument(self, text: str) -> str:
         """For a fact that runs are matched by, which loses only real secrets."""
-        return self._secret.sub(HIDDEN, text)
+        return _KNOWN_SHAPES.sub(HIDDEN, self._secret.sub(HIDDEN, text))
 
 
 def _spellings(value: str) -> set[str]:
     """Its lines and its password, each also as an error message might quote it."""
     lines = [line for line in value.splitlines() if len(line) >= _SHORTEST_ORDINARY_VALUE]
-    parts = {value, *lines, *re.findall(r"(?:://[^/\s:]*:|^(?i:bearer|basic) )([^\s@]+)", value)}
+    parts = {value, *lines, *re.findall(r"^(?i:bearer|basic) (\S+)", value)}
+    parts |= {part for name, part in hidden_in_urls(value) if is_secret(name, part)}
     quoted = ((each, ascii(each)[1:-1], json.dumps(each)[1:-1]) for each in parts)
     in_urls = (urllib.parse.quote(each, safe="", errors="replace") for each in parts)
     return {spelling for each in quoted for spelling in each} | set(in_urls)

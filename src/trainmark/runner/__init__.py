@@ -55,6 +55,7 @@ class Runner:
     facts: Facts | None = None  # that the caller knows of every run
     post_process: PostProcess | None = None  # reads metrics from a watched program's log
     results: list[Result] = field(default_factory=list, init=False)  # so far, however it ends
+    _cloud_facts: Facts | None = field(default=None, init=False)
 
     def run(self, hosts: Sequence[str] | None = None) -> list[Result]:
         """Every point of the Spec; with --each, on all its hosts or on those given."""
@@ -72,7 +73,7 @@ class Runner:
                 device_index=asked.device_index,
                 size=asked["size"][0] if self.spec.sweep_sizes else None,
             )
-            self._finish(self._record(plan, self.listener))
+            self._finish(self.record(plan, self.listener))
 
         return self._guarded(run_point)[-1]
 
@@ -125,7 +126,7 @@ class Runner:
         if is_by_device:
             points = [dataclasses.replace(points[0], device_index=0)]
         for point in points:
-            yield (recorder := self._record(point, listener, stop))
+            yield (recorder := self.record(point, listener, stop))
             if any(each.status == "interrupted" for each in of_type(Failure, recorder.events)):
                 return
             if point.device_index == 0:  # only the measured host knows how many devices it has
@@ -151,7 +152,7 @@ class Runner:
             for each in recorders:
                 each.discard()
             raise UsageError(recorders[0].refusal)
-        _tell_clones_apart(recorders)
+        _make_hostnames_unique(recorders)
         first = len(self.results)
         try:
             while recorders:
@@ -160,7 +161,7 @@ class Runner:
             self.results += [each.finish() for each in recorders]
         self.results[first:] = sorted(self.results[first:], key=lambda r: r.status == "interrupted")
 
-    def _record(
+    def record(
         self, plan: Plan, listener: Listener, stop: threading.Event | None = None
     ) -> Recorder:
         """Run the Plan's processes in turn, until one fails."""
@@ -231,10 +232,10 @@ def _run_control(spec: Spec, plan: Plan) -> list[Event]:
     """The events of a run on the same machines, outside the store."""
     paths = dataclasses.replace(Paths.of(spec), requirements=plan.paths.requirements)
     plan = dataclasses.replace(plan, repeats=1, paths=paths)
-    return Runner(spec, None)._record(plan, ignore_event).events
+    return Runner(spec, None).record(plan, ignore_event).events
 
 
-def _tell_clones_apart(recorders: list[Recorder]) -> None:
+def _make_hostnames_unique(recorders: list[Recorder]) -> None:
     """Hosts that were started from one machine image may all have one name."""
     names = [merged_facts(each.events).machine.hostname for each in recorders]
     pairs = {(name, each.plan.hosts[0]) for name, each in zip(names, recorders, strict=True)}

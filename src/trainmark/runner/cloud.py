@@ -59,7 +59,7 @@ def _interrupt_once(number: int, _: object) -> None:
     raise KeyboardInterrupt
 
 
-def _catch_endings(restoring: contextlib.ExitStack) -> None:
+def _interrupt_on_termination(restoring: contextlib.ExitStack) -> None:
     """A closed terminal or a cancelled job would end us at once, and leave instances running."""
     for number in (signal.SIGHUP, signal.SIGTERM):
         is_fatal = signal.getsignal(number) == signal.SIG_DFL
@@ -76,30 +76,32 @@ class InstancePool:
     def get(self, spec: Spec, listener: Listener) -> "InstanceGroup":
         from trainmark.launchers.ec2 import provisioning
 
-        shape = provisioning.shape(spec)
-        if shape in self._failed:
-            raise self._failed[shape]
-        if shape in self._held:  # never others in their place: runs on them may be compared
-            provisioning.require_running(self._held[shape], spec)
-            return self._held[shape]
-        _catch_endings(self._afterwards)
+        reuse_key = provisioning.reuse_key(spec)
+        if reuse_key in self._failed:
+            raise self._failed[reuse_key]
+        if reuse_key in self._held:  # never others in their place: runs on them may be compared
+            provisioning.require_running(self._held[reuse_key], spec)
+            return self._held[reuse_key]
+        _interrupt_on_termination(self._afterwards)
         try:
-            self._held[shape] = provisioning.rent(spec, lambda text: listener(Progress(text)))
+            self._held[reuse_key] = provisioning.provision(
+                spec, lambda text: listener(Progress(text))
+            )
         except (UsageError, RunError) as error:
-            self._failed[shape] = error
+            self._failed[reuse_key] = error
             raise
-        return self._held[shape]
+        return self._held[reuse_key]
 
     def terminate(self, spec: Spec) -> None:
         """No later Spec needs its instances. If they cannot be removed, `end` tries again."""
         from trainmark.launchers.ec2.inventory import remove
-        from trainmark.launchers.ec2.provisioning import shape
+        from trainmark.launchers.ec2.provisioning import reuse_key
 
-        if not spec.keep and (instance_group := self._held.get(shape(spec))):
+        if not spec.keep and (instance_group := self._held.get(reuse_key(spec))):
             self._listener(Progress(f"Removing {instance_group.id}"))
             with contextlib.suppress(RunError):
                 remove([instance_group])
-                self._held.pop(shape(spec)).keys.release()
+                self._held.pop(reuse_key(spec)).keys.release()
 
     def end(self) -> None:
         if not self._held:

@@ -2,13 +2,20 @@
 
 import dataclasses
 import os
+import sys
 from datetime import datetime, timezone
 from pathlib import Path
 
 from trainmark.core.errors import RunError
 from trainmark.core.events import Block, Event, Facts, Failure, Note, Output, RunCreated, of_type
 from trainmark.core.result import Options, Result, Source, SuiteInfo
-from trainmark.core.secrets import RECORDED_VARIABLES, Redactor, digest_of, hidden_arguments
+from trainmark.core.secrets import (
+    RECORDED_VARIABLES,
+    Redactor,
+    digest_of,
+    hidden_arguments,
+    hidden_in_urls,
+)
 from trainmark.core.source import git_facts
 from trainmark.results.finalize import finalize
 from trainmark.spec.base import Spec
@@ -25,7 +32,9 @@ class Recorder:
         self, spec: Spec, plan: Plan, store: Store | None, suite: SuiteInfo | None = None
     ) -> None:
         self.plan = plan
-        self._redactor = redactor = Redactor(spec.hidden_values(), os.environ)
+        in_labels = hidden_in_urls(" ".join(spec.label.values()))
+        hidden = [*spec.hidden_values(), *hidden_arguments(sys.argv), *in_labels]
+        self._redactor = redactor = Redactor(hidden, os.environ)
         self._partial_lines: dict[tuple[int, str], bytes] = {}  # by repeat and stream
         self._is_disk_full = False
         now, options = datetime.now(timezone.utc), plan.record(spec)

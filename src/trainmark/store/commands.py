@@ -1,6 +1,6 @@
 """The store's log of measuring commands, which tells `check` which runs to judge.
 
-A command is one process. It leaves empty marker files in `.commands/`, whose names say
+Each process that measures leaves empty marker files in `.commands/`, whose names say
 everything, since an empty file can be made even on a full disk:
 
     NUMBER.start.PROCESS.JOB.SHELL.PARENT.NEWEST_RUN     locked while it runs
@@ -48,6 +48,12 @@ class Command:
     @property
     def end(self) -> float:
         return (self.killed_at or float("inf")) if self.is_unfinished else self.last
+
+    def started_by(self, shell: str | None) -> str:
+        """The child of `shell` that this process is part of, such as a script or `make`."""
+        line = self.caller.shell
+        depth = line.index(shell) if shell in line else len(line) - 1
+        return line[depth - 1] if depth else self.process
 
     def overlaps(self, other: "Command") -> bool:
         return self.end >= other.first and other.end >= self.first
@@ -100,7 +106,7 @@ class CommandLog:
         if not (commands := list(self._commands().values())):
             return None
         own = _last_of_caller(current_caller(), commands)
-        chosen = _with_children(own or [self._last_of_store(commands)], commands)
+        chosen = _with_children(own or self._last_of_store(commands), commands)
         whose = f"{'Your' if own else 'The'} last command for {self._store}"
         if any(each.failed for each in chosen):
             raise RunError(f"{whose} ended in an error.")
@@ -114,7 +120,7 @@ class CommandLog:
             raise RunError(f"Run {max(added)} is not from the last command. {NAME_THE_RUNS}")
         return runs
 
-    def _last_of_store(self, commands: list[Command]) -> Command:
+    def _last_of_store(self, commands: list[Command]) -> list[Command]:
         outermost = [each for each in commands if not each.parent] or commands
         # The tasks of one job overlap, but only its first stores a run.
         rivals = [
@@ -122,12 +128,12 @@ class CommandLog:
             for each in _last_and_overlapping(outermost)
             if each.failed or each.is_unfinished or self._runs_of([each])
         ]
-        if len(rivals) > 1:
+        if len({each.started_by(None) for each in rivals}) > 1:
             raise RunError(
                 f"This shell or CI job has run nothing in {self._store}, and the last commands "
                 f"there overlapped. {NAME_THE_RUNS}"
             )
-        return rivals[0] if rivals else outermost[-1]
+        return _with_siblings(rivals or outermost[-1:], outermost)
 
     def _runs_of(self, commands: Iterable[Command]) -> list[str]:
         files = (self._folder / f"{each.process}.runs" for each in commands)
@@ -190,23 +196,32 @@ def _last_of_caller(caller: Caller, commands: list[Command]) -> list[Command]:
     """Several, where the caller ran them at the same time or cannot be told from another."""
     possible = [each for each in commands if not caller.job or each.caller.job in ("", caller.job)]
     # The nearest ancestor that ran any tells a shell's background jobs apart.
-    by_ancestor = ([c for c in possible if token in c.caller.shell] for token in caller.shell)
-    of_shell = _last_and_overlapping(next(filter(None, by_ancestor), []))
+    ancestors = {token for each in possible for token in each.caller.shell}
+    shell = next((token for token in caller.shell if token in ancestors), None)
+    in_shell = [each for each in possible if shell in each.caller.shell]
+    of_shell = _with_siblings(_last_and_overlapping(in_shell), in_shell, shell)
     # Other steps of a CI job, containers and srun's tasks have no process in common with us.
-    of_job = _last_and_overlapping(
-        [
-            each
-            for each in possible
-            if caller.job and each.caller.job == caller.job and not each.parent
-            if set(caller.shell).isdisjoint(each.caller.shell)
-        ]
-    )
+    in_job = [
+        each
+        for each in possible
+        if caller.job and each.caller.job == caller.job and not each.parent
+        if set(caller.shell).isdisjoint(each.caller.shell)
+    ]
+    of_job = _with_siblings(_last_and_overlapping(in_job), in_job)
     return of_shell + [each for each in of_job if all(each.end >= c.first for c in of_shell)]
 
 
 def _last_and_overlapping(commands: list[Command]) -> list[Command]:
     last = max(commands, key=lambda each: each.last, default=None)
     return [each for each in commands if last and each.overlaps(last)]
+
+
+def _with_siblings(
+    chosen: list[Command], commands: list[Command], shell: str | None = None
+) -> list[Command]:
+    """What the user typed may be a script that started several processes, one after another."""
+    typed = {each.started_by(shell) for each in chosen}
+    return [each for each in commands if each.started_by(shell) in typed]
 
 
 def _with_children(chosen: list[Command], commands: Iterable[Command]) -> list[Command]:

@@ -152,53 +152,55 @@ def _make_group(instance_group: InstanceGroup, wanted: Spec) -> str:
     return group
 
 
-def shape(spec: Spec) -> str:
+def reuse_key(spec: Spec) -> str:
     """Equal for Specs that the same instances can serve."""
     names = [each.name for each in options_of(CloudOptions) if each.needs or each.name == "ec2"]
     return hashlib.sha256(repr([getattr(spec, name) for name in names]).encode()).hexdigest()[:16]
 
 
-def rent(spec: Spec, tell: Callable[[str], None]) -> InstanceGroup:
+def provision(spec: Spec, progress: Callable[[str], None]) -> InstanceGroup:
     """Claimed for this command. If they never become ready, they are removed."""
     ec2 = aws.client("ec2", spec.region)
     if spec.keep and (kept := _kept(ec2, spec)):
-        tell(f"Using the kept instances of {kept.id}, which end at {kept.tags['expires']}")
+        progress(f"Using the kept instances of {kept.id}, which end at {kept.tags['expires']}")
         return kept
     name, action = secrets.token_hex(6), f"start {spec.ec2} in {ec2.meta.region_name}"
     with aws.explaining(action):
         image = choose_image(ec2, spec)
-    expires = _moment(timedelta(minutes=spec.ec2_minutes))
+    expires = _time_from_now(timedelta(minutes=spec.ec2_minutes))
     tags = {"id": name, "owner": owner(), "expires": expires, "user": login_user(image)}
-    instance_group = InstanceGroup(ec2, name, tags | ({"kept": shape(spec)} if spec.keep else {}))
+    instance_group = InstanceGroup(
+        ec2, name, tags | ({"kept": reuse_key(spec)} if spec.keep else {})
+    )
     try:
-        tell(f"Starting {spec.count} × {spec.ec2} as {name}, until {expires} at the latest")
+        progress(f"Starting {spec.count} × {spec.ec2} as {name}, until {expires} at the latest")
         with aws.explaining(action):
             start_instances(instance_group, spec, image)
         _await_ssh(instance_group, spec)
     except BaseException:
         instance_group.keys.release()
         try:
-            tell(f"Removing {name}")
+            progress(f"Removing {name}")
         finally:  # also when there is no terminal left to tell
             remove([instance_group])
         raise
     return instance_group
 
 
-def _moment(ahead: timedelta) -> str:
+def _time_from_now(ahead: timedelta) -> str:
     return (datetime.now(timezone.utc) + ahead).isoformat(timespec="seconds")
 
 
 def _kept(ec2: Any, spec: Spec) -> InstanceGroup | None:
     for instance_group in find_instance_groups(ec2):
         fits = (
-            instance_group.tags.get("kept") == shape(spec)
+            instance_group.tags.get("kept") == reuse_key(spec)
             and len(instance_group.running) == spec.count
         )
         if (
             fits
             and instance_group.keys.exist()
-            and instance_group.tags["expires"] > _moment(_LEAST_LEFT)
+            and instance_group.tags["expires"] > _time_from_now(_LEAST_LEFT)
         ):
             if not instance_group.keys.claim():  # two runs at once would slow each other down
                 raise UsageError(
@@ -255,7 +257,7 @@ def _await_ssh(instance_group: InstanceGroup, spec: Spec) -> None:
     while True:
         require_running(instance_group, spec)
         for host in [host for host in hosts(instance_group) if host not in ready]:
-            if refusal := _refusal(host, ssh_options(instance_group, spec)):
+            if refusal := _ssh_error(host, ssh_options(instance_group, spec)):
                 why = f"{host}: {refusal}"
                 break
             ready.add(host)
@@ -271,11 +273,9 @@ def _await_ssh(instance_group: InstanceGroup, spec: Spec) -> None:
         time.sleep(inventory.POLL_SECONDS)
 
 
-def _refusal(host: str, options: tuple[str, ...]) -> str | None:
+def _ssh_error(host: str, options: tuple[str, ...]) -> str | None:
     """The shell that it starts finds no input, and ends."""
     command = ssh_command(host, options)
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    exit_report = explain_stderr(done.stderr.strip().rpartition("\n")[2], options).partition("\n")[
-        0
-    ]
-    return (exit_report or f"ssh ended with status {done.returncode}.") if done.returncode else None
+    message = explain_stderr(done.stderr.strip().rpartition("\n")[2], options).partition("\n")[0]
+    return (message or f"ssh ended with status {done.returncode}.") if done.returncode else None
