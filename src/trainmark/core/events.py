@@ -257,6 +257,7 @@ class Measurement(Event):
     unit: str
     better: Direction | None = None
     interval: tuple[float, ...] | None = None  # low and high
+    interval_kind: Literal["within_run", "between_runs"] | None = None  # by default, within_run
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class Process:
         found = dict([*self._speed(), *self._start_up(), *self._learning(), *self._communication()])
         for each in self.all(Measurement):
             low, high = each.interval or (None, None)
-            kind: Any = "within_run" if low else None
+            kind: Any = each.interval_kind or ("within_run" if low else None)
             found[each.name] = Metric(each.value, each.unit, each.better, low, high, kind)
         if (start := self.last(ProcessStarted)) and (end := self.last(ProcessEnded)):
             found["wall_time"] = Metric(end.time - start.time, "s", "lower")
