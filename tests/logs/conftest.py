@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pytest
 
-from trainmark.core.result import Result
+from trainmark.core.events import RunCreated
 from trainmark.interop.logs import LogReader
 from trainmark.interop.logs.formats import FORMATS
-from trainmark.results.finalize import build_result
+from trainmark.results.finalize import finalize
 
 
 class Example(NamedTuple):
@@ -156,11 +156,10 @@ def read():
         for chunk in chunks:
             reader.feed(chunk if isinstance(chunk, bytes) else chunk.encode())
         runs = reader.finish_runs()
-        return [build_result(_blank(events[0]), events) for events in runs]
+        return [finalize([_created(events[0]), *events]) for events in runs]
 
     return results
 
 
-def _blank(facts):
-    spec, benchmark = facts["spec"], facts["benchmark"]
-    return Result(id="", started="", benchmark=benchmark, status="ok", spec=spec, requested=spec)
+def _created(facts):
+    return RunCreated(id="", started="", benchmark=facts.benchmark, requested=facts.spec)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 from faults.mutation import mutated
 
-from trainmark.interop.logs.reader import BATCH_BYTES
+from trainmark.interop.logs import BATCH_BYTES
 
 
 def figures(results):

@@ -3,9 +3,9 @@
 import pytest
 
 from trainmark import UsageError
-from trainmark.interop.logs import LogReader
-from trainmark.interop.logs.reader import MOST_RUNS
-from trainmark.interop.logs.windows import MOST_BLOCKS
+from trainmark.core.events import Block, Done, of_type
+from trainmark.interop.logs import MAX_RUNS, LogReader
+from trainmark.interop.logs.windows import MAX_BLOCKS
 
 
 def rates(results):
@@ -63,9 +63,10 @@ def test_finish_gives_the_last_run_and_says_so(logs):
     reader = LogReader()
     reader.feed((logs["hpcg"] + logs["nccl_tests"]).encode())
     facts, *_, note, done = events = reader.finish()
-    assert (facts["spec"]["format"], done["event"]) == ("nccl_tests", "done")
-    assert "2 runs" in note["text"]
-    assert all(event.keys() >= {"event", "time", "rank", "repeat", "phase"} for event in events)
+    assert (facts.spec.format, type(done)) == ("nccl_tests", Done)
+    assert "2 runs" in note.text
+    stamps = {(bool(e.time), e.rank, e.repeat, e.phase) for e in events}
+    assert stamps == {(True, 0, 0, "measure")}
 
 
 @pytest.mark.parametrize("text", ["", "Model: x\nloss: nan\nResult = PASS\nNamespace(arch='a')\n"])
@@ -163,15 +164,15 @@ def test_bad_pattern(pattern, cause):
 def test_many_windows_become_few_blocks_with_the_same_totals():
     reader = LogReader(r"(\d+)")
     reader.feed(b"1\n" + b"100\n300\n" * 50_000)
-    blocks = [event for event in reader.finish() if event["event"] == "block"][1:]
-    assert len(blocks) <= MOST_BLOCKS
-    assert sum(block["work"] for block in blocks) == 100_000
-    assert sum(block["seconds"] for block in blocks) == pytest.approx(100_000 / 150)
+    blocks = of_type(Block, reader.finish())[1:]
+    assert len(blocks) <= MAX_BLOCKS
+    assert sum(block.work for block in blocks) == 100_000
+    assert sum(block.seconds for block in blocks) == pytest.approx(100_000 / 150)
 
 
 def test_too_many_runs_are_owned_up_to(read):
-    results = read(*(f"# Avg bus bandwidth : {n + 1}\n" for n in range(MOST_RUNS + 1)))
-    assert len(results) == MOST_RUNS
+    results = read(*(f"# Avg bus bandwidth : {n + 1}\n" for n in range(MAX_RUNS + 1)))
+    assert len(results) == MAX_RUNS
     assert any("Only the last" in note for note in results[0].notes)
 
 
@@ -180,7 +181,7 @@ def test_a_last_line_without_its_end_matters_only_within_a_figure(logs, read):
     assert read(logs["tf_cnn_benchmarks"].rstrip())[0].status == "ok"
     (cut,) = read("rate 9\nrate 500\nrate 500\nrate 50", pattern=r"rate (\S+)")
     assert (cut.status, cut.value("throughput")) == ("incomplete", None)
-    assert "add a line break" in cut.error
+    assert "add a final newline" in cut.error
 
 
 def test_a_log_pasted_from_a_page_reads_the_same(logs, read):

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from trainmark.interop.logs.ranks import rank_label
-from trainmark.interop.logs.run import LONGEST_LINE, Match, ends_of
+from trainmark.interop.logs.run import MAX_LINE_LENGTH, Match, first_and_last
 from trainmark.interop.logs.windows import OUTLIER, START_UP, WindowedRun, Windows
 
 _RATE_GROUPS = ("job_rate", "rank_rate", "rate")
-_MOST_STALLS = 0.2  # of the lines; more are likelier to be another kind of line
+_MAX_STALL_SHARE = 0.2  # of the lines; more are likelier to be another kind of line
 _FIRST_LINES = 1024  # whose step numbers show whether one process printed them
 
 # All that may be one number, however it is written.
@@ -115,7 +115,7 @@ def _starts_epoch(rows: list[tuple[Match, float]]) -> bool:
 
 
 class UserPattern(WindowedRun):
-    marks = ("",)
+    markers = ("",)
     unit = "samples"
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
@@ -131,14 +131,14 @@ class UserPattern(WindowedRun):
         self.spec["pattern"] = pattern.pattern
 
     def find_rows(self, text: str, start: int, end: int) -> list[Match]:
-        lines = [line[-LONGEST_LINE:] for line in text[start:end].split("\n") if line]
+        lines = [line[-MAX_LINE_LENGTH:] for line in text[start:end].split("\n") if line]
         rows = [found for found in map(self._pattern.search, lines) if found and found[self._group]]
         if rows and rank_label(self._without_figures(rows[0])):
             # A pattern that picks one rank's lines does not make them the job's.
             wording = _wording(rows[0].string)
             for line in lines[: _FIRST_LINES // 4]:
                 if not self._pattern.search(line) and _wording(line) == wording:
-                    self.ranks.see(line)
+                    self.ranks.record(line)
         return rows
 
     def rows(self, rows: list[Match]) -> int:
@@ -147,12 +147,12 @@ class UserPattern(WindowedRun):
         by_rank = defaultdict(list)
         if self._group in ("job_rate", "rank_rate"):
             for found in rows:
-                rank = self.ranks.see(self._without_figures(found))
+                rank = self.ranks.record(self._without_figures(found))
                 by_rank[rank].append((found, self._rate(found)))
         else:
             by_rank[""] = [(found, self._rate(found)) for found in rows]
-            for found in ends_of(rows):
-                self.ranks.see(self._without_figures(found))
+            for found in first_and_last(rows):
+                self.ranks.record(self._without_figures(found))
         for rank, own in by_rank.items():
             self._lines[rank].add(own)
         return len(rows)
@@ -171,7 +171,7 @@ class UserPattern(WindowedRun):
         try:
             return self._whole_number(found.string, start, end)
         except ValueError as cause:
-            self.refuse(f"--pattern captured {found[self._group][:40]!r}, {cause}.")
+            self.withhold_rate(f"--pattern captured {found[self._group][:40]!r}, {cause}.")
             return math.nan
 
     def _whole_number(self, line: str, start: int, end: int) -> float:
@@ -215,14 +215,14 @@ class UserPattern(WindowedRun):
         self.amounts_unknown()
         self.steps_unknown()
         if self._ambiguous and not self._commas_group_digits:
-            self.refuse(
+            self.withhold_rate(
                 f"The comma in {self._ambiguous!r} may mark thousands or decimals. "
                 r"If it marks thousands, capture the rate with ([\d,]+)."
             )
         lines, *others = self._lines.values()
         self.windows = lines.windows
         if others and self.ranks.labelled <= len(others):
-            self.refuse(
+            self.withhold_rate(
                 "It is not clear which rank printed each line. Make --pattern match only lines "
                 r"that name their rank, and capture any step that starts a line with (?P<step>\d+)."
             )
@@ -236,7 +236,7 @@ class UserPattern(WindowedRun):
             self.check_windows(each.windows)
         if self._group == "job_rate":
             for each in others:
-                self.check(self.rate, each.windows.rate, "one rank's lines", "another's")
+                self.cross_check(self.rate, each.windows.rate, "one rank's lines", "another's")
         super().conclude()
         if len(lines.first) == 1:
             self.notes.append("One line matched, so its rate is taken as the run's total.")
@@ -248,7 +248,7 @@ class UserPattern(WindowedRun):
         if not (evidence or lines.always_advance or self.ranks.labelled):
             evidence = self.ranks.several_launched()
         if evidence:
-            self.refuse(
+            self.withhold_rate(
                 f"{evidence} Say whose rate a line gives, by naming the pattern's group: "
                 r"(?P<rank_rate>[\d.]+) for one rank's, or (?P<job_rate>[\d.]+) for the job's."
             )
@@ -258,7 +258,7 @@ class UserPattern(WindowedRun):
         count = max(ranks.launched or 0, ranks.labelled if ranks.labelled > 1 else 0)
         # Steps that repeat under one label show that it is a host's, with several ranks.
         if not count or (ranks.steps_repeat and (count == 1 or count != ranks.launched)):
-            self.refuse(
+            self.withhold_rate(
                 "rank_rate needs the number of ranks, and neither the command nor the lines give "
                 "it. Start each line with its rank, as `[rank3]`, `srun --label` and "
                 "`mpirun --tag-output` do, or print the job's rate."
@@ -269,13 +269,13 @@ class UserPattern(WindowedRun):
 
     def _check_slow_lines(self, lines: Lines) -> None:
         windows = lines.windows
-        if windows.slow > max(1, windows.count * _MOST_STALLS):
-            self.refuse(
+        if windows.slow > max(1, windows.count * _MAX_STALL_SHARE):
+            self.withhold_rate(
                 f"{windows.slow:,} of {windows.count:,} lines are over {OUTLIER} times as slow as "
                 "the rest. Make --pattern match only one kind of line."
             )
         elif period := lines.slow_period:
-            self.refuse(
+            self.withhold_rate(
                 f"One line in every {period:,} is slow, as the first is. They may be each epoch's "
                 "start-up, or stalls. Print the step on each line, or name it with "
                 r"(?P<step>\d+) in --pattern."

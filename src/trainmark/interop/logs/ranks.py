@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-MOST_LABELS = 4096
+MAX_LABELS = 4096
 # torchrun prints this when it starts several processes, unless OMP_NUM_THREADS is set.
 TORCHRUN_BANNER = "Setting OMP_NUM_THREADS environment variable for each process"
 
@@ -62,7 +62,7 @@ def rank_label(line: str) -> str:
     return " ".join(each[0] for each in found if not (each["number"] and each.start()))
 
 
-class Ranks:
+class RankEvidence:
     """What a whole log shows of the processes that printed one format's rates."""
 
     def __init__(self, launched: int | None = 0) -> None:
@@ -70,9 +70,9 @@ class Ranks:
         self.steps_repeat = False  # with other figures, so not just through two log handlers
         self._labels: set[str] = set()
 
-    def see(self, line: str) -> str:
+    def record(self, line: str) -> str:
         label = rank_label(line)
-        if label and len(self._labels) < MOST_LABELS:
+        if label and len(self._labels) < MAX_LABELS:
             self._labels.add(label)
         return label if label in self._labels else ""
 

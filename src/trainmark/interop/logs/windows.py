@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.events import Event
+from trainmark.core.events import Block
 from trainmark.interop.logs.run import TrainingRun
 from trainmark.timing.intervals import Series
 from trainmark.timing.meter import MEASURE, WARMUP
 
-MOST_BLOCKS = 1024
+MAX_BLOCKS = 1024
 STEPS_PER_EPOCH = 2.0**32  # more than any epoch has, so that one number orders both
 OUTLIER = 4  # times the median rate, or that many times below it
-MOST_FAST = 1 / 3  # of the steps; with more, the log does not show which rate is the usual one
+MAX_FAST_SHARE = 1 / 3  # of the steps; with more, the log does not show which rate is the usual one
 START_UP = 2  # times slower than the rest
-_NEIGHBOURS = 1024  # the windows whose median a window is held against
+_NEIGHBOURS = 1024  # the windows whose median a window is compared with
 
 
 def columns(rows: list[tuple[str, ...]]) -> Series:
     return np.array(list(zip(*rows, strict=True)), float)
 
 
-class Progress:
-    """Tells from step numbers which rows are new, which repeat, and where another run begins."""
+class StepTracker:
+    """Finds from step numbers which rows are new, which repeat, and where another run begins."""
 
     def __init__(self) -> None:
         self.first: float | None = None
@@ -64,7 +64,7 @@ class Windows:
         self._long_start_up = long_start_up  # so slow windows right after the first belong to it
         self._steps = self._fast_steps = 0.0
         self._pending = np.zeros((3, 0))
-        self._blocks = np.zeros((3, MOST_BLOCKS))
+        self._blocks = np.zeros((3, MAX_BLOCKS))
         self._per_block = 1
 
     def add(self, steps: Any, work: Any, seconds: Any) -> None:
@@ -102,12 +102,12 @@ class Windows:
 
     def _sum(self, table: Series) -> None:
         total = self.count + table.shape[1]
-        while total > self._per_block * MOST_BLOCKS:
+        while total > self._per_block * MAX_BLOCKS:
             pairs = self._blocks.reshape(3, -1, 2).sum(axis=2)
             self._blocks = np.hstack([pairs, np.zeros_like(pairs)])
             self._per_block *= 2
         places = np.arange(self.count, total) // self._per_block
-        self._blocks += [np.bincount(places, row, MOST_BLOCKS) for row in table]
+        self._blocks += [np.bincount(places, row, MAX_BLOCKS) for row in table]
         self.count = total
 
     @property
@@ -116,15 +116,14 @@ class Windows:
 
     @property
     def few_are_fast(self) -> bool:
-        return self._fast_steps <= self._steps * MOST_FAST
+        return self._fast_steps <= self._steps * MAX_FAST_SHARE
 
-    def blocks(self, scale: float) -> Iterator[Event]:
+    def blocks(self, scale: float) -> Iterator[Block]:
         phases = [] if self.start_up is None else [(WARMUP, self.start_up)]
         phases += [(MEASURE, block) for block in self._blocks.T[self._blocks[0] > 0]]
         for phase, block in phases:
             steps, work, seconds = block.tolist()
-            amounts = {"steps": int(steps), "work": work * scale, "seconds": seconds}
-            yield {"event": "block", "phase": phase, **amounts}
+            yield Block(phase=phase, steps=int(steps), work=work * scale, seconds=seconds)
 
 
 class WindowedRun(TrainingRun):
@@ -132,13 +131,13 @@ class WindowedRun(TrainingRun):
 
     def __init__(self) -> None:
         super().__init__()
-        self.progress = Progress()
+        self.step_tracker = StepTracker()
         self.windows = Windows()
         self.scale = 1.0  # the job's work for each unit of the windows' work
 
     def close(self) -> None:
         self.windows.close()
-        self.ranks.steps_repeat |= self.progress.several_printed
+        self.ranks.steps_repeat |= self.step_tracker.several_printed
 
     @property
     def rate(self) -> float | None:
@@ -156,10 +155,10 @@ class WindowedRun(TrainingRun):
         self.metric("warmup_steps", None, "steps")
         self.metric("step_time_mean", None, "s", "lower")
 
-    def refuse_several_ranks(self, pattern: str, evidence: str | None = None) -> None:
+    def require_single_rank(self, pattern: str, evidence: str | None = None) -> None:
         """For a format that does not say whose rate it prints. `pattern` would read its rows."""
         if evidence := evidence or self.ranks.several_printed() or self.ranks.several_launched():
-            self.refuse(
+            self.withhold_rate(
                 f"{evidence} The log does not say whether a rate is one rank's or the whole job's. "
                 f"Read it with --pattern '{pattern}', or with job_rate in place of rank_rate."
             )
@@ -167,9 +166,9 @@ class WindowedRun(TrainingRun):
     def check_windows(self, windows: Windows) -> None:
         if windows.unusable:
             # Leaving out a stall would flatter the rest.
-            self.refuse(f"{windows.unusable:,} window(s) have no positive, finite rate.")
+            self.withhold_rate(f"{windows.unusable:,} window(s) have no positive, finite rate.")
         if not windows.few_are_fast:
-            self.refuse(
+            self.withhold_rate(
                 f"{windows.fast:,} of {windows.fast + windows.count:,} windows are over {OUTLIER} "
                 "times as fast as the rest, so the log does not show which rate is right."
             )
@@ -183,8 +182,10 @@ class WindowedRun(TrainingRun):
         self.check_windows(self.windows)
         if not self.windows.count:
             self.fail("incomplete", "The log has only the start-up window, which gives no rate.")
-        if self.progress.repeats and not self.rate_withheld:
-            self.notes.append(f"{self.progress.repeats:,} window(s) printed again count once.")
+        if self.step_tracker.repeats and not self.rate_withheld:
+            self.notes.append(
+                f"{self.step_tracker.repeats:,} repeated window(s) were counted only once."
+            )
 
-    def blocks(self) -> Iterator[Event]:
+    def blocks(self) -> Iterator[Block]:
         return self.windows.blocks(self.scale)

@@ -1,18 +1,18 @@
-"""The log formats. Each is a `Run` subclass in a file of its own, registered here."""
+"""The log formats. Each is a `LogRun` subclass, named here so that it loads only when needed."""
 
 FORMATS = {
     name: f"{__name__}.{where}"
     for name, where in {
         "tf_cnn_benchmarks": "tf_cnn:TfCnn",
-        "mxnet_speedometer": "speedometer:Speedometer",
-        "horovod": "horovod:Horovod",
-        "pytorch_imagenet": "pytorch_imagenet:PyTorchImageNet",
-        "time_history": "time_history:TimeHistory",
-        "dlbs": "dlbs:Dlbs",
+        "mxnet_speedometer": "training:Speedometer",
+        "horovod": "training:Horovod",
+        "pytorch_imagenet": "training:PyTorchImageNet",
+        "time_history": "training:TimeHistory",
+        "dlbs": "tf_cnn:Dlbs",
         "mlperf": "mlperf:MlPerf",
-        "bandwidth_test": "bandwidth:BandwidthTest",
-        "shoc_stencil2d": "stencil2d:Stencil2D",
-        "hpcg": "hpcg:Hpcg",
-        "nccl_tests": "nccl:NcclTests",
+        "bandwidth_test": "hardware:BandwidthTest",
+        "shoc_stencil2d": "hardware:Stencil2D",
+        "hpcg": "hardware:Hpcg",
+        "nccl_tests": "hardware:NcclTests",
     }.items()
 }

@@ -4,9 +4,18 @@ import json
 import math
 import statistics
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
-from trainmark.interop.logs.run import GAP, AnotherRun, Match, Run, line_before, on, whole_number
+from trainmark.interop.logs.run import (
+    GAP,
+    LogRun,
+    Match,
+    NewRunStarts,
+    line_before,
+    on,
+    whole_number,
+)
 from trainmark.interop.logs.windows import WindowedRun, Windows
 
 _KEYS = (
@@ -15,11 +24,19 @@ _KEYS = (
 )
 AGREEMENT = 0.15  # `tracked_stats` may leave out what an epoch spends between its steps
 # These log the length of their loader as `train_samples`. Their data has over a million images.
-_COUNT_BATCHES, _MOST_BATCHES = ("retinanet", "ssd"), 100_000
+_COUNT_BATCHES, _MAX_BATCHES = ("retinanet", "ssd"), 100_000
+
+
+@dataclass
+class _Line:
+    key: str
+    time_ms: float | str
+    value: Any = None
+    metadata: dict[str, Any] | None = None
 
 
 class MlPerf(WindowedRun):
-    marks = (":::MLL",)
+    markers = (":::MLL",)
     wraps = ("mxnet_speedometer", "time_history", "pytorch_imagenet")
     unit = "samples"
 
@@ -35,21 +52,23 @@ class MlPerf(WindowedRun):
         self._tracked: deque[float] = deque(maxlen=1024)
 
     @on(rf'"key": ?"(?:{_KEYS})".*')
-    def entry(self, match: Match) -> None:
+    def json_line(self, match: Match) -> None:
         _, tag, beginning = line_before(match).rpartition(":::MLLOG")
         if tag:
             self._take(beginning.lstrip() + match[0])
 
     @on(rf":::MLL{GAP}(\d{{1,15}}\.?\d{{0,9}}){GAP}({_KEYS}):{GAP}(\{{.*)")
-    def older_entry(self, match: Match) -> None:
+    def older_line(self, match: Match) -> None:
         self._take(match[3], key=match[2], time_ms=float(match[1]) * 1000)
 
     def _take(self, text: str, **outside: object) -> None:
+        from trainmark.store.decoding import checked  # other logs need no msgspec
+
         try:
-            entry = json.JSONDecoder().raw_decode(text)[0] | outside
-            key, milliseconds = entry["key"], float(entry["time_ms"])
-            metadata = dict(entry.get("metadata") or {})
-        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            found = json.JSONDecoder().raw_decode(text)[0]
+            line = checked(_Line, found | outside if isinstance(found, dict) else found)
+            key, milliseconds, metadata = line.key, float(line.time_ms), line.metadata or {}
+        except (ValueError, RecursionError):
             self.notes = ["Damaged MLPerf lines were skipped."]
             return
         if key == "run_start":
@@ -64,14 +83,14 @@ class MlPerf(WindowedRun):
         elif key in ("block_start", "block_stop"):
             self._mark_block(key, metadata.get("samples_count"), milliseconds)
         elif key == "tracked_stats":
-            self._track(entry.get("value"))
+            self._track(line.value)
         elif self._stop is not None and key != "eval_accuracy":
-            raise AnotherRun
+            raise NewRunStarts
         else:
-            self._values[key] = entry.get("value")
+            self._values[key] = line.value
 
     def _begin(self, milliseconds: float) -> None:
-        self.begin_again()
+        self.start_new_run_if_measured()
         self.recognised = True
         self._start = milliseconds if self._start is None else min(self._start, milliseconds)
 
@@ -111,25 +130,24 @@ class MlPerf(WindowedRun):
         self._block_windows.close()
         super().close()
 
-    def refuse(self, message: str) -> None:
+    def withhold_rate(self, message: str) -> None:
         """The time to train is MLPerf's figure, and stands without a rate."""
         self.rate_withheld = True
         self.notes.append(message)
 
-    def check_inner(self, inner: Run) -> None:
+    def check_inner(self, inner: LogRun) -> None:
         """Its lines may be one rank's, so they can be slower than the job but never faster."""
         if self.rate and inner.rate and inner.rate > self.rate * (1 + 2 * AGREEMENT):
-            self.disagree(self.rate, inner.rate, "its MLPerf lines", f"its {inner.format} lines")
+            self.report_contradiction(
+                self.rate, inner.rate, "its MLPerf lines", f"its {inner.format} lines"
+            )
 
     def _check_rate(self, rate: float, source: str) -> None:
         """`train_samples` may count batches, and `tracked_stats` may be one device's."""
         batch, samples = self.spec["global_batch_size"], self._values.get("train_samples")
         if not self._tracked:
-            if (
-                self.spec["model"] in _COUNT_BATCHES
-                and (whole_number(samples) or 0) < _MOST_BATCHES
-            ):
-                self.refuse("The log gives no rate: its `train_samples` may count batches.")
+            if self.spec["model"] in _COUNT_BATCHES and (whole_number(samples) or 0) < _MAX_BATCHES:
+                self.withhold_rate("`train_samples` may count batches, so no rate is reported.")
             return
         tracked, stated = statistics.median(self._tracked), [1.0]
         if batch and (local := whole_number(self._values.get("local_batch_size"))):
@@ -141,7 +159,7 @@ class MlPerf(WindowedRun):
                 if scale > 1:
                     self.notes.append("`train_samples` counts batches, as `tracked_stats` show.")
                 return
-        self.disagree(rate, tracked, f"its {source}s", "its `tracked_stats`")
+        self.report_contradiction(rate, tracked, f"its {source}s", "its `tracked_stats`")
 
     def conclude(self) -> None:
         model = self._values.get("submission_benchmark")

@@ -1,4 +1,4 @@
-"""tf_cnn_benchmarks: a heading, running means, and a total that every worker prints."""
+"""The logs of tf_cnn_benchmarks, and of DLBS, which wraps it."""
 
 import re
 import statistics
@@ -11,15 +11,17 @@ from trainmark.interop.logs.run import (
     GAP,
     NUMBER,
     PAD,
-    AnotherRun,
+    PRECISIONS,
     Match,
+    NewRunStarts,
     TrainingRun,
     line_before,
     on,
+    whole_number,
 )
-from trainmark.interop.logs.windows import Progress
+from trainmark.interop.logs.windows import StepTracker
 
-MOST_TOTALS = 4096
+MAX_TOTALS = 4096
 SAME_TOTAL = 0.01  # ranks time the same steps with their own clocks
 # The running mean leaves out checkpoints, which the total counts, and the last few steps.
 SLOWEST_TOTAL, FASTEST_TOTAL, UNPRINTED_STEPS = 0.5, 1.25, 9
@@ -27,9 +29,13 @@ SLOWEST_TOTAL, FASTEST_TOTAL, UNPRINTED_STEPS = 0.5, 1.25, 9
 _ROW_REVERSED = re.compile(r"-/\+ (\S{1,30}) :ces/segami[ \t]+(\d{1,15})")
 _LOSS = re.compile(rf"jitter = [^)\n]{{0,40}}\){GAP}({NUMBER})")
 
+_TEXT = rf'__{PAD}={PAD}"?([^"\n]{{0,200}})'
+
 
 class TfCnn(TrainingRun):
-    marks = ("TensorFlow:  ", "images/sec:")
+    """tf_cnn_benchmarks: a heading, running means, and a total that every worker prints."""
+
+    markers = ("TensorFlow:  ", "images/sec:")
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +44,7 @@ class TfCnn(TrainingRun):
         self._last_loss: Match | None = None
         self._several_workers = self._is_horovod = False
         self._ends_without_total = False
-        self._progress = Progress()
+        self._progress = StepTracker()
 
     @on(rf"TensorFlow:{GAP}(\d[\w.]*)", begins_run=True)
     def version(self, match: Match) -> None:
@@ -96,9 +102,9 @@ class TfCnn(TrainingRun):
         total = float(match[1])
         one_job = self._several_workers or self._progress.repeats
         if self._totals and not one_job and abs(total - self._totals[0]) > SAME_TOTAL * total:
-            raise AnotherRun
+            raise NewRunStarts
         self.recognised = self.measured = True
-        if len(self._totals) < MOST_TOTALS:
+        if len(self._totals) < MAX_TOTALS:
             self._totals.append(total)
 
     @on(rf"jitter = [^)\n]{{0,40}}\){GAP}-?(?i:nan|inf)\b")
@@ -133,14 +139,14 @@ class TfCnn(TrainingRun):
     def conclude(self) -> None:
         workers = self._workers()
         if workers == 1 and not self._several_workers and self._progress.several_printed:
-            self.refuse(
+            self.withhold_rate(
                 "Several independent copies of the benchmark printed these lines, so no total is "
                 "the job's. Save each copy's output in a file of its own."
             )
         totals = [total for total in self._totals if not 0 < total < np.inf][:1] or self._totals
         if len(set(totals)) > 1:
             self.throughput(statistics.harmonic_mean(totals))
-            self.check(min(totals), max(totals), "one worker's total", "another's")
+            self.cross_check(min(totals), max(totals), "one worker's total", "another's")
             self.notes.append(f"The workers' totals are {', '.join(map(str, totals[:64]))}.")
         elif totals:
             self.throughput(totals[0])
@@ -150,7 +156,9 @@ class TfCnn(TrainingRun):
             if not self._ends_without_total:
                 self.fail("incomplete", "The log ends without its `total images/sec` line.")
             if self._running is not None and not workers and self._progress.repeats:
-                self.refuse("Several workers printed rates, and the log does not say how many.")
+                self.withhold_rate(
+                    "Several workers printed rates, and the log does not say how many."
+                )
             elif self._running is not None:
                 self.throughput(self._running * (workers or 1))
                 times = f", times {workers} workers" if workers and workers > 1 else ""
@@ -164,4 +172,58 @@ class TfCnn(TrainingRun):
             running = self._running * workers
             slack = 1 + UNPRINTED_STEPS / step
             if not SLOWEST_TOTAL / slack < self.rate / running < FASTEST_TOTAL * slack:
-                self.disagree(self.rate, running, "its total", "its running figure")
+                self.report_contradiction(self.rate, running, "its total", "its running figure")
+
+
+class Dlbs(TrainingRun):
+    """HPE's Deep Learning Benchmarking Suite: lines of `__name__=value`."""
+
+    markers = ("__exp.", "__results.")
+    wraps = ("tf_cnn_benchmarks",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._total: float | None = None
+        self._milliseconds: float | None = None
+        self._given: dict[str, str] = {}
+
+    @on(rf"__exp\.(model|framework|phase|dtype|replica_batch|effective_batch|num_gpus){_TEXT}")
+    def parameter(self, match: Match) -> None:
+        if self.measured and match[1] in self._given:
+            raise NewRunStarts
+        self._given[match[1]] = match[2].strip()
+
+    @on(rf"__results\.throughput__{PAD}={PAD}\"?({NUMBER})")
+    def total(self, match: Match) -> None:
+        self._total = self.single_total(self._total, float(match[1]))
+
+    @on(rf"__results\.time__{PAD}={PAD}\"?({NUMBER})")
+    def step_time(self, match: Match) -> None:
+        if self.measured and self._milliseconds not in (None, float(match[1])):
+            raise NewRunStarts
+        self._milliseconds = float(match[1])
+
+    @on(rf"status(?:(?<=__exp\.status)|(?<=__results\.status)){_TEXT}")
+    def status(self, match: Match) -> None:
+        self.recognised = True
+        if match[1].strip() == "failure":
+            self.measured = True
+            self.fail("invalid", "DLBS reports that the benchmark failed.")
+
+    def conclude(self) -> None:
+        given = self._given
+        self.spec |= {
+            "model": given.get("model"),
+            "framework": given.get("framework"),
+            "batch_size": whole_number(given.get("replica_batch")),
+            "global_batch_size": whole_number(given.get("effective_batch")),
+            "devices": whole_number(given.get("num_gpus")),
+            "precision": PRECISIONS.get(given.get("dtype", "")),
+            "forward_only": {"inference": True, "training": False}.get(given.get("phase", "")),
+        }
+        self.conclude_with(self._total, "__results.throughput__")
+        if self._milliseconds and (batch := self.spec["global_batch_size"]):
+            by_time = batch * 1000 / self._milliseconds
+            self.cross_check(
+                self.rate, by_time, "its throughput", "its batch and step time", rounding=1
+            )

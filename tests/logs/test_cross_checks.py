@@ -1,4 +1,4 @@
-"""Rates that a log states, held against the rest of that log."""
+"""Rates that a log states, checked against the rest of that log."""
 
 import json
 
@@ -47,13 +47,13 @@ def spans(kind, marks, tracked):
         ("bert", 130, None),
     ],
 )
-def test_mlperfs_epochs_are_held_against_its_tracked_rate(read, model, tracked, rate):
+def test_mlperfs_epochs_are_checked_against_its_tracked_rate(read, model, tracked, rate):
     epochs = spans("epoch", [({"epoch_num": n},) * 2 for n in range(4)], tracked)
     sizes = {"train_samples": 500, "global_batch_size": 64, "local_batch_size": 16}
     (result,) = results = read(mlperf(epochs, submission_benchmark=model, **sizes))
     assert outcome(results) == ("ok", rate)
     assert result.value("time_to_train") == 99
-    assert any("gives no rate" in note for note in result.notes) == (rate is None)
+    assert any("no rate is reported" in note for note in result.notes) == (rate is None)
 
 
 @pytest.mark.parametrize("counts", [[(0, 80), (80, 160), (160, 240)], [(80, 80)] * 3])
@@ -89,7 +89,7 @@ HPCG = "2x2x1 process grid\nfinal = {} GF (9.0 GB/s Effective) 5.0 GF_per (1.0 G
         (None, "", HPCG, 20, 5),
     ],
 )
-def test_a_total_is_held_against_its_parts(logs, read, name, old, new, right, wrong):
+def test_a_total_is_checked_against_its_parts(logs, read, name, old, new, right, wrong):
     text = logs.get(name, "").replace("# Avg bus bandwidth    : 3.5e-08\n", "")
     assert outcome(read(text.replace(old, new.format(right)))) == ("ok", right)
     (result,) = results = read(text.replace(old, new.format(wrong)))
@@ -102,7 +102,7 @@ def test_time_historys_windows_must_share_a_batch_size(logs, read):
     assert outcome(read(logs["time_history"].replace("300.00", "150.00"))) == ("invalid", None)
 
 
-def test_a_wrapper_is_held_against_what_it_wraps(logs, read):
+def test_a_wrapper_is_checked_against_what_it_wraps(logs, read):
     assert outcome(read(logs["tf_cnn_benchmarks"], logs["dlbs"])) == ("invalid", None)
     agreeing = logs["dlbs"].replace("2.5e3", "100")
     assert outcome(read(logs["tf_cnn_benchmarks"], agreeing)) == ("ok", 100)
