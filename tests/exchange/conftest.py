@@ -6,7 +6,9 @@ import pytest
 
 from trainmark.cli.main import app
 from trainmark.core.result import Metric
+from trainmark.runner.recorder import Recorder
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Plan
 from trainmark.store import Store
 
 CARD = {"application_memory_clock_mhz": 877, "application_graphics_clock_mhz": 1312}
@@ -28,17 +30,17 @@ def stored():
 
     def stored(benchmark="train", options=(), metrics=(), **fields):
         spec = make_spec(benchmark, {"device": "gpu", "devices": 2} | dict(options))
-        folder = Store().begin(spec)
-        folder.close()
-        folder.discard()
+        blank = Recorder(spec, Plan.for_spec(spec), None).finish()
         rate = {
             "throughput": (1234.5678901234567, "images/s", "higher", 1.2e3, 1.3e3, "within_run")
         }
         usual = {"status": "ok", "error": None, "machine": MACHINE, "software": SOFTWARE}
-        usual["id"] = f"{folder.blank.id[:16]}{next(numbers):09d}"
+        usual["id"] = f"{blank.id[:16]}{next(numbers):09d}"
         usual["metrics"] = {name: Metric(*m) for name, m in (dict(metrics) or rate).items()}
-        result = dataclasses.replace(folder.blank, **usual | fields)
-        type(folder)(Store().path / result.id, result).close()
+        result = dataclasses.replace(blank, **usual | fields)
+        (store := Store()).create()
+        with store.staging() as staging:
+            store.add(result, staging)
         return result
 
     return stored

@@ -47,7 +47,7 @@ def test_an_id_cannot_name_a_path(stored, run, tmp_path, name):
     before = set(tmp_path.rglob("*"))
     with pytest.raises(UsageError, match=r"bad\.json: .* is not a run's id"):
         run("import", "bad.json", "--results", "other")
-    assert set(tmp_path.rglob("*")) - before == {tmp_path / "other"}
+    assert set(tmp_path.rglob("*")) - before == {tmp_path / "other", tmp_path / "other/.gitignore"}
 
 
 def test_a_cut_export_is_refused_by_its_name(stored, run, tmp_path):
@@ -85,7 +85,7 @@ def test_text_never_becomes_a_formula(stored, run, form):
 def test_a_refused_export_leaves_the_old_file(stored, run, tmp_path, monkeypatch):
     stored()
     (tmp_path / "runs.csv").write_text("old")
-    monkeypatch.setattr(tables, "MOST_COLUMNS", 20)
+    monkeypatch.setattr(tables, "MAX_COLUMNS", 20)
     with pytest.raises(UsageError, match="over 20 columns"):
         run("results", "export", "--output", "runs.csv")
     assert (tmp_path / "runs.csv").read_text() == "old"

@@ -217,7 +217,7 @@ def test_a_doubtful_sample_is_not_ok(imported, run, sample, status):
     ("change", "message"),
     [
         ({"value": "fast"}, "line 2 is not"),
-        ({"timestamp": 1.5e12}, "no time in seconds"),
+        ({"timestamp": 1.5e12}, "not a timestamp in seconds"),
         ({"labels": "a:b"}, "not of the form"),
         ({"metric": "Run Failed", "labels": "|trainmark_status:fine|"}, "fine"),
     ],

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import NamedTuple
 
-from trainmark.core.errors import DAMAGE, UsageError
+from trainmark.core.errors import UsageError
 from trainmark.core.events import Event, Facts, RunCreated, of_type
 from trainmark.core.result import Options, Result
 from trainmark.interop.logs import LogReader
@@ -26,23 +25,25 @@ from trainmark.store import (
     read_result,
     read_results,
 )
-from trainmark.store.decoding import checked_result
 
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 
-_READER = 2  # raise it when logs are read otherwise, so that an earlier import is not reused
+_READER_VERSION = (
+    2  # raise it when logs are read otherwise, so that an earlier import is not reused
+)
 _CHUNK_BYTES = 1 << 20
 # Always in a training run's spec, and null where the log does not say.
 _TRAINING_KEYS = ("model", "batch_size", "forward_only", "framework", "precision", "device")
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class _ExportedRun:
     result: Result
-    lines: str | None = None  # those that it was made from
+    lines: str | None = None  # PerfKit's, that it was made from
     original: str | None = None  # the id of the run of ours that they were made from
 
 
-def kind_of(head: bytes) -> str | None:
+def _file_format(head: bytes) -> str | None:
     """`json` or `perfkit`, by a file's start; None for a log."""
     text = head.decode(json.detect_encoding(head), "replace").lstrip()
     first_line = text.partition("\n")[0]
@@ -54,26 +55,27 @@ def kind_of(head: bytes) -> str | None:
     return "json" if is_ours or re.fullmatch(r"\[\s*\]\s*", text) else None
 
 
-def read_entries(kind: str, file: Path, name: str) -> list[Entry]:
+def _read_exported(kind: str, file: Path, name: str) -> list[_ExportedRun]:
     try:
-        entries = list(map(Entry, read_results(file)) if kind == "json" else _perfkit(file))
-        for entry in entries:
-            if not is_id(entry.result.id):  # it names a folder in the store
-                raise ValueError(f"{entry.result.id[:80]!r} is not a run's id")
-            datetime.fromisoformat(entry.result.started.replace("Z", "+00:00"))
+        exported_runs = list(
+            map(_ExportedRun, read_results(file)) if kind == "json" else _perfkit(file)
+        )
+        for exported in exported_runs:
+            if not is_id(exported.result.id):  # it names a folder in the store
+                raise ValueError(f"{exported.result.id[:80]!r} is not a run's id")
+            datetime.fromisoformat(exported.result.started.replace("Z", "+00:00"))
     except UsageError as error:
         raise UsageError(str(error).replace(str(file), name)) from None
-    except DAMAGE as error:
+    except (ValueError, OverflowError) as error:
         raise UsageError(f"Cannot read {name}: {error}.") from None
-    return entries
+    return exported_runs
 
 
-def _perfkit(file: Path) -> Iterator[Entry]:
+def _perfkit(file: Path) -> Iterator[_ExportedRun]:
     content = file.read_bytes()
     for result, run in read_perfkit(content.decode(json.detect_encoding(content)).split("\n")):
-        checked_result(result.to_dict())  # or a bad status would be stored, and unreadable
         original = run[0].run_uri if run[0].is_ours and is_id(run[0].run_uri) else None
-        yield Entry(result, "".join(f"{sample.line}\n" for sample in run), original)
+        yield _ExportedRun(result, "".join(f"{sample.line}\n" for sample in run), original)
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,13 @@ def _import(
 ) -> list[Imported]:
     read = [_read(file, staging / f"{n}.log", pattern) for n, file in enumerate(files)]
     logs = {log.digest: log for log in read if isinstance(log, _Log)}.values()
-    entries = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
+    exported_runs = {e.result.id: e for own in read if isinstance(own, list) for e in own}.values()
+    stored_ids = store.ids() if logs else []
     return [
-        _store(log, index, staging, store) for log in logs for index in range(len(log.runs))
-    ] + [_store_entry(entry, staging, store) for entry in entries]
+        _store_log(log, index, staging, store, stored_ids)
+        for log in logs
+        for index in range(len(log.runs))
+    ] + [_store_exported(exported, staging, store) for exported in exported_runs]
 
 
 def _chunks(file: Path) -> Iterator[bytes]:
@@ -125,22 +130,22 @@ def _chunks(file: Path) -> Iterator[bytes]:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None
 
 
-def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[Entry]:
+def _read(file: Path, copy: Path, pattern: str | None) -> _Log | list[_ExportedRun]:
     rest = _chunks(file)
     chunks = itertools.chain([head := next(rest, b"")], rest)
-    if pattern is not None or not (kind := kind_of(head)):
+    if pattern is not None or not (kind := _file_format(head)):
         return _read_log(file, chunks, copy, pattern)
     with copy.open("wb") as kept:
         for chunk in chunks:
             kept.write(chunk)
-            if kept.tell() > MOST_BYTES:
-                raise UsageError(f"{file} is over {MOST_BYTES >> 30} GiB. Import it in parts.")
-    return read_entries(kind, copy, str(file))
+            if kept.tell() > MAX_BYTES:
+                raise UsageError(f"{file} is over {MAX_BYTES >> 30} GiB. Import it in parts.")
+    return _read_exported(kind, copy, str(file))
 
 
 def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | None) -> _Log:
     """In one pass, so that a pipe or a growing file is stored just as it was read."""
-    reader, digest = LogReader(pattern), hashlib.sha256(ascii([_READER, pattern]).encode())
+    reader, digest = LogReader(pattern), hashlib.sha256(ascii([_READER_VERSION, pattern]).encode())
     copy.touch(0o600)  # nobody has looked for secrets in it
     with copy.open("wb") as kept:
         for chunk in chunks:
@@ -157,10 +162,12 @@ def _read_log(file: Path, chunks: Iterable[bytes], copy: Path, pattern: str | No
     )
 
 
-def _store(log: _Log, index: int, staging: Path, store: Store) -> Imported:
+def _store_log(
+    log: _Log, index: int, staging: Path, store: Store, stored_ids: list[str]
+) -> Imported:
     suffix = f"{index:03d}{log.digest[:12]}"
-    for stored in store.path.glob(f"*{suffix}"):
-        return Imported(read_result(stored), stored, new=False)
+    if stored := next((name for name in stored_ids if name.endswith(suffix)), None):
+        return Imported(read_result(store.path / stored), store.path / stored, new=False)
     facts, now = of_type(Facts, log.runs[index])[0], datetime.now(timezone.utc)
     unknown = dict.fromkeys(_TRAINING_KEYS if facts.benchmark == "train" else ())
     created = RunCreated(
@@ -175,13 +182,15 @@ def _store(log: _Log, index: int, staging: Path, store: Store) -> Imported:
     return Imported(result, store.path / result.id, new=True)
 
 
-def _store_entry(entry: Entry, staging: Path, store: Store) -> Imported:
-    result, log = entry.result, None
-    for name in filter(None, (entry.original, result.id)):
+def _store_exported(exported: _ExportedRun, staging: Path, store: Store) -> Imported:
+    result, log = exported.result, None
+    for name in filter(None, (exported.original, result.id)):
         if store.has(name):
             stored = read_result(place := store.path / name)
-            return Imported(stored, place, new=False, differs=not entry.lines and stored != result)
-    if entry.lines:
-        (log := staging / f"{result.id}.log").write_text(entry.lines, "utf-8")
+            return Imported(
+                stored, place, new=False, differs=not exported.lines and stored != result
+            )
+    if exported.lines:
+        (log := staging / f"{result.id}.log").write_text(exported.lines, "utf-8")
     store.add(result, staging, log=log)
     return Imported(result, store.path / result.id, new=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Evaluation, Event, ProcessStarted, Work, of_type
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.spec.notation import span_steps, whole_steps
@@ -42,50 +42,54 @@ def write_mlperf_log(path: Path, result: Result, events: list[Event]) -> None:
 
 
 def _lines(result: Result, events: list[Event]) -> Iterator[Line]:
-    started, ready = (next(e for e in events if e["event"] == kind) for kind in ("start", "work"))
-    yield Line(started["time"], "event", "cache_clear", result.spec["cold"])
-    yield Line(started["time"], "start", "init_start")
+    started, ready = of_type(ProcessStarted, events)[0], of_type(Work, events)[0]
+    yield Line(started.time, "event", "cache_clear", result.spec["cold"])
+    yield Line(started.time, "start", "init_start")
     for key, value in _settings(result).items():
-        yield Line(ready["time"], "event", key, value)
-    yield Line(ready["time"], "end", "init_stop")
-    yield Line(ready["time"], "start", "run_start")
-    time, epoch = ready["time"], ready["epoch"]
-    for scored in (event for event in events if event["event"] == "evaluation"):
-        block, at = {"first_epoch_num": epoch + 1}, {"epoch_num": scored["epoch"]}
-        yield Line(
-            time, "start", "block_start", None, block | {"epoch_count": scored["epoch"] - epoch}
-        )
-        time, epoch = scored["time"], scored["epoch"]
-        yield Line(time - scored["seconds"], "start", "eval_start", None, at)
-        yield Line(time, "event", "eval_accuracy", scored["top_1"], at)
+        yield Line(ready.time, "event", key, value)
+    yield Line(ready.time, "end", "init_stop")
+    yield Line(ready.time, "start", "run_start")
+    time, epoch = ready.time, 0 if ready.epoch is None else ready.epoch
+    for evaluation in of_type(Evaluation, events):
+        block, at = {"first_epoch_num": epoch + 1}, {"epoch_num": evaluation.epoch}
+        assert evaluation.epoch is not None  # --mlperf-log needs data, which has epochs
+        count = {"epoch_count": evaluation.epoch - epoch}
+        yield Line(time, "start", "block_start", None, block | count)
+        time, epoch = evaluation.time, evaluation.epoch
+        yield Line(time - evaluation.seconds, "start", "eval_start", None, at)
+        yield Line(time, "event", "eval_accuracy", evaluation.top_1, at)
         yield Line(time, "end", "eval_stop", None, at)
         yield Line(time, "end", "block_stop", None, block)
     reached = result.status == "ok" and result.value("time_to_accuracy") is not None
-    end = time if reached else max(event.get("time", 0) for event in events)
+    end = time if reached else max(event.time for event in events)
     yield Line(end, "end", "run_stop", None, {"status": "success" if reached else "aborted"})
 
 
 def _settings(result: Result) -> dict[str, Any]:
-    spec, workers = result.spec, result.spec["devices"] * result.spec["hosts_count"]
-    batch = spec["batch_size"] * spec["accumulate"] * workers
-    device = (result.machine["gpu"] or {}).get("name") or result.machine["cpu_model"]
+    spec, machine, data = result.spec, result.machine, result.data
+    assert isinstance(spec.devices, int)  # the worker has resolved these
+    assert spec.batch_size
+    assert data.examples
+    workers = spec.devices * (spec.hosts_count or 1)
+    batch = spec.batch_size * spec["accumulate"] * workers
+    device = (machine.gpu and machine.gpu.name) or machine.cpu_model
     name = "sgd" if spec["optimizer"] == "momentum" else spec["optimizer"]
     settings = {
-        "submission_benchmark": _BENCHMARKS.get((spec["model"], spec["dataset"])),
+        "submission_benchmark": _BENCHMARKS.get((spec.model or "", spec["dataset"])),
         "submission_org": spec["mlperf_org"],
         "submission_division": spec["mlperf_division"],
         "submission_status": spec["mlperf_status"],
         "submission_platform": f"{workers} x {device}",
-        "model_name": spec["model"],
+        "model_name": spec.model,
         "seed": spec["seed"],
-        "train_samples": result.data["examples"],
-        "eval_samples": result.data["eval_examples"],
+        "train_samples": data.examples,
+        "eval_samples": data.eval_examples,
         "global_batch_size": batch,
         "gradient_accumulation_steps": spec["accumulate"],
-        "model_bn_span": spec["batch_size"],
+        "model_bn_span": spec.batch_size,
         "opt_name": name,
     }
-    per_epoch = result.data["examples"] / batch
+    per_epoch = data.examples / batch
     warmup = whole_steps(span_steps(spec["lr_warmup"], per_epoch)) if spec["lr_warmup"] else 0
     own = {"base_learning_rate": spec["learning_rate"], "weight_decay": spec["weight_decay"]}
     if name in ("sgd", "lars"):

@@ -8,9 +8,9 @@ from typing import IO, Any
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 
-Row = Mapping[str, Any]
+Cells = Mapping[str, Any]
 
-MOST_COLUMNS = 16_384  # Excel's limit. It also keeps a label for each run from costing n² cells.
+MAX_COLUMNS = 16_384  # Excel's limit. It also keeps a label for each run from costing n² cells.
 
 OWN = ("id", "started", "benchmark", "status", "error")
 HEADLINE = ("throughput", *(f"throughput.{key}" for key in ("unit", "low", "high", "interval")))
@@ -27,14 +27,14 @@ _SECTIONS = (
 )
 
 
-def write_table(out: IO[str], rows: Callable[[], Iterable[Row]], first: Sequence[str]) -> None:
+def write_table(out: IO[str], rows: Callable[[], Iterable[Cells]], first: Sequence[str]) -> None:
     """The other columns follow `first`, sorted. `rows` is called twice, so that none is kept."""
     names = set(first)
     for row in rows():
         names.update(row)
-        if len(names) > MOST_COLUMNS:
+        if len(names) > MAX_COLUMNS:
             raise UsageError(
-                f"That needs over {MOST_COLUMNS:,} columns. Export JSON, or fewer runs."
+                f"That needs over {MAX_COLUMNS:,} columns. Export JSON, or fewer runs."
             )
     columns = [*first, *sorted(names.difference(first))]
     writer = csv.writer(out)
@@ -56,7 +56,7 @@ def write_runs(out: IO[str], results: Sequence[Result]) -> None:
     write_table(out, lambda: map(flat_row, results), (*OWN, *HEADLINE))
 
 
-def flat_row(result: Result) -> Row:
+def flat_row(result: Result) -> Cells:
     row = {key: getattr(result, key) for key in (*OWN, "invocation")}
     row["notes"] = " ".join(result.notes)
     for name, metric in result.metrics.items():

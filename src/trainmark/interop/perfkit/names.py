@@ -54,3 +54,43 @@ NAMES = [
         for part in ("", "min", "max", "mean", "stddev")
     ),
 ]
+
+
+def _keys(section: str, same: str, **renamed: str) -> dict[str, tuple[str, str]]:
+    names = {key: key for key in same.split()} | renamed
+    return {theirs: (section, ours) for theirs, ours in names.items()}
+
+
+# Each metadata key's section and name in a Result. Any other key is a label.
+METADATA_KEYS = (
+    _keys(
+        "spec",
+        """model batch_size forward_only precision device distortions use_local_data use_nccl
+        variable_update local_parameter_device data_format distributed image_shape key_value_store
+        problem_size num_processes mode range_start range_stop range_step runtime cpus_per_rank
+        total_gpus transfer_size memory gpu_memory_clock gpu_graphics_clock""",
+        data_name="dataset",
+        data_dir="data",
+        num_epochs="epochs",
+        num_layers="layers",
+        num_iterations="iterations",
+        num_gpus="devices",
+        num_nodes="hosts_count",
+    )
+    | _keys(
+        "machine",
+        """cloud zone vm_count gpu_type gpu_autoboost gpu_autoboost_default device_info
+        peer_to_peer_gpu_topology""",
+        machine_type="instance_type",
+        vm_name="hostname",
+        nvidia_driver_version="gpu_driver",
+    )
+    | _keys(
+        "software",
+        """commit benchmarks_commit_hash benchmark_version perfkitbenchmarker_version
+        cnn_benchmarks_branch tensorflow_cpu_pip_package tensorflow_gpu_pip_package""",
+        cuda_toolkit_version="cuda",
+        trainmark_version="trainmark",
+    )
+    | _keys("settings", "command_line run_command run_as_root cuda_toolkit_home")
+)
