@@ -77,7 +77,7 @@ class Machine:
 
 
 def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True):
-    """A suite's run of 5 processes, with the further repeats that it earns."""
+    """A suite's run of 5 processes, with any reruns."""
     rules, results, stored, reruns = [], [], [], {}
     for name in map(str, range(gates)):
         machine = Machine(rng, noise, count=140, rho=0.3 * wanders)
@@ -93,7 +93,7 @@ def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True):
         results.append(machine.run(5, speed * today, name))
 
     def again(result, repeats):
-        machine, level = reruns[name := result.spec["model"]]
+        machine, level = reruns[name := result.spec.model]
         return machine.run(repeats, level, name)
 
     outcome = judge(results, rules, NOWHERE, print, again, stored)
@@ -214,9 +214,9 @@ print("rate", 64 * steps / (time.perf_counter() - start))
 # Busy and idle by turns, for 0.3 to 3 s each. All copies keep the same times.
 NEIGHBOUR = """
 import itertools, os, random, time
-chance, end, parent = random.Random(0), time.monotonic(), os.getppid()
+rng, end, parent = random.Random(0), time.monotonic(), os.getppid()
 for busy in itertools.cycle((True, False)):
-    end += chance.uniform(0.3, 3)
+    end += rng.uniform(0.3, 3)
     while time.monotonic() < end:
         busy or time.sleep(0.01)
     if os.getppid() != parent:

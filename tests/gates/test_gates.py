@@ -79,6 +79,7 @@ def test_where_matches_spec_labels_machine_and_software(make, check):
         ("baseline: history, tolerence: 3%", "Did you mean tolerance"),
         ("baseline: history, may_differ: cpu", "Unknown option or hardware"),
         ("baseline: history, since: 01/02/2026", "Expected a date"),
+        ("baseline: history, better: up", "Unknown value 'up'"),
         ("baseline: missing.json", "missing.json"),
         ("baseline: gates.yaml", "as a baseline"),
     ],
@@ -116,6 +117,21 @@ def test_a_baseline_gate_uses_the_spread_between_processes(make, check, baseline
     sure_of_itself = make(900, within=(899, 901))
     assert check(sure_of_itself, baseline(make(800, 1000, 1200, 950))).verdict == "inconclusive"
     assert check(make(*STEADY), baseline(make(10, 10))).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("metric", "value", "reason"),
+    [
+        ("throughput", 1173, "17.3% faster than the baseline (5 repeats)."),
+        ("throughput", 995, "0.5% slower than the baseline (5 repeats), within the 3% tolerance."),
+        ("throughput", 900, "10.0% slower than the baseline (5 repeats), beyond the 3% tolerance."),
+        ("wall_time", 500, "50.0% lower than the baseline (5 repeats)."),
+        ("wall_time", 1100, "10.0% higher than the baseline (5 repeats), beyond the 3% tolerance."),
+    ],
+)
+def test_a_reason_gives_the_change_and_its_direction(make, check, baseline, metric, value, reason):
+    gate = baseline(make(*STEADY, metric=metric)) + f", metric: {metric}"
+    assert check(make(value, metric=metric), gate).judgements[0].reason == reason
 
 
 def test_less_is_better_for_times(make, check, baseline):
@@ -239,7 +255,7 @@ def test_check_s_outputs_and_exit_statuses(make, gate_file, store, tmp_path):
     done = cli("check", "--gates", gates, "--json", *files)
     assert done.returncode == 1
     assert [each["runs"] for each in json.loads(done.stdout)["gates"]] == [[failing.id]]
-    assert read_verdicts(store / failing.id)[0]["verdict"] == "fail"
+    assert read_verdicts(store / failing.id)[0].verdict == "fail"
     suite = ElementTree.parse(files[1]).find("testsuite")
     assert (suite.get("failures"), suite.find("testcase/failure").get("type")) == ("1", "fail")
     row = files[3].read_text().splitlines()[-1]

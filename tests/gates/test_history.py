@@ -26,11 +26,11 @@ def test_changes_are_found_where_they_are():
     assert change_points([]) == change_points([3.0] * 9) == []
 
 
-def test_only_like_runs_share_a_history(make, check):
+def test_only_comparable_runs_share_a_history(make, check):
     make(1), make(1, version="2.5", steps=9, machine={"hostname": "two"}, image="new", trace="t")
     make(1, threads=2), make(1, precision="bf16"), make(1, machine={"usable_cores": 4})
     make(1, status="failed"), make(1, label={"ab_side": "b"})
-    assert "has 2 earlier like run(s)" in check(make(1), GATE).judgements[0].reason
+    assert "has 2 comparable run(s)" in check(make(1), GATE).judgements[0].reason
 
 
 def test_a_history_must_be_long_enough_and_holds_no_failures(make, check):
@@ -134,7 +134,7 @@ def test_repeats_are_not_spent_on_the_noise_between_days(make, check):
         make(day * 999, day * 1000, day * 1001)
     outcome = check(make(999, 1000, 1001), GATE, again=lambda *_: pytest.fail("repeated"))
     assert outcome.verdict == "inconclusive"
-    assert "Further repeats" in outcome.judgements[0].reason
+    assert "More repeats would not help" in outcome.judgements[0].reason
 
 
 def test_one_more_run_of_an_old_image_does_not_restart_the_history(make, check):

@@ -107,7 +107,7 @@ MISTAKES = {
     "defaults: {sweeps: 4}\n" + RUN: "line 1: No run of this suite has the option sweeps",
     "targets: {a: {host: a}}\n" + RUN + "host: b": "line 4: host is also set by the target",
     "runs:\n- benchmrk: train": "line 2: .*Did you mean benchmark",
-    "runs:\n- command: python x.py | tee log": "line 2: No shell reads a command",
+    "runs:\n- command: python x.py | tee log": "line 2: Commands are not run in a shell",
     "runs:\n\t- benchmark: train": "line 2: This is not YAML",
     "gates: [{metric: throughput}]\n" + RUN: "line 1: ",
     "": "line 1: The suite has no runs",

@@ -8,6 +8,7 @@ from support import cli, start, wait_until
 
 from trainmark.cli.suite import command
 from trainmark.core.errors import RunError
+from trainmark.runner.target_probe import TargetInfo
 from trainmark.spec import make_spec
 from trainmark.store import Store
 from trainmark.suites import conditions
@@ -81,19 +82,20 @@ def test_a_suite_that_runs_nothing_does_not_succeed(suite_file):
         command(str(suite_file("runs: [{benchmark: train, real_data: imagenet}]")))
 
 
-def test_only_suitable_hosts_are_admitted_and_one_that_was_down_is_looked_at_again(monkeypatch):
-    cards, looks = {"big": [{"uuid": "GPU-a"}], "small": []}, []
+def test_only_suitable_hosts_are_admitted_and_one_that_was_down_is_probed_again(monkeypatch):
+    cards, probed = {"big": [{"uuid": "GPU-a"}], "small": []}, []
 
-    def survey(options, *_):
-        looks.extend(options["host"])
-        machine = {"gpus": cards.get(options["host"][0]), "usable_cores": 2}
-        return {"error": machine["gpus"] is None, "machine": machine, "software": {}}
+    def probe_target(options, *_):
+        probed.extend(options["host"])
+        gpus = cards.get(options["host"][0])
+        machine, error = {"gpus": gpus or [], "usable_cores": 2}, "down" if gpus is None else None
+        return TargetInfo.of({"error": error, "machine": machine, "software": {}})
 
     def admit(**options):
         spec = make_spec("train", {"host": ["big", "small", "late"], **options})
         return target_probe.admit(spec, Conditions(device="gpu"), lambda event: None)
 
-    monkeypatch.setattr(conditions, "survey", survey)
+    monkeypatch.setattr(conditions, "probe_target", probe_target)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     target_probe, why = (
         conditions.TargetProbe(),
@@ -102,7 +104,7 @@ def test_only_suitable_hosts_are_admitted_and_one_that_was_down_is_looked_at_aga
     assert admit(each=True) == (("big", "late"), [why])  # whose run will say what is wrong
     cards["late"] = []
     assert (admit(each=True).hosts, admit().hosts) == (("big",), None)
-    assert sorted(looks) == ["big", "late", "late", "small"]
+    assert sorted(probed) == ["big", "late", "late", "small"]
 
 
 def test_ctrl_c_ends_the_whole_suite(suite_file, store):

@@ -34,7 +34,7 @@ from trainmark.stats.estimates import (
 )
 
 LARGE_SLOWDOWN = 0.1
-POWER = 0.8  # a change counts as visible if it is found this often
+POWER = 0.8  # a change counts as detectable if it is found this often
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Comparison:
     ratio: Ratio = Ratio()
     interval: Literal["within_run", "between_runs"] | None = None
     significant: bool | None = None  # whether B differs from A at all, by however little
-    smallest_detectable: float | None = None  # the least loss that would probably have failed
+    smallest_detectable: float | None = None  # the least slowdown that would probably have failed
     metric: str
     unit: str | None = None
     tolerance: float
@@ -75,17 +75,20 @@ class Comparison:
     a: Side
     b: Side
     differences: list[Difference] = field(default_factory=list)
+    was_interrupted: bool = False  # not in the JSON
 
     @property
     def may_be_much_worse(self) -> bool:
         return (self.ratio.low or self.ratio.value or 0) < 1 - LARGE_SLOWDOWN
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"differences": [d._asdict() for d in self.differences]}
+        data = dataclasses.asdict(self) | {"differences": [d._asdict() for d in self.differences]}
+        del data["was_interrupted"]
+        return data
 
 
 def directed_metric(result: Result, name: str) -> Metric:
-    """Refuses what cannot be set in ratio."""
+    """Refuses a metric that has no ratio: one without a direction, or not above 0."""
     if result.status != "ok":
         raise RunError(f"Run {result.id} is {result.status}. {result.error or ''}".strip())
     usable = [key for key, each in result.metrics.items() if each.better and (each.value or 0) > 0]
@@ -138,7 +141,7 @@ def compare_pairs(
     old, new = (sample_in(side, question.metric, metric.unit) for side in (a, b))
     for name, side in (("A", a), ("B", b)):
         if changed := _variety(side, question):
-            raise RunError(f"{name} did not keep to one setup ({listed(changed)}).")
+            raise RunError(f"{name} changed its setup between runs ({listed(changed)}).")
     sign, pairs = sign_of(metric.better), zip(old.values, new.values, strict=True)
     gain = mean_of([sign * math.log(after / before) for before, after in pairs])
     draft = dataclasses.replace(_draft(a, b, old, new, question), pairs=len(a))
@@ -177,12 +180,14 @@ def _variety(runs: Sequence[Result], question: Question) -> list[Difference]:
 def _require_comparable(a: Sequence[Result], b: Sequence[Result], question: Question) -> None:
     for name, side in (("A", a), ("B", b)):
         if found := _variety(side, question):
-            raise UsageError(f"{name} names runs of several setups ({listed(found)}). Narrow it.")
+            raise UsageError(
+                f"{name} names runs of several setups ({listed(found)}). Select only one."
+            )
     names = question.may_differ
-    if found_unlike := mismatches(a[0], b[0], question.metric, names):
-        flag = ",".join([*names, *(each.name for each in found_unlike)])
+    if different := mismatches(a[0], b[0], question.metric, names):
+        flag = ",".join([*names, *(each.name for each in different)])
         raise UsageError(
-            f"The runs differ in their work or hardware ({listed(found_unlike, 8)}). "
+            f"The runs differ in their work or hardware ({listed(different, 8)}). "
             f"To compare them even so, give --may-differ {flag}."
         )
 
@@ -200,16 +205,16 @@ def _draft(
     )
 
 
-def _judged(draft: Comparison, gain: Estimate, better: str | None, rate: float) -> Comparison:
-    floor, reach = log_floor(draft.tolerance, better), gain.reach(rate)
-    low, high = gain.value - reach, gain.value + reach
+def _judged(draft: Comparison, gain: Estimate, better: str | None, alpha: float) -> Comparison:
+    floor, margin = log_floor(draft.tolerance, better), gain.margin(alpha)
+    low, high = gain.value - margin, gain.value + margin
     verdict, tolerance = verdict_of(low - floor, high - floor), f"{draft.tolerance * 100:g}%"
     reasons = {
-        "pass": "B is better than A." if low > 0 else f"B is not worse by more than {tolerance}.",
+        "pass": "B is better than A." if low > 0 else f"B is within {tolerance} of A, or better.",
         "fail": f"B is worse than A by more than {tolerance}.",
-        "inconclusive": f"B may or may not be worse by more than {tolerance}.",
+        "inconclusive": f"Too noisy to tell whether B is more than {tolerance} worse than A.",
     }
-    visible = sign_of(better) * (floor - gain.visible_gap(rate, POWER))
+    detectable = sign_of(better) * (floor - gain.detectable_gap(alpha, POWER))
     return dataclasses.replace(
         draft,
         verdict=verdict,
@@ -217,5 +222,5 @@ def _judged(draft: Comparison, gain: Estimate, better: str | None, rate: float) 
         ratio=Ratio(*(math.exp(min(each, 600)) for each in (gain.value, low, high))),
         interval="between_runs",
         significant=low > 0 or high < 0,
-        smallest_detectable=abs(math.expm1(min(visible, 600))),
+        smallest_detectable=abs(math.expm1(min(detectable, 600))),
     )

@@ -1,4 +1,4 @@
-"""The hosts and GPUs that stand out from their like."""
+"""The hosts and GPUs that stand out from comparable ones."""
 
 import math
 import statistics
@@ -59,30 +59,30 @@ def compare_fleet(results: Sequence[Result], question: Question) -> list[Member]
         else:
             group = groups[setup_key(result, question)]
             group.setdefault(_place(result), []).append(result)
-    rate = ERROR_RATE / max(2 * sum(map(len, groups.values())), 1)
+    alpha = ERROR_RATE / max(2 * sum(map(len, groups.values())), 1)
     for number, group in enumerate(groups.values(), 1):
-        members += _judge_group(number, group, question, rate)
+        members += _judge_group(number, group, question, alpha)
     return members
 
 
 def _place(result: Result) -> tuple[str, str | None]:
     """A container's own host name is new every time, so what SSH was given comes first."""
-    spec, gpu = result.spec, result.machine.get("gpu") or {}
-    local = "local" if spec.get("image") else result.machine.get("hostname")
-    host = ",".join(spec.get("host") or []) or local or result.labels.get("log") or "unknown"
-    index = spec.get("device_index")
-    names = [None if index is None else f"device {index}", gpu.get("uuid")]
+    spec, gpu = result.spec, result.machine.gpu
+    local = "local" if spec.image else result.machine.hostname
+    host = ",".join(spec.host) or local or result.labels.get("log") or "unknown"
+    index = spec.device_index
+    names = [None if index is None else f"device {index}", gpu.uuid if gpu else None]
     return host, " ".join(filter(None, names)) or None
 
 
 def _judge_group(
-    number: int, group: dict[tuple[str, str | None], list[Result]], question: Question, rate: float
+    number: int, group: dict[tuple[str, str | None], list[Result]], question: Question, alpha: float
 ) -> Iterator[Member]:
     metric = next(iter(group.values()))[0].metrics[question.metric]
     samples = [sample_in(runs, question.metric, metric.unit) for runs in group.values()]
     median = statistics.median(sample.centre for sample in samples)
     gaps = [math.log(sample.centre / median) for sample in samples]
-    limit = math.log1p(question.tolerance) + _reach(samples, gaps, rate)
+    limit = math.log1p(question.tolerance) + _margin(samples, gaps, alpha)
     for (place, runs), sample, gap in zip(group.items(), samples, gaps, strict=True):
         side: Standing = "better" if sign_of(metric.better) * gap > 0 else "worse"
         standing: Standing = side if abs(gap) > limit else "typical"
@@ -98,11 +98,11 @@ def _judge_group(
         )
 
 
-def _reach(samples: Sequence[Sample], gaps: Sequence[float], rate: float) -> float:
-    """How far a sound member may lie from the median: by its like's spread, or its own noise."""
+def _margin(samples: Sequence[Sample], gaps: Sequence[float], alpha: float) -> float:
+    """How far a sound member may lie from the median: by its group's spread, or its own noise."""
     noises = [
         math.sqrt(each.log_variance / each.count) if each.count > 1 else _LEAST_NOISE
         for each in samples
     ]
     spread = _MAD_TO_DEVIATION * statistics.median(map(abs, gaps))
-    return Estimate(0, max(spread, statistics.median(noises)), math.inf).reach(rate)
+    return Estimate(0, max(spread, statistics.median(noises)), math.inf).margin(alpha)

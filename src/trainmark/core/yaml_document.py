@@ -1,23 +1,31 @@
 """Suite and gate files: YAML whose values stay text until their reader says what it wants.
 
 So `1e-3`, `no` and the version `2.10` mean what the user meant, and every error has a line.
+A mapping's keys are declared as a dataclass, which gives both its reader and its JSON Schema.
 """
 
+import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 
 from trainmark.core.errors import UsageError, unknown_name
+
+T = TypeVar("T")
+Schema = dict[str, Any]
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # with aliases written out
 
 _TRUTHS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_JSON_TYPES = {bool: "boolean", float: "number"}
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
@@ -55,7 +63,7 @@ class Value:
     def mapping(self, known: Collection[str] | None = None) -> "dict[str, Value]":
         """Where the keys are `known`, their letter case is free, and - may stand for _."""
         if not isinstance(self.data, dict | None):
-            raise self._not("keys with values")
+            raise self._not("a mapping")
         if known is None:
             return self.data or {}
         found: dict[str, Value] = {}
@@ -68,9 +76,90 @@ class Value:
             found[key] = value
         return found
 
+    def word(self) -> str:
+        return self.text().strip().lower()
+
+    def located(self, read: Callable[[], T]) -> T:
+        """Adds this value's file and line to an error of code that does not know them."""
+        try:
+            return read()
+        except UsageError as error:
+            raise self.error(error) from None
+
+    def read(self, kind: type[T]) -> T:
+        """As a dataclass whose fields are made by `file_key`."""
+        fields = _fields(kind)
+        values = {}
+        for key, value in self.mapping(fields).items():
+            read = fields[key].metadata["read"]
+            values[key] = read(value) if read else value._as_type(fields[key].type)
+        return kind(**values)
+
+    def _as_type(self, kind: Any) -> Any:
+        origin, arguments = get_origin(kind), get_args(kind)
+        if origin in (Union, UnionType):
+            mappings = [each for each in arguments if get_origin(each) is dict]
+            is_mapping = mappings and isinstance(self.data, dict)
+            return self._as_type(mappings[0] if is_mapping else arguments[0])
+        if origin is dict:
+            return {key: item._as_type(arguments[1]) for key, item in self.mapping().items()}
+        if origin is tuple:
+            return tuple(item._as_type(arguments[0]) for item in self.items())
+        if origin is Literal:
+            if self.word() not in arguments:
+                raise self.error(unknown_name("value", self.text(), arguments))
+            return self.word()
+        return {bool: self.boolean, float: self.number, str: self.text}[kind]()
+
     def _not(self, wanted: str) -> UsageError:
-        kinds = {list: "a list", dict: "keys with values", type(None): "nothing"}
+        kinds = {list: "a list", dict: "a mapping", type(None): "nothing"}
         return self.error(f"Expected {wanted}, not {kinds.get(type(self.data), repr(self.data))}.")
+
+
+def file_key(
+    default: Any,
+    description: str,
+    read: Callable[[Value], Any] | None = None,
+    schema: Schema | None = None,
+) -> Any:
+    """A field for `Value.read`. `read` and `schema` replace what would follow from its type."""
+    metadata = {"description": description, "read": read, "schema": schema}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {each.name: each for each in dataclasses.fields(kind)}
+
+
+def key_names(kind: type) -> list[str]:
+    return list(_fields(kind))
+
+
+def key_schemas(kind: type) -> dict[str, Schema]:
+    """The JSON Schema of each key of a dataclass that `Value.read` reads."""
+    return {
+        key: (each.metadata["schema"] or _schema(each.type))
+        | {"description": each.metadata["description"]}
+        for key, each in _fields(kind).items()
+    }
+
+
+def one_or_many(item: Schema) -> Schema:
+    return {"anyOf": [item, {"type": "array", "items": item}]}
+
+
+def _schema(kind: Any) -> Schema:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        choices = [_schema(each) for each in arguments if each is not NoneType]
+        return {"anyOf": choices} if len(choices) > 1 else choices[0]
+    if origin is dict:
+        return {"type": "object", "additionalProperties": _schema(arguments[1])}
+    if origin is tuple:
+        return one_or_many(_schema(arguments[0]))
+    if origin is Literal:
+        return {"enum": list(arguments)}
+    return {"type": _JSON_TYPES.get(kind, "string")}
 
 
 def load_document(path: Path) -> Value:
@@ -118,7 +207,7 @@ class _Builder:
             raise here.error(f"Nested deeper than the limit of {MAX_DEPTH}.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise here.error(f"No anchor &{event.anchor} is complete before this line.")
+                raise here.error(f"No anchor &{event.anchor} is defined before this line.")
             value, size = self._anchors[event.anchor]
         else:
             value, size = Value(self._data(event, here, depth), here.file, here.line), 1
@@ -133,7 +222,7 @@ class _Builder:
         self, event: yaml.NodeEvent, here: Value, depth: int
     ) -> "str | list[Value] | dict[str, Value] | None":
         if (tag := getattr(event, "tag", None)) not in (None, "tag:yaml.org,2002:str"):
-            raise here.error(f"The tag {tag} has no meaning here. Quote text that starts with !.")
+            raise here.error(f"The tag {tag} is not supported. Quote text that starts with !.")
         if isinstance(event, yaml.ScalarEvent):
             is_null = event.implicit[0] and event.value.lower() in ("", "~", "null")
             return None if is_null else str(event.value)

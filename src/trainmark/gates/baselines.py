@@ -1,4 +1,4 @@
-"""Baseline files: runs that were chosen as the measure of later ones, and where they came from."""
+"""Baseline files: the runs that later ones are compared with, and where they came from."""
 
 import dataclasses
 import json
@@ -7,14 +7,24 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.errors import DAMAGE, RunError, UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.files import replacing
 from trainmark.core.result import SCHEMA_VERSION, Result, require_known_schema
 from trainmark.core.version import trainmark_facts
-from trainmark.store.decoding import checked_result, parsed
+from trainmark.store.decoding import checked, checked_result, parsed
 
 KIND = "trainmark baseline"
 MAX_BYTES = 64 * 2**20
+
+
+@dataclasses.dataclass
+class _Header:
+    schema_version: int = 0
+
+
+@dataclasses.dataclass
+class _Contents:
+    runs: list[Any]
 
 
 def save_baseline(
@@ -55,11 +65,11 @@ def load_baseline(file: Path) -> tuple[Result, ...]:
         document = parsed(file.read_bytes())
         if not isinstance(document, dict) or document.get("kind") != KIND:
             raise ValueError("`trainmark baseline save` did not write it")
-        require_known_schema(document.get("schema_version", 0))
-        runs = tuple(map(checked_result, document["runs"]))
+        require_known_schema(checked(_Header, document).schema_version)
+        runs = tuple(map(checked_result, checked(_Contents, document).runs))
         if not runs or any(run.status != "ok" for run in runs):
-            raise ValueError("it must hold runs, and only such as ended well")
-    except (OSError, RecursionError, *DAMAGE) as error:
+            raise ValueError("it must hold at least one run, and only successful ones")
+    except (OSError, RecursionError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot read {file} as a baseline: {cause}.") from None
     return runs

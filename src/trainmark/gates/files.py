@@ -3,15 +3,23 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from trainmark.core.errors import UsageError, unknown_name
-from trainmark.core.result import Result
-from trainmark.core.yaml_document import Value, load_document
+from trainmark.core.errors import UsageError
+from trainmark.core.result import Direction, Result
+from trainmark.core.yaml_document import (
+    Value,
+    file_key,
+    key_names,
+    key_schemas,
+    load_document,
+    one_or_many,
+)
 from trainmark.gates.baselines import load_baseline
 from trainmark.gates.model import Gate, Limit, Relative, Wanted, first_overlap
 from trainmark.results.comparable import check_names
@@ -19,104 +27,14 @@ from trainmark.stats.estimates import ERROR_RATE, TOLERANCE, parse_share
 from trainmark.store import is_id
 
 SUITE_KEYS = ("name", "description", "defaults", "labels", "targets", "runs")
-MOST_GATES, MOST_RANGES = 2000, 100
+MAX_GATES, MAX_RANGES = 2000, 100
 
-_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean", "null"]}
-_SCALARS = {"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]}
-_LIMIT = {"type": ["number", "object"], "additionalProperties": {"type": "number"}}
-_SHARE, _TEXT = {"type": ["string", "number"]}, {"type": "string"}
-_KEYS: dict[str, tuple[dict[str, Any], str]] = {
-    "name": (_TEXT, "What the gate is called in the output."),
-    "where": ({"type": "object", "additionalProperties": _SCALARS}, "The runs that it judges."),
-    "metric": (_TEXT, "Default: throughput."),
-    "min": (_LIMIT, "A number, or one for each range of versions."),
-    "max": (_LIMIT, "A number, or one for each range of versions."),
-    "version_of": (_TEXT, "The fact that the ranges are of. Default: the framework's version."),
-    "baseline": (_TEXT, "history, or a file that `trainmark baseline save` wrote."),
-    "tolerance": (_SHARE, "How much worse than the baseline it may be. Default: 3%."),
-    "may_differ": (_SCALARS, "Options or hardware that need not match the baseline's."),
-    "better": ({"enum": ["higher", "lower"]}, "For a metric that does not say."),
-    "since": (_TEXT, "The date or the run at which the history starts."),
-    "error_rate": (_SHARE, "The chance of a wrong verdict, each way. Default: 1%."),
-    "optional": ({"type": "boolean"}, "It may match no run, if another gate does."),
-}
-_RULES = ("min", "max", "baseline")
-GATES_SCHEMA = {
-    "type": "array",
-    "items": {
-        "type": "object",
-        "properties": {key: kind | {"description": text} for key, (kind, text) in _KEYS.items()},
-        "additionalProperties": False,
-        "anyOf": [{"required": [rule]} for rule in _RULES],
-    },
-}
+_RULES: tuple[Literal["min", "max", "baseline"], ...] = ("min", "max", "baseline")
+_ANY_SCALARS = one_or_many({"type": ["string", "number", "boolean", "null"]})
+_PERCENTAGE = {"type": ["string", "number"]}
 
-_Load = Callable[[Path], tuple[Result, ...]]
-
-
-def load_gates(file: Path) -> list[Gate]:
-    document = load_document(file)
-    found = document.mapping(("gates", *SUITE_KEYS))
-    if "gates" not in found or not (gates := read_gates(found["gates"])):
-        raise UsageError(f"{file} has no gates. They go in a list under `gates:`.")
-    return gates
-
-
-def read_gates(value: Value) -> list[Gate]:
-    """An entry with several of min, max and baseline gives a Gate for each."""
-    if len(entries := value.items()) > MOST_GATES:
-        raise value.error(f"There are more than the limit of {MOST_GATES:,} gates.")
-    load = functools.cache(load_baseline)
-    return [gate for entry in entries for gate in _gates_of(entry, load)]
-
-
-def _gates_of(entry: Value, load: _Load) -> Iterator[Gate]:
-    given = entry.mapping(_KEYS)
-    if not (rules := [rule for rule in _RULES if rule in given]):
-        raise entry.error("A gate needs min, max or baseline.")
-    _refuse_unused(given)
-    metric = _word(given["metric"]) if "metric" in given else "throughput"
-    facts = given["where"].mapping() if "where" in given else {}
-    where = {key.strip(): _choices(value) for key, value in facts.items()}
-    scope = " ".join(
-        f"{key}={'|'.join(str(c or 'null') for c in each)}" for key, each in where.items()
-    )
-    for rule in rules:
-        kind = given[rule].text() if rule == "baseline" else rule
-        name = f"{metric} {'against ' * (rule == 'baseline')}{kind}{f' ({scope})' * bool(scope)}"
-        if "name" in given:
-            name = given["name"].text() + f" ({kind})" * (len(rules) > 1)
-        yield Gate(
-            name,
-            metric,
-            _relative(given, load) if rule == "baseline" else _limit(given, rule == "min"),
-            where,
-            _share(given, "error_rate", ERROR_RATE),
-            "optional" in given and given["optional"].boolean(),
-        )
-
-
-def _refuse_unused(given: dict[str, Value]) -> None:
-    has_ranges = any(isinstance(given[key].data, dict) for key in ("min", "max") if key in given)
-    has_history = "baseline" in given and _word(given["baseline"]) == "history"
-    needs = dict.fromkeys(
-        ("tolerance", "may_differ", "better"), ("baseline" in given, "a baseline")
-    )
-    needs |= {"since": (has_history, "baseline: history"), "version_of": (has_ranges, "ranges")}
-    for key, (holds, what) in needs.items():
-        if key in given and not holds:
-            raise given[key].error(f"{key} has no effect without {what}.")
-
-
-def _word(value: Value) -> str:
-    return value.text().strip().lower()
-
-
-def _choices(value: Value) -> tuple[Wanted, ...]:
-    if value.data is None:
-        return (None,)
-    texts = [each.text().strip() for each in value.items() or [value]]
-    return tuple(read_range(t, value) if re.match(r"[<>]|[=!~]=", t) else t for t in texts)
+_LoadBaseline = Callable[[Path], tuple[Result, ...]]
+Where = dict[str, tuple[Wanted, ...]]
 
 
 def read_range(text: str, where: Value) -> SpecifierSet:
@@ -128,38 +46,18 @@ def read_range(text: str, where: Value) -> SpecifierSet:
     raise where.error(f'{text!r} is not a range of versions, such as ">=2.0,<2.4" or "==2.4.*".')
 
 
-def _limit(given: dict[str, Value], is_min: bool) -> Limit:
-    kind: Literal["min", "max"] = "min" if is_min else "max"
-    value = given[kind]
-    if not isinstance(value.data, dict):
-        return Limit(kind, value.number())
-    rows = list(value.mapping().items())
-    if not 0 < len(rows) <= MOST_RANGES:
-        raise value.error(f"{kind} takes a number, or from 1 to {MOST_RANGES} ranges of versions.")
-    ranges = [read_range(*row) for row in rows]
-    if overlap := first_overlap(ranges):
-        (first, _), (second, row) = rows[overlap[0]], rows[overlap[1]]
-        raise row.error(f"The ranges {first} and {second} overlap, at {overlap[2]} for one.")
-    table = {versions: row.number() for versions, (_, row) in zip(ranges, rows, strict=True)}
-    return Limit(kind, table, given["version_of"].text() if "version_of" in given else None)
+def _read_where(value: Value) -> Where:
+    return {key.strip(): _read_choices(each) for key, each in value.mapping().items()}
 
 
-def _relative(given: dict[str, Value], load: _Load) -> Relative:
-    source, better = given["baseline"], _word(given["better"]) if "better" in given else None
-    if better not in (None, "higher", "lower"):
-        raise given["better"].error(unknown_name("direction", str(better), ("higher", "lower")))
-    runs, names = None, tuple[str, ...]()
-    if _word(source) != "history":
-        file = Path(source.file).parent / Path(source.text()).expanduser()
-        runs = _located(source, lambda: load(file))
-    if listed := given.get("may_differ"):
-        texts = [each.text() for each in listed.items()]
-        names = _located(listed, lambda: check_names(texts))
-    since = _since(given["since"]) if "since" in given else ""
-    return Relative(runs, _share(given, "tolerance", TOLERANCE), names, better, since)
+def _read_choices(value: Value) -> tuple[Wanted, ...]:
+    if value.data is None:
+        return (None,)
+    texts = [each.text().strip() for each in value.items() or [value]]
+    return tuple(read_range(t, value) if re.match(r"[<>]|[=!~]=", t) else t for t in texts)
 
 
-def _since(value: Value) -> str:
+def _read_since(value: Value) -> str:
     text = value.text().strip()
     try:
         return text if is_id(text) else f"{date.fromisoformat(text):%Y%m%d}"
@@ -167,18 +65,141 @@ def _since(value: Value) -> str:
         raise value.error(f"Expected a date such as 2027-01-31, or a run's id: {text!r}.") from None
 
 
-def _share(given: dict[str, Value], key: str, default: float) -> float:
-    if key not in given:
-        return default
-    text = given[key].text()
-    share: float = _located(given[key], lambda: parse_share(text, key))
-    if key == "error_rate" and not 1e-9 <= share <= 0.25:
-        raise given[key].error("error_rate must be above 0 and at most 25%.")
-    return share
+def _read_tolerance(value: Value) -> float:
+    return value.located(functools.partial(parse_share, value.text(), "tolerance"))
 
 
-def _located(value: Value, read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except UsageError as error:
-        raise value.error(error) from None
+def _read_error_rate(value: Value) -> float:
+    alpha = value.located(functools.partial(parse_share, value.text(), "error_rate"))
+    if not 1e-9 <= alpha <= 0.25:
+        raise value.error("error_rate must be above 0 and at most 25%.")
+    return alpha
+
+
+@dataclass(frozen=True)
+class _GateKeys:
+    """One item of `gates:`."""
+
+    name: str | None = file_key(None, "The gate's name in the output.")
+    where: Where | None = file_key(
+        None,
+        "Selects the runs to check.",
+        _read_where,
+        {"type": "object", "additionalProperties": _ANY_SCALARS},
+    )
+    metric: str = file_key("throughput", "Default: throughput.", Value.word)
+    min: float | dict[str, float] | None = file_key(None, "A number, or one per version range.")
+    max: float | dict[str, float] | None = file_key(None, "A number, or one per version range.")
+    version_of: str | None = file_key(
+        None, "The version that the ranges apply to. Default: the framework's."
+    )
+    baseline: str | None = file_key(None, "history, or a file from `trainmark baseline save`.")
+    tolerance: float = file_key(
+        TOLERANCE,
+        "How much worse than the baseline a run may be. Default: 3%.",
+        _read_tolerance,
+        _PERCENTAGE,
+    )
+    may_differ: tuple[str, ...] = file_key(
+        (), "Options or hardware that need not match the baseline's."
+    )
+    better: Direction | None = file_key(None, "For a metric that has no direction of its own.")
+    since: str = file_key("", "The date or the run at which the history starts.", _read_since)
+    error_rate: float = file_key(
+        ERROR_RATE,
+        "The probability of a wrong pass, and of a wrong failure. Default: 1%.",
+        _read_error_rate,
+        _PERCENTAGE,
+    )
+    optional: bool = file_key(False, "The gate may match no run, if another gate matches one.")
+
+
+GATES_SCHEMA = {
+    "type": "array",
+    "items": {
+        "type": "object",
+        "properties": key_schemas(_GateKeys),
+        "additionalProperties": False,
+        "anyOf": [{"required": [rule]} for rule in _RULES],
+    },
+}
+
+
+def load_gates(file: Path) -> list[Gate]:
+    document = load_document(file)
+    found = document.mapping(("gates", *SUITE_KEYS))
+    if "gates" not in found or not (gates := read_gates(found["gates"])):
+        raise UsageError(f"{file} has no gates. They go in a list under `gates:`.")
+    return gates
+
+
+def read_gates(value: Value) -> list[Gate]:
+    """An item with several of min, max and baseline gives a Gate for each."""
+    if len(items := value.items()) > MAX_GATES:
+        raise value.error(f"There are more than the limit of {MAX_GATES:,} gates.")
+    load = functools.cache(load_baseline)
+    return [gate for item in items for gate in _gates_of(item, load)]
+
+
+def _gates_of(item: Value, load: _LoadBaseline) -> Iterator[Gate]:
+    given = item.mapping(key_names(_GateKeys))  # for the lines of errors
+    if not (kinds := [kind for kind in _RULES if kind in given]):
+        raise item.error("A gate needs min, max or baseline.")
+    _refuse_unused(given)
+    keys = item.read(_GateKeys)
+    for kind in kinds:
+        rule = (
+            _relative(keys, given, load) if kind == "baseline" else _limit(keys, kind, given[kind])
+        )
+        name = _name(keys, kind, is_one_of_several=len(kinds) > 1)
+        yield Gate(name, keys.metric, rule, keys.where or {}, keys.error_rate, keys.optional)
+
+
+def _name(keys: _GateKeys, kind: str, is_one_of_several: bool) -> str:
+    """Stored verdicts are known by it, so it must not change."""
+    if keys.name is not None:
+        rule = keys.baseline if kind == "baseline" else kind
+        return f"{keys.name} ({rule})" if is_one_of_several else keys.name
+    name = (
+        f"{keys.metric} against {keys.baseline}" if kind == "baseline" else f"{keys.metric} {kind}"
+    )
+    scope = " ".join(
+        f"{key}={'|'.join(str(each or 'null') for each in choices)}"
+        for key, choices in (keys.where or {}).items()
+    )
+    return f"{name} ({scope})" if scope else name
+
+
+def _refuse_unused(given: dict[str, Value]) -> None:
+    has_ranges = any(isinstance(given[key].data, dict) for key in ("min", "max") if key in given)
+    has_history = "baseline" in given and given["baseline"].word() == "history"
+    needs = dict.fromkeys(
+        ("tolerance", "may_differ", "better"), ("baseline" in given, "a baseline")
+    )
+    needs |= {"since": (has_history, "baseline: history"), "version_of": (has_ranges, "ranges")}
+    for key, (holds, what) in needs.items():
+        if key in given and not holds:
+            raise given[key].error(f"{key} has no effect without {what}.")
+
+
+def _limit(keys: _GateKeys, kind: Literal["min", "max"], value: Value) -> Limit:
+    limit = getattr(keys, kind)
+    if not isinstance(limit, dict):
+        return Limit(kind, limit)
+    if not 0 < len(limit) <= MAX_RANGES:
+        raise value.error(f"{kind} takes a number, or from 1 to {MAX_RANGES} ranges of versions.")
+    rows = list(value.mapping().items())
+    ranges = [read_range(*row) for row in rows]
+    if overlap := first_overlap(ranges):
+        (first, _), (second, row) = rows[overlap[0]], rows[overlap[1]]
+        raise row.error(f"The ranges {first} and {second} overlap: both contain {overlap[2]}.")
+    return Limit(kind, dict(zip(ranges, limit.values(), strict=True)), keys.version_of)
+
+
+def _relative(keys: _GateKeys, given: dict[str, Value], load: _LoadBaseline) -> Relative:
+    source, runs = given["baseline"], None
+    if source.word() != "history":
+        file = Path(source.file).parent / Path(source.text()).expanduser()
+        runs = source.located(lambda: load(file))
+    names = given.get("may_differ", source).located(lambda: check_names(keys.may_differ))
+    return Relative(runs, keys.tolerance, names, keys.better, keys.since)

@@ -20,7 +20,7 @@ from trainmark.results.comparable import (
     environment_key,
     pooled,
 )
-from trainmark.stats.prediction import FEWEST_RUNS, MOST_RUNS
+from trainmark.stats.change_points import MAX_RUNS, MIN_RUNS
 from trainmark.store import Store, read_result, read_verdicts
 from trainmark.store.selection import of_last_command, select_runs
 
@@ -42,11 +42,13 @@ def _readable(store: Store, name: str, warn: Callable[[str], None]) -> Result | 
 
 def _lineage(environments: Sequence[Hashable], own: Hashable) -> set[Hashable]:
     """An image and those that it replaced, but none that ran side by side with another."""
-    spells = defaultdict(list)
-    for environment, spell in itertools.groupby(range(len(environments)), environments.__getitem__):
-        spells[environment].append(list(spell))
-    places = {environment: _without_reruns(each) for environment, each in spells.items()}
-    lasting = [at for at in places.values() if len(at) >= FEWEST_RUNS]
+    periods = defaultdict(list)
+    for environment, period in itertools.groupby(
+        range(len(environments)), environments.__getitem__
+    ):
+        periods[environment].append(list(period))
+    places = {environment: _without_reruns(each) for environment, each in periods.items()}
+    lasting = [at for at in places.values() if len(at) >= MIN_RUNS]
     kept, start = {own}, places.get(own, [len(environments)])[0]
     for environment, at in sorted(places.items(), key=lambda item: -item[1][-1]):
         overlaps = any(
@@ -58,13 +60,13 @@ def _lineage(environments: Sequence[Hashable], own: Hashable) -> set[Hashable]:
     return kept
 
 
-def _without_reruns(spells: list[list[int]]) -> list[int]:
+def _without_reruns(periods: list[list[int]]) -> list[int]:
     """A few more runs of an old image do not put it side by side with its successor."""
-    longest, every = max(spells, key=len), list(itertools.chain(*spells))
-    return longest if len(longest) >= FEWEST_RUNS > len(every) - len(longest) else every
+    longest, every = max(periods, key=len), list(itertools.chain(*periods))
+    return longest if len(longest) >= MIN_RUNS > len(every) - len(longest) else every
 
 
-class Archive:
+class History:
     def __init__(
         self,
         store: Store,
@@ -81,9 +83,9 @@ class Archive:
         self._failures = functools.cache(self._failed_metrics)
 
     def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
-        """The earlier like runs that the gate matches and that no gate failed, oldest first."""
+        """Earlier comparable runs that the gate matches and that no gate failed, oldest first."""
         run, found = pool[0], list[Result]()
-        for name, old in self._like(run, rule):
+        for name, old in self._comparable(run, rule):
             is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
             if is_beside or gate.unmet(old) or not self._is_ancestor(old, run):
                 continue
@@ -91,26 +93,26 @@ class Archive:
                 continue
             if gate.metric not in self._failures(name):
                 found.append(old)
-            if len(found) == MOST_RUNS:
+            if len(found) == MAX_RUNS:
                 break
         pools = pooled(found)
         kept = _lineage([environment_key(each[0]) for each in pools], environment_key(run))
         own: list[Pool] = [each for each in pools if environment_key(each[0]) in kept]
-        return own if len(own) >= FEWEST_RUNS else list(pools)
+        return own if len(own) >= MIN_RUNS else list(pools)
 
     def _is_ancestor(self, old: Result, run: Result) -> bool:
         """Whether the run's code descends from the old one's, as far as either records its own."""
         before, now = old.source, run.source
-        if "commit" not in before or "commit" not in now:
+        if before.commit is None or now.commit is None:
             return True
-        if before.get("dirty") and not now.get("dirty"):  # those edits may never be committed
+        if before.dirty and not now.dirty:  # those edits may never be committed
             return False
-        folders = Path(now.get("directory") or ""), Path()
-        ancestors, is_whole = self._ancestors(now["commit"], folders)
-        branches = {now.get("branch"), now.get("target_branch") or now.get("branch")}
-        return before["commit"] in ancestors or (not is_whole and before.get("branch") in branches)
+        folders = Path(now.directory or ""), Path()
+        ancestors, is_whole = self._ancestors(now.commit, folders)
+        branches = {now.branch, now.target_branch or now.branch}
+        return before.commit in ancestors or (not is_whole and before.branch in branches)
 
-    def _like(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
+    def _comparable(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
         names, wanted = self._names(), comparison_key(run, rule.may_differ)
         span = slice(*(bisect.bisect_left(names, edge) for edge in (rule.since, run.id)))
         keys = self._keys[rule.may_differ]
@@ -125,7 +127,7 @@ class Archive:
                     else None
                 )
             if old and keys[name] == wanted:
-                self._runs[name] = old  # holding the unlike ones too would cost more than reading
+                self._runs[name] = old  # holding the others too would cost more than reading
                 yield name, old
 
     def _failed_metrics(self, name: str) -> set[str]:

@@ -1,11 +1,10 @@
-"""Judge runs against gates, with the store's history and any further repeats that they earn."""
+"""Judge runs against gates, with the store's history, rerunning those that are inconclusive."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.gates.history import Archive
+from trainmark.gates.history import History
 from trainmark.gates.model import Gate, Judgement, Outcome, Relative
 from trainmark.gates.rules import Case, Pool, blank_judgement, make_case
 from trainmark.results.comparable import pooled
@@ -13,12 +12,12 @@ from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
 from trainmark.store.selection import facts_named
 
-Again = Callable[[Result, int], Result]
+Rerun = Callable[[Result, int], Result]
 Warn = Callable[[str], None]
 
-# Each look has an equal share of the error rate, and doubles the processes.
-INTERIM_ANALYSES, PROCESSES_AT_SECOND_LOOK = 4, 5
-MOST_HISTORY_JUDGEMENTS = 2000
+# Each analysis has an equal share of the error rate, and doubles the processes.
+INTERIM_ANALYSES, PROCESSES_AFTER_FIRST_RERUN = 4, 5
+MAX_HISTORY_JUDGEMENTS = 2000
 
 
 def judge(
@@ -26,7 +25,7 @@ def judge(
     gates: Sequence[Gate],
     store: Store,
     warn: Warn,
-    again: Again | None = None,
+    again: Rerun | None = None,
     stored: Sequence[Result] | None = None,
 ) -> Outcome:
     """Each run's verdicts are written into its folder.
@@ -36,35 +35,37 @@ def judge(
     """
     pools = pooled(results)
     matched = [[gate for gate in gates if not gate.unmet(pool[0])] for pool in pools]
-    if sum(map(_uses_history, (g for own in matched for g in own))) > MOST_HISTORY_JUDGEMENTS:
-        raise UsageError(f"At most {MOST_HISTORY_JUDGEMENTS:,} runs can face a history at once.")
-    history = Archive(store, stored, results, warn)
+    if sum(map(_uses_history, (g for own in matched for g in own))) > MAX_HISTORY_JUDGEMENTS:
+        raise UsageError(
+            f"At most {MAX_HISTORY_JUDGEMENTS:,} runs can be checked against their history at once."
+        )
+    history = History(store, stored, results, warn)
 
     def cases_of(index: int) -> list[Case]:
         return [make_case(gate, pools[index], history.before) for gate in matched[index]]
 
-    # A suite's runs may have earned repeats, whoever judges them now.
-    rates = [
+    # A suite's runs may have been rerun, whoever judges them now.
+    alphas = [
         [gate.error_rate / (INTERIM_ANALYSES if again or pool[0].suite else 1) for gate in own]
         for pool, own in zip(pools, matched, strict=True)
     ]
     cases = list(map(cases_of, range(len(pools))))
     while True:
-        judged = _decide(cases, rates)
+        judged = _decide(cases, alphas)
         undecided = [
-            i for i, pool in enumerate(pools) if _earns_more(pool, cases[i], rates[i], judged[i])
+            i for i, pool in enumerate(pools) if _needs_rerun(pool, cases[i], alphas[i], judged[i])
         ]
         if not (again and undecided) or any(pool[-1].status == "interrupted" for pool in pools):
             break
         for index in undecided:
             pool = pools[index]
             done = sum(max(len(result.repeats), 1) for result in pool)
-            pool.append(again(pool[0], max(done, PROCESSES_AT_SECOND_LOOK - done)))
+            pool.append(again(pool[0], max(done, PROCESSES_AFTER_FIRST_RERUN - done)))
             cases[index] = cases_of(index)
             if pool[-1].status == "interrupted":
                 break
     for pool, own in zip(pools, judged, strict=True):
-        # What a failed run would have matched is unknown, so it is never let off.
+        # What a failed run would have matched is unknown, so it is always an error.
         if not own and (failure := blank_judgement("every run ends well", None, pool)).reason:
             own.append(failure)
         _record(pool, own, store, warn)
@@ -80,26 +81,28 @@ def _uses_history(gate: Gate) -> bool:
     return isinstance(gate.rule, Relative) and gate.rule.runs is None
 
 
-def _decide(cases: list[list[Case]], rates: list[list[float]]) -> list[list[Judgement]]:
+def _decide(cases: list[list[Case]], alphas: list[list[float]]) -> list[list[Judgement]]:
     """Any failure fails the whole, so only failing needs Holm's correction."""
-    paired = [list(zip(*each, strict=True)) for each in zip(cases, rates, strict=True)]
-    tested = [(case, rate) for own in paired for case, rate in own if case.estimate]
-    allowed = iter(holm([case.chance_that_it_holds for case, _ in tested], [r for _, r in tested]))
+    paired = [list(zip(*each, strict=True)) for each in zip(cases, alphas, strict=True)]
+    tested = [(case, alpha) for own in paired for case, alpha in own if case.estimate]
+    allowed = iter(holm([case.p_value for case, _ in tested], [r for _, r in tested]))
     return [
-        [case.decide(rate, next(allowed) if case.estimate else rate) for case, rate in own]
+        [case.decide(alpha, next(allowed) if case.estimate else alpha) for case, alpha in own]
         for own in paired
     ]
 
 
-def _earns_more(pool: Pool, cases: list[Case], rates: list[float], judged: list[Judgement]) -> bool:
+def _needs_rerun(
+    pool: Pool, cases: list[Case], alphas: list[float], judged: list[Judgement]
+) -> bool:
     return len(pool) < INTERIM_ANALYSES and any(
-        judgement.verdict == "inconclusive" and case.repeats_help(rate)
-        for case, rate, judgement in zip(cases, rates, judged, strict=True)
+        judgement.verdict == "inconclusive" and case.repeats_help(alpha)
+        for case, alpha, judgement in zip(cases, alphas, judged, strict=True)
     )
 
 
 def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
-    reason = "It matches no run."
+    reason = "The gate matches no run."
     if nearest := min(results, key=lambda result: len(gate.unmet(result)), default=None):
         facts = {key: facts_named(nearest, key) or ["none"] for key in gate.unmet(nearest)}
         reason += f" The nearest has {', '.join(f'{k}={v[0]}' for k, v in facts.items())}."
@@ -109,9 +112,9 @@ def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
 def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
     """Other gates' verdicts stay, or a second gate file would let a failure into the history."""
     names = {each.gate for each in judged}
-    for folder in filter(Path.is_dir, (store.path / run.id for run in pool if judged)):
+    for folder in (store.path / run.id for run in pool if judged and store.has(run.id)):
         try:
-            others = [each for each in read_verdicts(folder) if each.get("gate") not in names]
+            others = [each for each in read_verdicts(folder) if each.gate not in names]
             write_verdicts(folder, [*others, *map(vars, judged)])
         except OSError as error:
             warn(f"Cannot record the verdicts in {folder}: {error.strerror}.")

@@ -27,7 +27,7 @@ def in_range(version: object, versions: SpecifierSet) -> bool:
 
 def version_that_ran(result: Result, key: str | None = None) -> str | None:
     """The framework's, unless `key` names another fact. A log states it under its own name."""
-    keys = [key] if key else ["framework_version", f"software.{result.spec.get('framework')}"]
+    keys = [key] if key else ["framework_version", f"software.{result.spec.framework}"]
     # Software first: `python` is an option as well.
     places = (place for each in keys for place in (f"software.{each}", each))
     return next((str(value) for place in places for value in facts_named(result, place)), None)
@@ -74,10 +74,12 @@ class Relative:
             groups[comparison_key(run, self.may_differ, settings=False)].append(run)
         return dict(groups)
 
-    def runs_like(self, run: Result, metric: str) -> list[Result]:
+    def comparable_runs(self, run: Result, metric: str) -> list[Result]:
         """Of the same work and hardware; and, where there are such, of its settings and code."""
-        like = self._runs_by_key.get(comparison_key(run, self.may_differ, settings=False), [])
-        like = [each for each in like if not mismatches(each, run, metric, self.may_differ)]
+        comparable = self._runs_by_key.get(comparison_key(run, self.may_differ, settings=False), [])
+        comparable = [
+            each for each in comparable if not mismatches(each, run, metric, self.may_differ)
+        ]
         settings = comparison_key(run, self.may_differ)
         preferences: tuple[Callable[[Result], bool], ...] = (
             lambda old: comparison_key(old, self.may_differ) == settings,
@@ -87,8 +89,8 @@ class Relative:
             lambda old: comparison_key(old) == comparison_key(run),
         )
         for prefers in preferences:
-            like = list(filter(prefers, like)) or like
-        return like
+            comparable = list(filter(prefers, comparable)) or comparable
+        return comparable
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +129,7 @@ class Judgement:
     metric: str | None
     verdict: Verdict
     reason: str
-    runs: tuple[str, ...] = ()  # the run's id, and those of its further repeats
+    runs: tuple[str, ...] = ()  # the run's id, and those of its reruns
     subject: str | None = None
     processes: int | None = None
     value: float | None = None

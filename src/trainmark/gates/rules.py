@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.core.result import Result
@@ -21,6 +21,7 @@ from trainmark.results.comparable import (
     other_setup,
     own_choices,
 )
+from trainmark.stats.change_points import MIN_RUNS, predict, would_have_failed
 from trainmark.stats.estimates import (
     FEWEST_PROCESSES,
     Estimate,
@@ -34,62 +35,60 @@ from trainmark.stats.estimates import (
     sign_of,
     verdict_of,
 )
-from trainmark.stats.prediction import FEWEST_RUNS, predict, would_have_failed
 
-Pool = Sequence[Result]  # a run, and the further repeats that it earned
+Pool = Sequence[Result]  # a run, and its reruns with more repeats
 
 NO_ERROR = Estimate(0, 0, math.inf)
-_FUTILE = "Further repeats cannot settle it: its reference is too noisy for this tolerance."
+_REPEATS_CANNOT_HELP = (
+    "More repeats would not help: the reference runs are too noisy for this tolerance."
+)
 
-Earlier = Callable[[Gate, Relative, Pool], Sequence[Pool]]
+FindEarlier = Callable[[Gate, Relative, Pool], Sequence[Pool]]
 
 
 @dataclass(frozen=True)
 class Case:
-    """Without an estimate, the judgement is final."""
+    """One gate on one run, before its verdict. Without an estimate, the judgement is final."""
 
     judgement: Judgement
     estimate: Estimate | None = None  # of how far it is on the good side of the limit
     on_logs: bool = True
-    firm: Estimate | None = NO_ERROR  # what error endless repeats would leave; None if all of it
+    irreducible: Estimate | None = NO_ERROR  # what more repeats cannot remove; None if all of it
+    reasons: Mapping[Verdict, str] = field(default_factory=dict)
 
     @property
-    def chance_that_it_holds(self) -> float:
-        return self.estimate.chance_of_at_least(0) if self.estimate else 1.0
+    def p_value(self) -> float:
+        return self.estimate.p_value(0) if self.estimate else 1.0
 
-    def repeats_help(self, rate: float) -> bool:
-        """Whether they could decide it, even by moving the figure two of their deviations."""
-        if not (self.firm and self.estimate):
-            return bool(self.firm)
-        movable = math.sqrt(max(self.estimate.error**2 - self.firm.error**2, 0))
-        return abs(self.estimate.value) + 2 * movable > self.firm.reach(rate)
+    def repeats_help(self, alpha: float) -> bool:
+        """Whether they could decide it, even by moving the value two standard errors."""
+        if not (self.irreducible and self.estimate):
+            return bool(self.irreducible)
+        movable = math.sqrt(max(self.estimate.error**2 - self.irreducible.error**2, 0))
+        return abs(self.estimate.value) + 2 * movable > self.irreducible.margin(alpha)
 
-    def decide(self, pass_rate: float, fail_rate: float) -> Judgement:
+    def decide(self, pass_alpha: float, fail_alpha: float) -> Judgement:
         """The interval's ends are the two bounds that decide, each at its own error rate."""
         if not (estimate := self.estimate):
             return self.judgement
-        least = estimate.value - estimate.reach(pass_rate)
-        most = estimate.value + estimate.reach(fail_rate)
+        least = estimate.value - estimate.margin(pass_alpha)
+        most = estimate.value + estimate.margin(fail_alpha)
         limit, sign = self.judgement.limit or 0.0, sign_of(self.judgement.better)
         low, high = sorted(
             limit * math.exp(min(sign * end, 600)) if self.on_logs else limit + sign * end
             for end in (least, most)
         )
-        found = concluded(dataclasses.replace(self.judgement, low=low, high=high), least, most)
-        if found.verdict == "inconclusive" and not self.repeats_help(pass_rate):
-            return dataclasses.replace(found, reason=f"{found.reason} {_FUTILE}")
-        return found
+        verdict = verdict_of(least, most)
+        reason = self.reasons[verdict]
+        if verdict == "inconclusive" and not self.repeats_help(pass_alpha):
+            reason += f" {_REPEATS_CANNOT_HELP}"
+        return dataclasses.replace(
+            self.judgement, verdict=verdict, reason=reason, low=low, high=high
+        )
 
 
-def concluded(draft: Judgement, least: float, most: float) -> Judgement:
-    verdict = verdict_of(least, most)
-    good, bad = ("Not below", "Below") if draft.better == "higher" else ("Not above", "Above")
-    start = {"pass": good, "fail": bad, "inconclusive": "The interval straddles"}[verdict]
-    return dataclasses.replace(draft, verdict=verdict, reason=f"{start} {draft.reason}")
-
-
-def closed(draft: Judgement, verdict: Verdict, reason: str) -> Case:
-    return Case(dataclasses.replace(draft, verdict=verdict, reason=reason), firm=None)
+def _final_case(draft: Judgement, verdict: Verdict, reason: str) -> Case:
+    return Case(dataclasses.replace(draft, verdict=verdict, reason=reason), irreducible=None)
 
 
 def blank_judgement(gate: str, metric: str | None, pool: Pool) -> Judgement:
@@ -107,22 +106,26 @@ def blank_judgement(gate: str, metric: str | None, pool: Pool) -> Judgement:
 
 def _subject(result: Result) -> str:
     spec = result.spec
-    parts: list[Any] = [spec.get("model") or spec.get("name") or result.benchmark]
-    parts += [spec.get(key) for key in ("framework", "device", "precision", "image")]
-    parts += [spec.get("batch_size") and f"batch {spec['batch_size']}", *(spec.get("host") or [])]
+    parts: list[object] = [spec.model or spec.name or result.benchmark]
+    parts += [spec.framework, spec.device, spec.precision, spec.image]
+    parts += [spec.batch_size and f"batch {spec.batch_size}", *spec.host]
     return ", ".join(map(str, filter(None, parts)))
 
 
-def make_case(gate: Gate, pool: Pool, earlier: Earlier) -> Case:
+def make_case(gate: Gate, pool: Pool, earlier: FindEarlier) -> Case:
     draft = blank_judgement(gate.name, gate.metric, pool)
     if draft.reason:
-        return closed(draft, "error", draft.reason)
+        return _final_case(draft, "error", draft.reason)
     for more in pool[1:]:
-        if unlike := mismatches(pool[0], more, gate.metric) or conflicts(pool[0], more):
-            return closed(draft, "error", f"Its further repeats differ in {listed(unlike)}.")
+        if different := mismatches(pool[0], more, gate.metric) or conflicts(pool[0], more):
+            return _final_case(
+                draft, "error", f"The rerun differs from the first run in {listed(different)}."
+            )
     if not (sample := sample_of(pool, gate.metric)):
         has = ", ".join(name for name in pool[0].metrics if pool[0].value(name) is not None)
-        return closed(draft, "error", f"The run has no {gate.metric}. It has: {has or 'nothing'}.")
+        return _final_case(
+            draft, "error", f"The run has no {gate.metric}. It has: {has or 'nothing'}."
+        )
     metric = pool[0].metrics[gate.metric]
     draft = dataclasses.replace(
         draft, value=sample.centre, unit=metric.unit, processes=sample.count
@@ -131,9 +134,9 @@ def make_case(gate: Gate, pool: Pool, earlier: Earlier) -> Case:
         return _against_limit(draft, rule, pool[0], sample, (metric.low, metric.high))
     draft = dataclasses.replace(draft, better=rule.better or metric.better)
     if not draft.better:
-        return closed(draft, "error", "Give the gate `better: higher` or `better: lower`.")
+        return _final_case(draft, "error", "Give the gate `better: higher` or `better: lower`.")
     if min(sample.values) <= 0:
-        return closed(draft, "error", "A tolerance needs values above 0. Use min or max.")
+        return _final_case(draft, "error", "A tolerance needs values above 0. Use min or max.")
     if rule.runs is None:
         return _against_history(draft, gate, rule, pool, sample, earlier)
     return _against_baseline(draft, rule, gate.metric, pool[0], sample)
@@ -142,38 +145,61 @@ def make_case(gate: Gate, pool: Pool, earlier: Earlier) -> Case:
 def _against_limit(
     draft: Judgement, rule: Limit, run: Result, sample: Sample, own: tuple[float | None, ...]
 ) -> Case:
-    limit, reason = rule.value, f"the {rule.kind}imum."
+    limit, name = rule.value, "the minimum" if rule.kind == "min" else "the maximum"
     if not isinstance(limit, int | float):
         if not (version := version_that_ran(run, rule.version_of)):
             what = rule.version_of or "framework version"
-            return closed(draft, "error", f"The run does not record its {what}.")
+            return _final_case(draft, "error", f"The run does not record its {what}.")
         if (row := next((each for each in limit if in_range(version, each)), None)) is None:
             rows = "; ".join(map(str, limit))
-            return closed(draft, "error", f"Version {version} is in none of the ranges: {rows}.")
-        limit, reason = limit[row], f"the {rule.kind}imum for {row}."
+            return _final_case(
+                draft, "error", f"Version {version} is in none of the ranges: {rows}."
+            )
+        limit, name = limit[row], f"{name} for versions {row}"
     better = "higher" if rule.kind == "min" else "lower"
-    draft, sign = (
-        dataclasses.replace(draft, limit=limit, better=better, reason=reason),
-        sign_of(better),
-    )
+    draft, sign = dataclasses.replace(draft, limit=limit, better=better), sign_of(better)
+    reasons: dict[Verdict, str] = {
+        "pass": f"Meets {name}.",
+        "fail": f"Below {name}." if rule.kind == "min" else f"Above {name}.",
+        "inconclusive": f"Too close to tell: the confidence interval includes {name}.",
+    }
     if sample.count == 1:
         ends = [sign * ((sample.centre if end is None else end) - limit) for end in own]
-        return Case(concluded(dataclasses.replace(draft, low=own[0], high=own[1]), *sorted(ends)))
+        verdict, (low, high) = verdict_of(*sorted(ends)), own
+        return Case(
+            dataclasses.replace(draft, verdict=verdict, reason=reasons[verdict], low=low, high=high)
+        )
     if on_logs := min(limit, *sample.values) > 0:
         spread, gap = mean_of(list(map(math.log, sample.values))), math.log(sample.centre / limit)
     else:
         spread, gap = mean_of(sample.values), sample.centre - limit
-    return Case(draft, dataclasses.replace(spread, value=sign * gap), on_logs)
+    return Case(draft, dataclasses.replace(spread, value=sign * gap), on_logs, reasons=reasons)
 
 
 def _relative(
-    draft: Judgement, rule: Relative, change: Estimate, firm: Estimate, level: float, what: str
+    draft: Judgement,
+    rule: Relative,
+    change: Estimate,
+    irreducible: Estimate,
+    level: float,
+    reference: str,
+    details: str,
 ) -> Case:
+    """`reference` names what had this `level`, and `details` follow the verdict's sentence."""
     sign, floor = sign_of(draft.better), log_floor(rule.tolerance, draft.better)
-    limit = level * math.exp(sign * floor)
-    reason = f"the {rule.tolerance * 100:g}% tolerance: {math.expm1(change.value):+.1%} on {what}"
-    draft = dataclasses.replace(draft, limit=limit, reference=level, reason=reason)
-    return Case(draft, dataclasses.replace(change, value=sign * change.value - floor), firm=firm)
+    draft = dataclasses.replace(draft, limit=level * math.exp(sign * floor), reference=level)
+    up, down = ("faster", "slower") if (draft.unit or "").endswith("/s") else ("higher", "lower")
+    share = math.expm1(change.value)
+    finding = f"{abs(share):.1%} {up if share >= 0 else down} than {reference}"
+    tolerance = f"the {rule.tolerance * 100:g}% tolerance"
+    sentences: dict[Verdict, str] = {
+        "pass": finding if sign * share >= 0 else f"{finding}, within {tolerance}",
+        "fail": f"{finding}, beyond {tolerance}",
+        "inconclusive": f"{finding}, but too noisy to tell whether it is within {tolerance}",
+    }
+    reasons = {verdict: f"{sentence}.{details}" for verdict, sentence in sentences.items()}
+    excess = dataclasses.replace(change, value=sign * change.value - floor)
+    return Case(draft, excess, irreducible=irreducible, reasons=reasons)
 
 
 def _changes(old: Result, new: Result) -> str:
@@ -184,64 +210,70 @@ def _changes(old: Result, new: Result) -> str:
 def _against_baseline(
     draft: Judgement, rule: Relative, metric: str, run: Result, sample: Sample
 ) -> Case:
-    if not (like := rule.runs_like(run, metric)):
+    if not (comparable := rule.comparable_runs(run, metric)):
         gaps = [mismatches(each, run, metric, rule.may_differ) for each in rule.runs or ()]
         nearest = listed(min(gaps, key=len)) or "framework"
-        reason = f"No baseline run is like it. The nearest differs in {nearest}. See may_differ."
-        return closed(draft, "error", reason)
-    if mixed := other_setup(like, {"code"} & {*rule.may_differ}):
+        reason = f"No baseline run is comparable. The nearest differs in {nearest}. See may_differ."
+        return _final_case(draft, "error", reason)
+    if mixed := other_setup(comparable, {"code"} & {*rule.may_differ}):
         reason = f"The baseline has several setups ({listed(mixed)}), and none is this run's."
-        return closed(draft, "error", reason)
-    if not (old := positive_sample(like, metric, draft.unit)):
-        return closed(draft, "error", f"The baseline has no {metric} above 0 in {draft.unit}.")
+        return _final_case(draft, "error", reason)
+    if not (old := positive_sample(comparable, metric, draft.unit)):
+        return _final_case(draft, "error", f"The baseline has no {metric} above 0 in {draft.unit}.")
     if old.count < FEWEST_PROCESSES:
-        reason = f"The baseline's {old.count} process(es) cannot show the spread between processes."
-        return closed(draft, "inconclusive", f"{reason} Save one from --repeats 5 or more.")
-    what = f"the baseline's {old.count} processes.{_changes(like[-1], run)}"
-    if any(each.id == run.id for each in like):
-        what += " This run is itself in the baseline."
-    firm = Estimate(0, math.sqrt(old.log_variance / old.count), math.inf)
-    return _relative(draft, rule, log_ratio(sample, old), firm, old.centre, what)
+        reason = f"The baseline has {old.count} repeat(s), too few to estimate run-to-run noise."
+        return _final_case(draft, "inconclusive", f"{reason} Save one with --repeats 5 or more.")
+    reference, details = f"the baseline ({old.count} repeats)", _changes(comparable[-1], run)
+    if any(each.id == run.id for each in comparable):
+        details += " This run is itself in the baseline."
+    irreducible = Estimate(0, math.sqrt(old.log_variance / old.count), math.inf)
+    return _relative(
+        draft, rule, log_ratio(sample, old), irreducible, old.centre, reference, details
+    )
 
 
 def _against_history(
-    draft: Judgement, gate: Gate, rule: Relative, pool: Pool, new: Sample, earlier: Earlier
+    draft: Judgement, gate: Gate, rule: Relative, pool: Pool, new: Sample, earlier: FindEarlier
 ) -> Case:
     run, metric = pool[0], gate.metric
     chosen = {key: value for key, value in own_choices(run).items() if key not in rule.may_differ}
     # Also the runs that chose otherwise, or losing a GPU would just start a new history.
-    free = (*rule.may_differ, *chosen, *CONTENTS, *["gpu"] * ("device" in chosen))
+    free = (*rule.may_differ, *chosen, *CONTENTS)
+    if "device" in chosen:
+        free += ("gpu",)
     pools = earlier(gate, dataclasses.replace(rule, may_differ=free), pool)
     if changed := _changed_choices(run, chosen, pools):
-        reason = f"Unlike its history, it chose {listed(changed)}. Ask for one, or set `since`."
-        return closed(draft, "error", reason)
+        reason = f"An automatic choice differs from earlier runs: {listed(changed)}."
+        return _final_case(draft, "error", f"{reason} Set that option, or set `since`.")
 
     if changed := _changed_contents(run, pools, rule.may_differ):
-        reason = f"Its work is not its history's: {listed(changed)}. Set `may_differ` or `since`."
-        return closed(draft, "error", reason)
+        reason = f"The workload differs from earlier runs: {listed(changed)}."
+        return _final_case(draft, "error", f"{reason} Set `may_differ` or `since`.")
 
     def key(result: Result) -> object:
         return comparison_key(result, rule.may_differ), length_key(result, metric, rule.may_differ)
 
     sign, floor, own = sign_of(draft.better), log_floor(rule.tolerance, draft.better), key(run)
-    like = (each for each in pools if key(each[0]) == own)
-    like = (each for each in like if not _work_conflicts(each[0], run, rule.may_differ))
-    known = [(each[0], old) for each in like if (old := positive_sample(each, metric, draft.unit))]
+    comparable = (each for each in pools if key(each[0]) == own)
+    comparable = (each for each in comparable if not _work_conflicts(each[0], run, rule.may_differ))
+    known = [
+        (each[0], old) for each in comparable if (old := positive_sample(each, metric, draft.unit))
+    ]
     failed = would_have_failed([sample for _, sample in known], sign, floor)
     known = [each for each, has_failed in zip(known, failed, strict=True) if not has_failed]
-    if len(known) < FEWEST_RUNS:
-        reason = f"The history has {len(known)} earlier like run(s), and needs {FEWEST_RUNS}."
-        return closed(draft, "inconclusive", reason)
+    if len(known) < MIN_RUNS:
+        reason = f"The history has {len(known)} comparable run(s), and needs {MIN_RUNS}."
+        return _final_case(draft, "inconclusive", reason)
     found = predict(new, [sample for _, sample in known], sign, floor)
     last = known[found.reference[-1]][0]
-    what = f"{len(found.reference)} earlier runs"
+    reference, details = f"{len(found.reference)} earlier runs", ""
     if found.reference.stop < len(known):
-        what += f", its best level, which ended with {last.id}"
+        details += f" Those are the history's best period, which ended with {last.id}."
     if found.shifted_at is not None:
-        what += f", for all runs since {known[found.shifted_at][0].id}"
+        details += f" The change is averaged over all runs since {known[found.shifted_at][0].id}."
         draft = dataclasses.replace(draft, value=found.level * math.exp(found.change.value))
-    what += f".{_changes(last, run)}"
-    return _relative(draft, rule, found.change, found.firm, found.level, what)
+    details += _changes(last, run)
+    return _relative(draft, rule, found.change, found.irreducible, found.level, reference, details)
 
 
 def _changed_choices(

@@ -1,4 +1,4 @@
-"""Which runs are alike, and what differs between two of them."""
+"""Which runs are comparable, and what differs between two of them."""
 
 import functools
 import itertools
@@ -49,7 +49,7 @@ _DEPENDS_ON = {
 _PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
 _SECTIONS = ("work", "hardware", "settings", "code", "software", "machine")
 _NEVER_LISTED = ("label", "rendezvous", "graph", "repeats")
-_FLEETING = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
+_VOLATILE = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
 
 
 class Difference(NamedTuple):
@@ -69,7 +69,7 @@ def comparison_key(result: Result, may_differ: Collection[str] = (), settings: b
     With `settings`, the settings that were asked for must match too. Automatic settings, versions,
     images and host names never count: their effect is what a comparison is meant to show.
     """
-    facts = _work(result) | _hardware(result) | {"framework": result.spec.get("framework")}
+    facts = _work(result) | _hardware(result) | {"framework": result.spec.framework}
     if settings and is_ours(result):
         facts |= _changed(result.requested, _defaults(result.benchmark, "setting"))
     elif settings:
@@ -87,10 +87,10 @@ def _optional_facts(result: Result) -> dict[tuple[str, str], Any]:
     """By section and name. Not every Result records these, so only two that do can differ."""
     source = result.source
     facts = {
-        ("work", "data_bytes"): result.data.get("bytes"),
-        ("work", "input_shapes"): result.model.get("input_shapes"),
-        ("work", "hidden_arguments"): source.get("hidden_arguments"),
-        **{("settings", f"env.{key}"): value for key, value in source.get("env", {}).items()},
+        ("work", "data_bytes"): result.data.bytes,
+        ("work", "input_shapes"): result.model.input_shapes,
+        ("work", "hidden_arguments"): source.hidden_arguments,
+        **{("settings", f"env.{key}"): value for key, value in source.env.items()},
         **{("code", f"code.{key}"): source.get(key) for key in _CODE},
     }
     return {key: value for key, value in facts.items() if value is not None}
@@ -149,12 +149,12 @@ def environment_key(result: Result) -> Hashable:
 
 def software_key(result: Result) -> Hashable:
     asked = (_frozen(result.requested.get(key) or None) for key in ("image", "python", "with"))
-    return *asked, *map(result.software.get, ("image_id", "framework_version"))
+    return *asked, result.software.image_id, result.software.framework_version
 
 
 def place_key(result: Result) -> Hashable:
     """Tells apart the Results that one Spec gives for several hosts or devices."""
-    return _frozen(result.spec.get("host") or None), result.spec.get("device_index")
+    return _frozen(result.spec.host or None), result.spec.device_index
 
 
 def differences(a: Result, b: Result) -> list[Difference]:
@@ -183,8 +183,8 @@ def mismatches(
 
 
 def listed(found: Sequence[object], most: int = 4) -> str:
-    more = [f"and {len(found) - most} more"] * (len(found) > most)
-    return "; ".join([*map(str, found[:most]), *more])
+    text = "; ".join(map(str, found[:most]))
+    return f"{text}; and {len(found) - most} more" if len(found) > most else text
 
 
 def check_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -228,33 +228,32 @@ def _work(result: Result) -> dict[str, Any]:
     else:
         others = {*_INCIDENTAL, *_PLACES, *_COUNTED, "framework", "env"}
         work = {key: value for key, value in result.spec.items() if key not in others}
-    found = {"parameters": result.value("parameters"), "data_examples": result.data.get("examples")}
+    found = {"parameters": result.value("parameters"), "data_examples": result.data.examples}
     return {"benchmark": result.benchmark} | work | found
 
 
 def _hardware(result: Result) -> dict[str, Any]:
     machine = result.machine
-    gpu = (machine.get("gpu") or {}).get("name")
+    gpu = machine.gpu.name if machine.gpu else None
     if not gpu and not is_ours(result):  # which may have used any of them
-        gpu = _counted(card.get("name") for card in machine.get("gpus") or []) or None
-    found = {key: machine.get(key) for key in HARDWARE} | {"gpu": gpu}
+        gpu = _counted(card.name for card in machine.gpus) or None
+    found: dict[str, Any] = {key: getattr(machine, key) for key in HARDWARE} | {"gpu": gpu}
     for key, each_rank in _hardware_of_ranks(result).items():
         if len(set(each_rank)) > 1:
             found[key] = _counted(each_rank)
     if not found["cpu_model"]:  # as in PerfKit's files, which name only the machine's type
-        found["instance_type"] = machine.get("instance_type")
+        found["instance_type"] = machine.instance_type
         found["usable_cores"] = result.labels.get("num_cpus", found["usable_cores"])
     counts = {key: result.spec.get(key) or None for key in _COUNTED}
     return found | counts | {"hosts_count": counts["hosts_count"] or machine.get("vm_count")}
 
 
 def _hardware_of_ranks(result: Result) -> dict[str, list[Any]]:
-    hosts = [host for host in result.machine.get("hosts") or [] if host]
-    cards = [card for host in hosts or [result.machine] for card in host.get("gpus") or []]
-    names = {card.get("uuid"): card.get("name") for card in cards}
-    gpus = [rank.get("gpu_name") or names.get(rank.get("gpu")) for rank in result.ranks]
-    cpus = [host.get("cpu_model") for host in hosts or result.ranks]
-    cores = [host.get("usable_cores") for host in hosts]
+    hosts = [host for host in result.machine.hosts if host]
+    names = {card.uuid: card.name for host in hosts or [result.machine] for card in host.gpus}
+    gpus = [rank.gpu_name or names.get(rank.gpu) for rank in result.ranks]
+    cpus = [host.cpu_model for host in hosts] or [rank.cpu_model for rank in result.ranks]
+    cores = [host.usable_cores for host in hosts]
     return {"gpu": [*filter(None, gpus)], "cpu_model": cpus, "usable_cores": cores}
 
 
@@ -279,7 +278,7 @@ def _sections(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _flat(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in facts.items():
-        if key in _FLEETING or key == "gpu_topology":
+        if key in _VOLATILE or key == "gpu_topology":
             continue
         if isinstance(value, list) and value and isinstance(value[0], dict):
             value = dict(enumerate(value))
@@ -301,11 +300,11 @@ def belongs_in_history(result: Result) -> bool:
 
 
 def pooled(results: Iterable[Result]) -> list[list[Result]]:
-    """Each run, with the further repeats that it earned in its suite. Oldest first."""
+    """Each run, with its reruns in the same suite. Oldest first."""
     pools: dict[Hashable, list[Result]] = defaultdict(list)
     for run in sorted(results, key=lambda result: result.id):
         if run.suite:
-            entry = run.invocation, run.suite.get("key")
+            entry = run.invocation, run.suite.key
             pools[entry, comparison_key(run), place_key(run)].append(run)
         else:
             pools[run.id].append(run)

@@ -1,15 +1,20 @@
-"""The points at which the level of a series changed."""
+"""The points at which the level of a series changed, and a run against the best such level."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from trainmark.stats.estimates import Estimate, Sample
 from trainmark.timing.intervals import Series
 
 SHORTEST_LEVEL = 3  # runs
 SMALLEST_CHANGE = 0.01
+
+MIN_RUNS, MAX_RUNS = 5, 1000
+_SPIKE_ALPHA = 0.001
 
 
 def change_points(values: Sequence[float]) -> list[int]:
@@ -23,13 +28,13 @@ def change_points(values: Sequence[float]) -> list[int]:
     series = np.log(series) if series.min() > 0 else series / np.abs(series).max()
     series = _without_spikes(series - series.mean())
     # Chosen by simulation: about one steady series in a hundred shows a change.
-    price = (3 * math.log(len(series)) + 2) * (1 + 12 / len(series))
+    penalty = (3 * math.log(len(series)) + 2) * (1 + 12 / len(series))
     variance = max(_step_noise(series) ** 2, 1e-8)
-    points = _best_partition(series, price * variance)
+    points = _best_partition(series, penalty * variance)
     # Noise that wanders looks like changes, so ask for more until what is left agrees.
     while points and (left := _long_run_variance(residuals(series, points))) > 1.1 * variance:
         variance = left
-        points = _best_partition(series, price * variance)
+        points = _best_partition(series, penalty * variance)
     return _without_small_changes(series, points)
 
 
@@ -61,8 +66,8 @@ def _long_run_variance(left: Series) -> float:
     return total / len(left) * (1 + lag_one) / (1 - lag_one)
 
 
-def _best_partition(series: Series, price: float) -> list[int]:
-    """The least squared error, with a price on each level (Jackson et al., 2005).
+def _best_partition(series: Series, penalty: float) -> list[int]:
+    """The least squared error, with a penalty on each level (Jackson et al., 2005).
 
     ruptures does the same, but importing it takes longer than a whole `check` may.
     """
@@ -72,7 +77,7 @@ def _best_partition(series: Series, price: float) -> list[int]:
         starts = slice(end - SHORTEST_LEVEL + 1)
         costs = cost[starts] - (sums[end] - sums[starts]) ** 2 / (end - places[starts])
         before[end] = int(costs.argmin())
-        cost[end] = costs[before[end]] + price
+        cost[end] = costs[before[end]] + penalty
     points, at = [], len(series)
     while at := before[at]:
         points.append(at)
@@ -88,3 +93,70 @@ def _without_small_changes(series: Series, points: list[int]) -> list[int]:
             break
         del points[int(changes.argmin())]
     return points
+
+
+class Prediction(NamedTuple):
+    change: Estimate  # the log of the ratio to the reference
+    reference: range  # the runs of the best level
+    level: float
+    shifted_at: int | None  # where a worse level began, if that and not one run is the evidence
+    irreducible: Estimate  # the part of the error that no number of repeats removes
+
+
+def would_have_failed(earlier: Sequence[Sample], sign: int, floor: float) -> list[bool]:
+    """Lone slow runs that nobody judged, which would widen the interval until it shows nothing."""
+    if len(earlier) < MIN_RUNS:
+        return [False] * len(earlier)
+    gaps, noise = from_neighbours(np.log([sample.centre for sample in earlier]))
+    margin = Estimate(0, noise, len(earlier) - 1).margin(_SPIKE_ALPHA)
+    return list(sign * gaps + margin < floor)
+
+
+def predict(new: Sample, earlier: Sequence[Sample], sign: int, floor: float) -> Prediction:
+    """Against the best level that the history held, so that small slowdowns add up.
+
+    `sign` is 1 where higher is better. A change is too much where `sign` times it is below `floor`.
+    """
+    centres = [sample.centre for sample in earlier]
+    logs, points = np.log(centres), change_points(centres)
+    levels = [range(*span) for span in itertools.pairwise([0, *points, len(logs)])]
+    means = {level: float(logs[level.start : level.stop].mean()) for level in levels}
+    # A gain must last to count, or a lucky period would. The first level is no gain.
+    lasting = [levels[0], *(each for each in levels if len(each) >= MIN_RUNS)]
+    best = max(lasting, key=lambda each: sign * means[each])
+    left, degrees = residuals(logs, points), len(logs) - len(levels)
+    between_runs = float(left @ left) / degrees
+    own, level = math.log(new.centre), math.exp(means[best])
+    of_level = between_runs / len(best)
+    of_run, of_day = _variances(new, earlier, between_runs)
+    alone = Estimate(own - means[best], math.sqrt(of_run + of_level), degrees)
+    irreducible = math.sqrt(of_day + of_level)
+
+    last = levels[-1]
+    if last != best and sign * (own - (means[best] + means[last]) / 2) < 0:
+        # It has not recovered, so the runs since the last change speak for it too.
+        shift = (means[last] * len(last) + own) / (len(last) + 1) - means[best]
+        error = math.sqrt(between_runs * (1 / (len(last) + 1) + 1 / len(best)))
+        if max(sign * shift, sign * alone.value - alone.error) < floor and (
+            (sign * shift - floor) * alone.error < (sign * alone.value - floor) * error
+        ):
+            least = Estimate(0, irreducible * error / alone.error, degrees)
+            return Prediction(Estimate(shift, error, degrees), best, level, last.start, least)
+    return Prediction(alone, best, level, None, Estimate(0, irreducible, degrees))
+
+
+def _variances(new: Sample, earlier: Sequence[Sample], between_runs: float) -> tuple[float, float]:
+    """Of the new run, and of its day, which more processes than usual never average out."""
+    from scipy.special import chdtri
+
+    repeated = [sample for sample in (*earlier, new) if sample.count > 1]
+    if not (degrees := sum(sample.count - 1 for sample in repeated)):
+        return between_runs, 0.0
+    squares = sum(sample.log_variance * (sample.count - 1) for sample in repeated)
+    usual = sum(1 / sample.count for sample in earlier) / len(earlier)
+    share = 1 / new.count - usual
+    # What is taken off is a low estimate, so that chance cannot make the gate too sure.
+    weight = degrees if share > 0 else float(chdtri(degrees, 0.05))
+    own = max(squares / degrees, new.log_variance) / new.count
+    of_day = max(between_runs - usual * squares / degrees, 0.0)
+    return max(between_runs + share * squares / weight, own), of_day

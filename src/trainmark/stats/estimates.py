@@ -95,23 +95,23 @@ class Estimate:
     error: float
     degrees: float
 
-    def reach(self, chance: float) -> float:
-        """How far the truth lies to one side of the value, at most, but for this chance."""
+    def margin(self, alpha: float) -> float:
+        """The distance from the value to its one-sided confidence bound."""
         from scipy.special import stdtrit  # late: slow to load, and many gates do without
 
-        return -float(stdtrit(self.degrees, chance)) * self.error if self.error else 0.0
+        return -float(stdtrit(self.degrees, alpha)) * self.error if self.error else 0.0
 
-    def visible_gap(self, chance: float, power: float) -> float:
-        """How far past a limit the truth must be, for `reach` to show it this often."""
+    def detectable_gap(self, alpha: float, power: float) -> float:
+        """How far past a limit the truth must be, to be detected with this probability."""
         from scipy.special import nctdtrinc
 
         if not self.error:
             return 0.0
         return (
-            float(nctdtrinc(self.degrees, 1 - power, self.reach(chance) / self.error)) * self.error
+            float(nctdtrinc(self.degrees, 1 - power, self.margin(alpha) / self.error)) * self.error
         )
 
-    def chance_of_at_least(self, limit: float) -> float:
+    def p_value(self, limit: float) -> float:
         """The one-sided p-value of the claim that the truth is the limit or more."""
         if not self.error:
             return float(self.value >= limit)
@@ -151,12 +151,12 @@ def verdict_of(least: float, most: float) -> Verdict:
     return "pass" if least >= 0 else "fail" if most < 0 else "inconclusive"
 
 
-def holm(chances: Sequence[float], rates: Sequence[float]) -> list[float]:
+def holm(p_values: Sequence[float], alphas: Sequence[float]) -> list[float]:
     """The error rate that each claim may use, so that all of them together keep to theirs."""
-    order = sorted(range(len(chances)), key=lambda index: chances[index] / rates[index])
+    order = sorted(range(len(p_values)), key=lambda index: p_values[index] / alphas[index])
     allowed, left, stopped = [0.0] * len(order), len(order), False
     for index in order:
-        allowed[index] = rates[index] / left
-        stopped = stopped or chances[index] >= allowed[index]
+        allowed[index] = alphas[index] / left
+        stopped = stopped or p_values[index] >= allowed[index]
         left -= not stopped
     return allowed

@@ -13,17 +13,22 @@ from trainmark.gates.files import SUITE_KEYS, read_gates
 from trainmark.runner import check_before_launch
 from trainmark.spec import LISTED_BENCHMARKS, make_spec
 from trainmark.spec.base import Spec
-from trainmark.suites.conditions import read_conditions
-from trainmark.suites.entries import Entry, Suite, title_of, with_keys
-from trainmark.suites.matrix import SHAPING, Matrix, Row
-from trainmark.suites.values import (
+from trainmark.suites.conditions import Conditions
+from trainmark.suites.entries import (
     BENCHMARKS,
     REAL_DATA,
+    SHAPING,
     SYNTHETIC,
     WATCH,
+    Entry,
+    Fields,
+    Matrix,
+    Suite,
     keys_for,
     options_for,
     read_key,
+    title_of,
+    with_keys,
 )
 
 MAX_RUNS = 10_000
@@ -107,15 +112,15 @@ class _Reader:
             raise value.error(f"This makes {self._count:,} runs; the limit is {MAX_RUNS:,}.")
         if "exclude" in run and len(run["exclude"].items()) > MAX_EXCLUSIONS:
             raise run["exclude"].error(f"A run may have at most {MAX_EXCLUSIONS} exclusions.")
-        only = read_conditions(run.get("only"))
-        rows = list(matrix.rows(lambda key, each: read_key(benchmark, key, each)))
+        only = run["only"].read(Conditions) if "only" in run else Conditions()
+        combinations = list(matrix.combinations(lambda key, each: read_key(benchmark, key, each)))
         for target, placed in targets.items():
             self._refuse_clashes(run | matrix.keys, matrix.keys, placed)
-            for row in rows:
-                layers = [self._defaults, placed, run, row]
+            for combination in combinations:
+                layers = [self._defaults, placed, run, combination]
                 given = [(k, v) for layer in layers for k, v in layer.items() if k in known]
                 spec, lacking = self._spec(benchmark, given, run, target, value)
-                yield Entry(title_of(run, row, spec, target), spec, only, lacking)
+                yield Entry(title_of(run, combination, spec, target), spec, only, lacking)
 
     def _benchmark(self, value: Value) -> str:
         run = {key.strip().lower(): item for key, item in value.mapping().items()}
@@ -130,7 +135,7 @@ class _Reader:
             raise value.error("A run needs a `benchmark:` or a `command:`.")
         return WATCH
 
-    def _targets_of(self, run: Row) -> dict[str | None, Row]:
+    def _targets_of(self, run: Fields) -> dict[str | None, Fields]:
         names = list(self._targets)
         if "targets" in run:
             for each in run["targets"].items():
@@ -142,7 +147,7 @@ class _Reader:
             return {None: {}}
         return {name: self._targets[name] for name in names if name in chosen}
 
-    def _refuse_clashes(self, run: Row, axes: Row, target: Row) -> None:
+    def _refuse_clashes(self, run: Fields, axes: Fields, target: Fields) -> None:
         """Overriding an axis or a target would give runs that only seem to differ."""
         for key, value in target.items():
             if key in run and key not in _MERGED:
@@ -156,7 +161,7 @@ class _Reader:
         self,
         benchmark: str,
         given: list[tuple[str, Value]],
-        run: Row,
+        run: Fields,
         target: str | None,
         place: Value,
     ) -> tuple[Spec, str | None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Listener, Progress
+from trainmark.core.events import Event, Listener, Progress
 from trainmark.core.result import Result, SuiteInfo
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Outcome
@@ -18,8 +18,8 @@ from trainmark.store import SUPERSEDED, Store, read_result
 from trainmark.suites.conditions import TargetProbe
 from trainmark.suites.entries import Entry, Suite
 
-# In the folder of an entry's last run. Without it, a sweep may have been cut short.
-_FINISHED_FILE = "finished-in-suite"
+# Marks an entry's last run. Without it, a sweep may have been cut short.
+_FINISHED = "finished-in-suite"
 
 ByKey = dict[str, list[Result]]
 
@@ -29,10 +29,12 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
     own = [
         result
         for result in store.results(warn, brief=True)
-        if result.invocation and result.suite and result.suite["name"] == suite.name
+        if result.invocation and result.suite and result.suite.name == suite.name
     ]
     if not own:
-        warn(f"No run of the suite {suite.name} is in {store.path}, so it starts afresh.")
+        warn(
+            f"No run of the suite {suite.name} is in {store.path}, so it starts from the beginning."
+        )
         return {}, {}
     store.invocation = str(own[-1].invocation)
     own = [
@@ -44,11 +46,11 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
     for each in own:
         is_left_out = each.status == "ok" and each.labels.get("target") not in targets  # --target
         if each.suite and not is_left_out:
-            by_key[each.suite["key"]].append(read_result(store.path / each.id))
+            by_key[each.suite.key].append(read_result(store.path / each.id))
     done = {
         entry.key: by_key.pop(entry.key)
         for entry in suite.entries
-        if any(store.is_marked(result.id, _FINISHED_FILE) for result in by_key[entry.key])
+        if any(store.is_marked(result.id, _FINISHED) for result in by_key[entry.key])
         and all(result.status == "ok" for result in by_key[entry.key])
     }
     # What is run again, or has left the file, stays stored but is no longer this command's.
@@ -91,17 +93,16 @@ class SuiteRun:
 
     def run(self, resume: bool) -> None:
         """Ctrl-C raises KeyboardInterrupt, and leaves the rows so far."""
-        suite, store, warn, target_probe = (
-            self._suite,
-            self._store,
-            self._display.warn,
-            TargetProbe(),
-        )
+        suite, store, warn = self._suite, self._store, self._display.warn
+        target_probe = TargetProbe()
+
+        def warn_of_progress(event: Event) -> None:
+            if isinstance(event, Progress):
+                warn(event.text)
+
         done, dropped = continue_latest(suite, store, warn) if resume else ({}, {})
         last_to_rent = {shape(e.spec): e for e in suite.entries if e.spec.ec2}
-        with sharing_instances(
-            lambda event: warn(event.text if isinstance(event, Progress) else "")
-        ) as instance_groups:
+        with sharing_instances(warn_of_progress) as instance_groups:
             for number, entry in enumerate(suite.entries, 1):
                 row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
                 self.rows.append(row)
@@ -116,7 +117,7 @@ class SuiteRun:
                 if entry.spec.ec2 and not suite.gates and last_to_rent[shape(entry.spec)] is entry:
                     instance_groups.terminate(entry.spec)
             if suite.gates:
-                self.outcome = judge(self.results, suite.gates, store, warn, self._again)
+                self.outcome = judge(self.results, suite.gates, store, warn, self._rerun)
 
     def _run_entry(self, row: Row, target_probe: TargetProbe) -> None:
         spec = row.entry.spec
@@ -125,16 +126,16 @@ class SuiteRun:
             if hosts is not None:
                 runner.run(hosts)
         if row.results:
-            self._store.mark(row.results[-1].id, _FINISHED_FILE)
+            self._store.mark(row.results[-1].id, _FINISHED)
 
-    def _again(self, result: Result, repeats: int) -> Result:
+    def _rerun(self, result: Result, repeats: int) -> Result:
         """More processes of one Result's point, for a gate that cannot yet decide."""
         row = next(row for row in self.rows if result in row.results)
         with self._attempt(row, repeats) as runner:
             if row.resumed and row.entry.spec.ec2:
                 raise RunError(
-                    "It ran on the instances of an earlier command, so no process can be added. "
-                    "Another --resume runs it anew."
+                    "It ran on the instances of an earlier command, so no repeats can be added. "
+                    "Use --resume again to rerun it."
                 )
             runner.run_again(result, repeats)
         return row.results[-1]

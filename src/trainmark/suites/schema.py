@@ -4,12 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from trainmark.core.yaml_document import Schema, key_schemas, one_or_many
 from trainmark.gates.files import GATES_SCHEMA
 from trainmark.spec.options import Option, without_none
-from trainmark.suites.conditions import CONDITIONS_SCHEMA
-from trainmark.suites.values import BENCHMARKS, REAL_DATA, WATCH, keys_for, options_for
-
-Schema = dict[str, Any]
+from trainmark.suites.conditions import Conditions
+from trainmark.suites.entries import BENCHMARKS, REAL_DATA, WATCH, keys_for, options_for
 
 _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 _TYPES: dict[Any, Any] = {bool: "boolean", int: "integer", float: "number"}
@@ -20,7 +19,7 @@ _BOUNDS = {
     "below": "exclusiveMaximum",
 }
 _OWN_KEYS: dict[str, Schema] = {
-    "command": {"description": "A program and its arguments. No shell reads it."}
+    "command": {"description": "A program and its arguments. It is not run in a shell."}
     | {"type": ["string", "array"], "items": _SCALAR},
     REAL_DATA: {"description": "The NAME of `--data NAME=DIR`, or synthetic.", **_SCALAR},
 }
@@ -40,7 +39,7 @@ def suite_schema() -> Schema:
 
     runs = [_run(name, {key: define(name, key) for key in keys_for(name)}) for name in BENCHMARKS]
     definitions["options"] = _object({k: {"anyOf": v} for k, v in shared.items() if k != "command"})
-    definitions["only"] = _object(CONDITIONS_SCHEMA)
+    definitions["only"] = _object(key_schemas(Conditions))
     options = {"$ref": "#/definitions/options"}
     file = {
         "name": _SCALAR,
@@ -60,21 +59,17 @@ def _run(benchmark: str, options: Mapping[str, Schema]) -> Schema:
     own = {
         "name": _SCALAR,
         "benchmark": {"const": benchmark},
-        "targets": _one_or_many(_SCALAR),
+        "targets": one_or_many(_SCALAR),
         "only": {"$ref": "#/definitions/only"},
         "matrix": axes,
         "zip": {"type": ["object", "array"]},
         "exclude": {"type": ["object", "array"]},
     }
-    return _object(own | dict(options)) | {"required": ["benchmark"] * (benchmark != WATCH)}
+    return _object(own | dict(options)) | {"required": [] if benchmark == WATCH else ["benchmark"]}
 
 
 def _object(properties: Mapping[str, Schema]) -> Schema:
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
-
-
-def _one_or_many(item: Schema) -> Schema:
-    return {"anyOf": [item, {"type": "array", "items": item}]}
 
 
 def _option(option: Option) -> Schema:
@@ -82,7 +77,7 @@ def _option(option: Option) -> Schema:
     if option.parse:  # which takes text, lists and mappings as it sees fit
         return about
     if get_origin(wanted) is tuple:
-        return about | _one_or_many(_scalar(get_args(wanted)[0], option))
+        return about | one_or_many(_scalar(get_args(wanted)[0], option))
     return about | _scalar(wanted, option)
 
 
