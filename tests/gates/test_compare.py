@@ -3,6 +3,7 @@ import json
 import math
 import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 import scipy.stats
@@ -11,10 +12,12 @@ from support import cli
 from trainmark.cli.sides import side_spec
 from trainmark.compare.comparison import Question, compare_stored
 from trainmark.compare.fleet import compare_fleet, fleet_verdict
-from trainmark.compare.pairs import INTERIM_ANALYSES, INTERRUPTED, run_pairs
+from trainmark.compare.pairs import INTERIM_ANALYSES, compare_setups, run_pairs
 from trainmark.core.errors import RunError, UsageError
+from trainmark.core.events import Paused
 from trainmark.core.result import Metric
 from trainmark.results.comparable import belongs_in_history
+from trainmark.spec import make_spec
 from trainmark.stats.estimates import holm
 from trainmark.store import Store
 
@@ -68,7 +71,7 @@ def test_a_shorter_time_is_a_ratio_above_one(make):
     assert (found.verdict, found.ratio.value) == ("pass", pytest.approx(2))
 
 
-def test_unlike_runs_are_compared_only_on_request(make):
+def test_runs_of_other_work_are_compared_only_on_request(make):
     a, b = make(1000), make(2000, batch_size=8)
     with pytest.raises(UsageError, match="--may-differ batch_size"):
         compare_stored([a], [b], Question())
@@ -88,16 +91,16 @@ def pairs(make):
     blank = make(1)
 
     def pairs(seed, speed, most=20, interrupt_at=None):
-        chance, order = random.Random(seed), []
+        rng, order = random.Random(seed), []
 
         def measure(side, pair):
             if pair == interrupt_at:
                 raise KeyboardInterrupt
             order.append(side)
-            rate = math.exp(chance.gauss(-0.005 * len(order), 0.03)) * (speed if side == "b" else 1)
+            rate = math.exp(rng.gauss(-0.005 * len(order), 0.03)) * (speed if side == "b" else 1)
             return dataclasses.replace(blank, metrics={"throughput": Metric(rate, "/s", "higher")})
 
-        return run_pairs(measure, Question(), lambda done: done < most, chance), order
+        return run_pairs(measure, Question(), lambda done: done < most, rng), order
 
     return pairs
 
@@ -110,7 +113,7 @@ def test_pairs_keep_their_error_rate_and_find_a_slowdown(pairs):
     assert {each.pairs for each in slower} <= set(INTERIM_ANALYSES)
 
 
-def test_the_smallest_visible_change_is_found_about_four_times_in_five(pairs):
+def test_the_smallest_detectable_change_is_found_about_four_times_in_five(pairs):
     least = sum(pairs(seed, 0.97, most=7)[0].smallest_detectable for seed in range(50)) / 50
     assert 65 <= sum(pairs(s, 1 - least, most=7)[0].verdict == "fail" for s in range(100)) <= 92
 
@@ -118,7 +121,23 @@ def test_the_smallest_visible_change_is_found_about_four_times_in_five(pairs):
 def test_the_order_is_random_and_an_interruption_keeps_the_figures(pairs):
     found, order = pairs(0, 0.97, interrupt_at=10)
     assert {"".join(order[at : at + 2]) for at in range(0, 20, 2)} == {"ab", "ba"}
-    assert (found.verdict, found.reason, found.pairs) == ("inconclusive", INTERRUPTED, 10)
+    assert (found.verdict, found.was_interrupted, found.pairs) == ("inconclusive", True, 10)
+    assert "was_interrupted" not in found.to_dict()
+
+
+def test_a_pause_uses_none_of_the_budget(make, monkeypatch):
+    now = 0.0
+
+    def run_spec(spec, store, listener):
+        nonlocal now
+        now += 101
+        listener(Paused(100))
+        return [make(1000)]
+
+    monkeypatch.setattr("trainmark.compare.pairs.run_spec", run_spec)
+    monkeypatch.setattr("trainmark.compare.pairs.time", SimpleNamespace(monotonic=lambda: now))
+    spec = make_spec("watch", {"command": ["true"]})
+    assert compare_setups(spec, spec, Question(), 7, Store(), print).pairs == 3
 
 
 def test_a_side_s_options_come_after_the_common_ones():
@@ -147,7 +166,11 @@ def test_two_programs_are_compared_as_fresh_processes():
 
 @pytest.mark.parametrize(
     ("b", "status", "text"),
-    [("-- 90", 4, "The budget is spent"), ("-- crash", 3, "B: Run"), ("--repeats 2", 2, "sweep")],
+    [
+        ("-- 90", 4, "The time budget ran out"),
+        ("-- crash", 3, "B: Run"),
+        ("--repeats 2", 2, "sweep"),
+    ],
 )
 def test_other_ends_of_a_comparison(b, status, text):
     done = cli("compare", "--a", "-- 100", "--b", b, "--budget", "0.01", *PATTERN, "--", *PRINTS)

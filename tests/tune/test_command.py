@@ -34,7 +34,7 @@ def test_it_finds_the_largest_batch_that_fits_and_stores_only_that(model_file, s
     assert [each["status"] for each in found["trials"]] == ["ok", "ok", "out_of_memory"]
     assert (found["changes"], found["changes_work"]) == ({"batch_size": 16}, ["batch_size"])
     assert found["speedup"]["value"] > 1
-    assert any("changes the work (the batch size)" in note for note in found["notes"])
+    assert any("changes the batch size" in note for note in found["notes"])
     assert "--batch-size 16" in found["command"]
     assert [folder.name for folder in store.glob("[0-9]*")] == [found["result"]["id"]]
     assert found["result"]["spec"]["batch_size"] == 16
@@ -47,7 +47,7 @@ def test_losers_are_dropped_over_ssh_and_the_command_runs(model_file, tmp_path):
     with sshd.serving(tmp_path / "ssh") as hosts:
         shown = cli("tune", *flags, *hosts.flags(0), "--budget", 3600).stdout
         assert shown.count("dropped early") == 2
-        assert "Nothing that was tried beat the starting point" in shown
+        assert "No trial was faster than the starting point" in shown
         _, *command = shlex.split(shown.splitlines()[-1])
         again = json.loads(cli(*command, "--json").stdout)["spec"]
     assert (again["batch_size"], again["host"]) == (8, hosts.addresses)

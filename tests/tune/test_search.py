@@ -2,15 +2,17 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from trainmark import Result, UsageError
 from trainmark.core.errors import RunError
+from trainmark.core.events import Block, Paused, ProcessStarted, ignore_event
 from trainmark.spec.train import TrainSpec
-from trainmark.tune.candidates import SETTINGS, free_settings, hopeless_rate, speedup
-from trainmark.tune.search import Search
-from trainmark.tune.trials import Trial
+from trainmark.tune import trials
+from trainmark.tune.search import SETTINGS, Search, free_settings, speedup
+from trainmark.tune.trials import Trial, Trials, hopeless_rate
 
 START = {"batch_size": 32, "precision": "fp32", "layout": "channels_last", "compile": False}
 START |= {"threads": 4, "loader_threads": 8, "device": "cpu", "devices": 1, "image_size": 32}
@@ -74,7 +76,7 @@ def test_it_finds_the_peak_under_noise_and_leaves_fixed_settings_alone():
         assert all(set(trial.changes) <= set(free) for trial in search.history)
 
 
-def test_the_budget_always_leaves_time_to_measure_afresh():
+def test_the_budget_always_leaves_time_to_measure_again():
     rng, cut = random.Random(1), 0
     for _ in range(60):
         machine = Machine(
@@ -115,11 +117,11 @@ def test_what_the_user_gave_is_not_free():
 
 def test_a_slow_start_is_not_hopeless():
     def blocks(*seconds):
-        return [{"phase": "settling", "work": 1, "seconds": each} for each in seconds]
+        return [Block(phase="settling", steps=1, work=1, seconds=each) for each in seconds]
 
-    assert hopeless_rate(blocks(9, 9, 1, 1), 1, timeout=1) is None
-    assert hopeless_rate(blocks(2, 2, 2, 2), 1, timeout=9) is None
-    assert hopeless_rate(blocks(2, 2, 2, 2), 1, timeout=1) == 0.5
+    assert hopeless_rate(blocks(9, 9, 1, 1), 1, least_seconds=1) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, least_seconds=9) is None
+    assert hopeless_rate(blocks(2, 2, 2, 2), 1, least_seconds=1) == 0.5
 
 
 def test_the_speedups_interval_covers_the_truth():
@@ -130,3 +132,19 @@ def test_the_speedups_interval_covers_the_truth():
         ratio = speedup(*sides)
         covered += ratio["low"] <= 1.2 <= ratio["high"]
     assert 930 <= covered <= 970
+
+
+def test_a_pause_uses_none_of_the_budget(monkeypatch):
+    now = 0.0
+
+    def run_spec(spec, store, listener):
+        nonlocal now
+        listener(ProcessStarted())
+        now += 105
+        listener(Paused(100))
+        return [Result(id="", started="", benchmark="train", status="ok", spec={}, requested={})]
+
+    monkeypatch.setattr(trials, "run_spec", run_spec)
+    monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=lambda: now))
+    budget = Trials(TrainSpec(), 60, ignore_event)
+    assert (budget.run({}, None).seconds, budget.remaining) == (5, 55)

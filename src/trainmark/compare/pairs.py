@@ -13,7 +13,7 @@ from trainmark.compare.comparison import (
     without_figures,
 )
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Event, Paused, Progress
 from trainmark.core.result import Result
 from trainmark.results.comparable import SIDE_LABEL
 from trainmark.runner import check_before_launch, run_spec
@@ -22,11 +22,10 @@ from trainmark.spec.base import Spec
 from trainmark.stats.estimates import ERROR_RATE
 from trainmark.store import Store
 
-# The verdict is looked at only after these pairs, and at the end, which has what rate is left.
-INTERIM_ANALYSES, MOST_PAIRS = (5, 8, 12, 20, 32, 50, 80, 128), 200
-LOOK_RATE = ERROR_RATE / 10
-LAST_RATE = ERROR_RATE - len(INTERIM_ANALYSES) * LOOK_RATE
-INTERRUPTED = "It was interrupted."
+# The verdict is tested only after these pairs, and at the end with the remaining alpha.
+INTERIM_ANALYSES, MAX_PAIRS = (5, 8, 12, 20, 32, 50, 80, 128), 200
+INTERIM_ALPHA = ERROR_RATE / 10
+FINAL_ALPHA = ERROR_RATE - len(INTERIM_ANALYSES) * INTERIM_ALPHA
 
 Measure = Callable[[str, int], Result]  # one process of side a or b, for the pair of this index
 
@@ -37,81 +36,90 @@ def compare_setups(
     question: Question,
     budget: float,
     store: Store,
-    tell: Callable[[str], None],
+    print_progress: Callable[[str], None],
 ) -> Comparison:
-    """`budget` is in seconds. A pair that would probably overrun it is not begun."""
+    """`budget` is in seconds, without pauses. No pair begins that would probably overrun it."""
     specs = {side: _trial(spec, side) for side, spec in (("a", a), ("b", b))}
-    times, told = [time.monotonic()], set[str]()
+    started, reported = time.monotonic(), set[str]()
+    pair_ends = [0.0]  # in seconds since the start
 
-    def show(event: Event) -> None:
+    def listen(event: Event) -> None:
+        nonlocal started
+        if isinstance(event, Paused):
+            started += event.seconds
         # Only while the first pair runs, which may wait for an instance, an image or a download.
-        if event["event"] == "progress" and len(times) == 1 and event["text"] not in told:
-            told.add(event["text"])
-            tell(event["text"])
+        if isinstance(event, Progress) and len(pair_ends) == 1 and event.text not in reported:
+            reported.add(event.text)
+            print_progress(event.text)
 
     def measure(side: str, pair: int) -> Result:
         try:
-            (result,) = run_spec(specs[side], store, show)
+            (result,) = run_spec(specs[side], store, listen)
             if result.status == "interrupted":
                 raise KeyboardInterrupt
             metric = directed_metric(result, question.metric)
         except RunError as error:
             raise RunError(f"{side.upper()}: {error}") from None
-        tell(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
+        print_progress(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
         return result
 
     def has_time(pairs: int) -> bool:
-        times.append(time.monotonic())
-        return 2 * times[-1] - times[-2] - times[0] <= budget
+        pair_ends.append(time.monotonic() - started)
+        return 2 * pair_ends[-1] - pair_ends[-2] <= budget
 
-    with sharing_instances(show):
+    with sharing_instances(listen):
         return run_pairs(measure, question, has_time, random.Random())
 
 
 def _trial(spec: Spec, side: str) -> Spec:
     if spec.is_sweep or spec.repeats != 1:
-        raise UsageError("Each side must be one process of one run: no --repeats, and no sweep.")
+        raise UsageError("Each side must be a single run, without --repeats or a sweep.")
     check_before_launch(spec)
     return dataclasses.replace(spec, label={**spec.label, SIDE_LABEL: side})
 
 
 def run_pairs(
-    measure: Measure, question: Question, goes_on: Callable[[int], bool], chance: random.Random
+    measure: Measure, question: Question, may_continue: Callable[[int], bool], rng: random.Random
 ) -> Comparison:
-    """`goes_on(pairs)` says whether another pair may follow those done."""
+    """`may_continue(pairs)` says whether another pair may follow those done."""
     runs: dict[str, list[Result]] = {"a": [], "b": []}
     a, b = runs.values()
     try:
-        return _look(runs, measure, question, goes_on, chance)
+        return _run_until_decided(runs, measure, question, may_continue, rng)
     except RunError as error:
         return without_figures(a, b, question, "error", str(error))
 
 
-def _look(
+def _run_until_decided(
     runs: dict[str, list[Result]],
     measure: Measure,
     question: Question,
-    goes_on: Callable[[int], bool],
-    chance: random.Random,
+    may_continue: Callable[[int], bool],
+    rng: random.Random,
 ) -> Comparison:
     a, b = runs.values()
     try:
-        for pairs in range(1, MOST_PAIRS + 1):
-            for side in chance.sample(list(runs), 2):
+        for pairs in range(1, MAX_PAIRS + 1):
+            for side in rng.sample(list(runs), 2):
                 runs[side].append(measure(side, pairs - 1))
             if pairs == 1 or pairs in INTERIM_ANALYSES:  # the first finds what cannot be compared
-                found = compare_pairs(a, b, question, LOOK_RATE)
+                found = compare_pairs(a, b, question, INTERIM_ALPHA)
                 if found.verdict != "inconclusive":
                     return found
-            if not goes_on(pairs):
+            if not may_continue(pairs):
                 break
     except KeyboardInterrupt:
         if not (pairs := min(len(a), len(b))):
             raise
-        # Whoever stops it has seen the figures, so this is no planned look.
-        found = compare_pairs(a[:pairs], b[:pairs], question, LAST_RATE)
-        return dataclasses.replace(found, verdict="inconclusive", reason=INTERRUPTED)
-    found = compare_pairs(a, b, question, LAST_RATE)
-    end = "The budget is spent." if len(a) < MOST_PAIRS else f"{MOST_PAIRS} pairs are the most."
+        # Whoever stops it has seen the figures, so this is no planned analysis.
+        found = compare_pairs(a[:pairs], b[:pairs], question, FINAL_ALPHA)
+        return dataclasses.replace(
+            found,
+            verdict="inconclusive",
+            reason="The comparison was interrupted.",
+            was_interrupted=True,
+        )
+    found = compare_pairs(a, b, question, FINAL_ALPHA)
+    end = "The time budget ran out." if len(a) < MAX_PAIRS else f"{MAX_PAIRS} pairs is the limit."
     is_open = found.verdict == "inconclusive"
     return dataclasses.replace(found, reason=f"{found.reason} {end}") if is_open else found

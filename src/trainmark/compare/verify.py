@@ -8,14 +8,15 @@ from typing import Any
 
 from trainmark.agent.request import RunRequest
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event, Listener
+from trainmark.core.events import Event, LayerErrors, Listener, of_type
 from trainmark.launchers import launch
+from trainmark.results.finalize import merged_facts
 from trainmark.results.process import Process
 from trainmark.runner import check_before_launch
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import VerifySpec
 
-# In the order in which a fault shows itself. Rounding flips a few ReLUs and maxima, which moves
+# In the order in which an error appears. Rounding flips a few ReLUs and maxima, which moves
 # gradients far more than outputs.
 FP32_BOUNDS = {"output": 1e-3, "loss": 1e-4, "statistic": 1e-3, "gradient": 5e-2, "weight": 5e-2}
 # Each batch norm in a long chain magnifies the rounding of those before it.
@@ -23,8 +24,8 @@ DEEP_FP32_BOUNDS = FP32_BOUNDS | {"output": 1e-2, "gradient": 0.25, "weight": 0.
 DEEP_FROM_BATCH_NORMS = 50
 
 
-def bounds_for(comparisons: Sequence[Event]) -> dict[str, float]:
-    norms = sum(key.startswith("output/batch_norm") for key in comparisons[0]["errors"])
+def bounds_for(comparisons: Sequence[LayerErrors]) -> dict[str, float]:
+    norms = sum(key.startswith("output/batch_norm") for key in comparisons[0].errors)
     return DEEP_FP32_BOUNDS if norms >= DEEP_FROM_BATCH_NORMS else FP32_BOUNDS
 
 
@@ -47,21 +48,21 @@ class Agreement:
 
 
 def judge(
-    framework: str, version: str, comparisons: Sequence[Event], bounds: Mapping[str, float]
+    framework: str, version: str, comparisons: Sequence[LayerErrors], bounds: Mapping[str, float]
 ) -> Agreement:
     worst: dict[str, float] = {}
     first = None
     for comparison in comparisons:
         for quantity, bound in bounds.items():
-            for key, reported in comparison["errors"].items():
+            for key, reported in comparison.errors.items():
                 kind, _, name = key.partition("/")
                 if kind != quantity:
                     continue
                 error = math.inf if reported is None else reported
                 worst[quantity] = max(worst.get(quantity, 0.0), error)
                 if first is None and error > bound:
-                    first = Difference(comparison["step"], quantity, name, error, bound)
-    return Agreement(framework, version, [each["loss"] for each in comparisons], worst, first)
+                    first = Difference(comparison.step, quantity, name, error, bound)
+    return Agreement(framework, version, [each.loss for each in comparisons], worst, first)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ class Verification:
     frameworks: list[Agreement]  # the first is the reference
 
 
-def verify(frameworks: Sequence[str], options: Mapping[str, Any], show: Listener) -> Verification:
+def verify(
+    frameworks: Sequence[str], options: Mapping[str, Any], listener: Listener
+) -> Verification:
     if len(set(frameworks)) < 2:
         raise UsageError("--frameworks needs at least two different ones, as in torch,jax.")
     with tempfile.TemporaryDirectory(prefix="trainmark-verify-") as exchange:
@@ -82,20 +85,20 @@ def verify(frameworks: Sequence[str], options: Mapping[str, Any], show: Listener
             for index, framework in enumerate(frameworks)
         ]
         check_before_launch(specs[0])
-        parts = [_take_part(spec, show) for spec in specs]
+        parts = [_run_framework(spec, listener) for spec in specs]
     bounds = bounds_for(parts[1][1])
     found = [judge(name, *part, bounds) for name, part in zip(frameworks, parts, strict=True)]
     agrees = not any(each.first_difference for each in found)
     return Verification(specs[0].model, agrees, bounds, found)
 
 
-def _take_part(spec: VerifySpec, show: Listener) -> tuple[str, list[Event]]:
+def _run_framework(spec: VerifySpec, listener: Listener) -> tuple[str, list[LayerErrors]]:
     """The framework's version, and its comparisons."""
     events: list[Event] = []
 
     def listen(event: Event) -> None:
         events.append(event)
-        show(event)
+        listener(event)
 
     launch(RunRequest.create(spec, Plan.for_spec(spec)), listen)
     if failure := Process(events).failure:
@@ -103,6 +106,4 @@ def _take_part(spec: VerifySpec, show: Listener) -> tuple[str, list[Event]]:
         raise (
             UsageError(message) if status == "refused" else RunError(f"{spec.framework}: {message}")
         )
-    software = {key: value for event in events for key, value in event.get("software", {}).items()}
-    comparisons = [event for event in events if event["event"] == "comparison"]
-    return software["framework_version"], comparisons
+    return str(merged_facts(events).software.framework_version), of_type(LayerErrors, events)

@@ -2,16 +2,104 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
 
 from trainmark.core.errors import RunError, UsageError
-from trainmark.tune.candidates import CLEAR_GAIN, LEAST_GAIN, alternatives
+from trainmark.core.result import Result
+from trainmark.diagnosis.advice import cores_of_a_process, loads_image_files
+from trainmark.frameworks import FRAMEWORKS
+from trainmark.spec.train import BATCH_SIZES, TrainSpec
+from trainmark.timing.intervals import t_95
 from trainmark.tune.trials import Changes, Trial, Trials
+
+MIN_GAIN = 1.03  # less is not worth a flag
+CLEAR_GAIN = 1.15  # less may be one process's luck, so both sides run again
+_MAX_MEMORY_SHARE = 0.8
 
 _PROCESSES_IN_AN_AMPLE_BUDGET = 16
 _SLACK = 1.15  # on what a process is expected to take
 _LONGEST_TRIAL = 4  # times the best's, unless it compiles
+
+
+def _precisions(best: Result) -> list[Any]:
+    """Narrower ones. Most CPUs only emulate fp16, a hundred times more slowly."""
+    spec = best.spec
+    offered = FRAMEWORKS[str(spec.framework)].precisions[str(spec.device)]
+    narrower = offered[offered.index(str(spec.precision)) + 1 :]
+    return [each for each in narrower if spec.device == "gpu" or each != "fp16"]
+
+
+def _batch_sizes(best: Result) -> list[Any]:
+    batch, machine = int(best.spec.batch_size or 1), best.machine
+    # A GPU that is full refuses at once, but a full host swaps or kills other programs.
+    room = _MAX_MEMORY_SHARE * min(filter(None, (machine.memory, machine.memory_limit)))
+    fits = best.spec.device == "gpu" or 2 * (best.value("peak_memory") or 0) < room
+    return _doubled_and_halved(batch, int(BATCH_SIZES.at_most or 0) if fits else batch)
+
+
+def _layouts(best: Result) -> list[Any]:
+    has_choice = best.spec.framework == "torch" and best.spec["image_size"]
+    return ["channels_last", "channels_first"] if has_choice else []
+
+
+def _threads(best: Result) -> list[Any]:
+    on_cpu = best.spec.device == "cpu"
+    return _doubled_and_halved(best.spec["threads"], cores_of_a_process(best)) if on_cpu else []
+
+
+def _loader_threads(best: Result) -> list[Any]:
+    if not loads_image_files(best):
+        return []
+    return _doubled_and_halved(best.spec["loader_threads"], 2 * cores_of_a_process(best))
+
+
+def _compilation(best: Result) -> list[Any]:
+    """JAX is never faster without, and MXNet has no choice."""
+    return [True, False] if best.spec.framework in ("torch", "tensorflow") else []
+
+
+def _doubled_and_halved(value: int, most: int) -> list[int]:
+    return [min(2 * value, max(value, most)), max(1, value // 2)]
+
+
+# In the order of the search. Compiling comes last, since it makes every later trial slow.
+SETTINGS: dict[str, Callable[[Result], list[Any]]] = {
+    "precision": _precisions,
+    "batch_size": _batch_sizes,
+    "threads": _threads,
+    "loader_threads": _loader_threads,
+    "layout": _layouts,
+    "compile": _compilation,
+}
+
+
+def free_settings(asked: TrainSpec) -> list[str]:
+    """Those that the user left open."""
+    names_threads = asked.env.keys() & FRAMEWORKS[asked.framework].thread_variables
+    free = [name for name in SETTINGS if getattr(asked, name) in (None, "auto")]
+    return [name for name in free if not (name == "threads" and names_threads)]
+
+
+def alternatives(setting: str, best: Result) -> list[Any]:
+    return [value for value in SETTINGS[setting](best) if value != best.spec[setting]]
+
+
+class Speedup(TypedDict):
+    value: float
+    low: float | None
+    high: float | None
+
+
+def speedup(start: Sequence[float], winner: Sequence[float]) -> Speedup:
+    """From as many processes a side: the ratio of their rates, and Student's 95% interval."""
+    logs = [[math.log(rate) for rate in side] for side in (start, winner)]
+    ratio = math.exp(statistics.fmean(logs[1]) - statistics.fmean(logs[0]))
+    if len(start) < 2:
+        return {"value": ratio, "low": None, "high": None}
+    error = math.sqrt(sum(map(statistics.variance, logs)) / len(start))
+    factor = math.exp(t_95(2 * len(start) - 2) * error)
+    return {"value": ratio, "low": ratio / factor, "high": ratio * factor}
 
 
 class Search:
@@ -39,16 +127,16 @@ class Search:
         trial = self._try({}, self._trials.remaining)
         while trial.status == "out_of_memory" and "batch_size" in self._free:
             assert trial.result
-            batch = trial.result.spec["batch_size"] or 1
+            batch = int(trial.result.spec.batch_size or 1)
             if batch == 1 or self._trials.remaining <= 0:
                 break
             trial = self._try({"batch_size": batch // 2}, self._trials.remaining)
         if trial.status in ("ok", "timeout") and self._trials.remaining < trial.seconds:
-            took = f"{'over ' * (trial.status == 'timeout')}{trial.seconds:.0f} s"
+            took = f"{'over ' if trial.status == 'timeout' else ''}{trial.seconds:.0f} s"
             needed = math.ceil(self._trials.spent + 7 * trial.seconds)
             raise UsageError(f"--budget is too short: one trial takes {took}. Try {needed}.")
         if trial.status != "ok":
-            raise RunError(f"There is nothing to start from: {trial.status}: {trial.error}")
+            raise RunError(f"The first trial did not succeed ({trial.status}): {trial.error}")
         return trial
 
     def _untried(self, setting: str) -> list[Changes]:
@@ -88,10 +176,10 @@ class Search:
         self.is_complete &= not (trial.status == "timeout" and limit == allowance)
         if trial.status != "ok":
             return False
-        if LEAST_GAIN <= self._rate(changes) / self._rate(best.changes) < CLEAR_GAIN:
+        if MIN_GAIN <= self._rate(changes) / self._rate(best.changes) < CLEAR_GAIN:
             for again in (trial, best):
                 if self._allowance() >= _SLACK * max(trial.seconds, best.seconds):
                     self._try(again.changes, self._allowance())
-        if self._rate(changes) >= LEAST_GAIN * self._rate(best.changes):
+        if self._rate(changes) >= MIN_GAIN * self._rate(best.changes):
             self.best = trial
         return self.best is trial

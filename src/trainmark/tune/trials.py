@@ -2,18 +2,21 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, Listener, Progress
+from trainmark.core.events import Block, Event, Listener, Paused, ProcessStarted, Progress
 from trainmark.core.result import Result
 from trainmark.runner import run_spec
 from trainmark.spec.command_line import flags_for
 from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
-from trainmark.tune.candidates import hopeless_rate
+from trainmark.timing.meter import COMPILE, WARMUP
+
+_HOPELESS = 0.8  # of the rate to beat
+_MIN_BLOCKS = 4
 
 Changes = Mapping[str, Any]  # to the starting point
 
@@ -33,20 +36,30 @@ class _HopelessError(Exception):
         self.rate = rate
 
 
+def hopeless_rate(blocks: Sequence[Block], to_beat: float, least_seconds: float) -> float | None:
+    """A trial's recent rate, once that is plainly behind. Its slow start is left out."""
+    timed = [block for block in blocks if block.phase not in (COMPILE, WARMUP)]
+    if len(timed) < _MIN_BLOCKS or sum(block.seconds for block in timed) < least_seconds:
+        return None
+    recent = timed[len(timed) // 2 :]
+    rate = sum(block.work for block in recent) / sum(block.seconds for block in recent)
+    return rate if rate < _HOPELESS * to_beat else None
+
+
 def title_of(changes: Changes) -> str:
     return " ".join(flags_for("train", changes)) or "the starting point"
 
 
 class Trials:
-    """The budget runs from the first worker's start: renting and installing come before it."""
+    """The budget runs from the first worker's start, so without renting, installing or pauses."""
 
-    def __init__(self, start: TrainSpec, budget: float, show: Listener) -> None:
-        self._start, self._budget, self._show = start, budget, show
-        self._began: float | None = None
+    def __init__(self, start: TrainSpec, budget: float, listener: Listener) -> None:
+        self._start, self._budget, self._listener = start, budget, listener
+        self._started: float | None = None
 
     @property
     def spent(self) -> float:
-        return 0.0 if self._began is None else time.monotonic() - self._began
+        return 0.0 if self._started is None else time.monotonic() - self._started
 
     @property
     def remaining(self) -> float:
@@ -54,22 +67,21 @@ class Trials:
 
     def run(self, changes: Changes, limit: float | None, to_beat: float | None = None) -> Trial:
         """For at most `limit` seconds, and only while it may yet beat that rate."""
-        before, blocks = self.spent, list[Event]()
+        before, blocks = self.spent, list[Block]()
         least_seconds = (self._start.max_time or 1.5) / 3
 
         def listen(event: Event) -> None:
-            if event["event"] == "start" and self._began is None:
-                self._began = time.monotonic()
-            if event["event"] == "block" and to_beat:
+            self._update_clock(event)
+            if isinstance(event, Block) and to_beat:
                 blocks.append(event)
                 if rate := hopeless_rate(blocks, to_beat, least_seconds):
                     raise _HopelessError(rate)
 
-        self.tell(f"{'Measuring' if limit is None else 'Trying'} {title_of(changes)}")
+        self._report_progress(f"{'Measuring' if limit is None else 'Trying'} {title_of(changes)}")
         timeout = min(filter(None, (limit, self._start.timeout)), default=None)
-        aside: Changes = {"repeats": 1, "timeout": timeout, "upload": None}
+        trial_only: Changes = {"repeats": 1, "timeout": timeout, "upload": None}
         try:
-            spec = dataclasses.replace(self._start, **changes, **aside)
+            spec = dataclasses.replace(self._start, **changes, **trial_only)
             result = _only(run_spec(spec, None, listen))
         except _HopelessError as behind:
             return Trial(changes, "dropped", self.spent - before, behind.rate)
@@ -80,13 +92,19 @@ class Trials:
         rate = result.value("throughput") if result.status == "ok" else None
         return Trial(changes, result.status, self.spent - before, rate, result.error, result)
 
-    def run_for_the_store(self, changes: Changes, repeats: int, store: Store) -> Result:
-        self.tell(f"Measuring {title_of(changes)}")
+    def run_and_store(self, changes: Changes, repeats: int, store: Store) -> Result:
+        self._report_progress(f"Measuring {title_of(changes)}")
         spec = dataclasses.replace(self._start, **changes, repeats=repeats)
-        return _only(run_spec(spec, store, lambda _: None))
+        return _only(run_spec(spec, store, self._update_clock))
 
-    def tell(self, text: str) -> None:
-        self._show(Progress(text))
+    def _update_clock(self, event: Event) -> None:
+        if isinstance(event, ProcessStarted) and self._started is None:
+            self._started = time.monotonic()
+        elif isinstance(event, Paused) and self._started is not None:
+            self._started += event.seconds
+
+    def _report_progress(self, text: str) -> None:
+        self._listener(Progress(text))
 
 
 def _only(results: list[Result]) -> Result:
