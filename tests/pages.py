@@ -20,7 +20,7 @@ class Page:
 
     @property
     def name(self):
-        return self.path.name
+        return self.path.relative_to(ROOT).as_posix().removeprefix("docs/")
 
     @property
     def text(self):
@@ -55,4 +55,4 @@ class Page:
         return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
-PAGES = [Page(path) for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))]
+PAGES = [Page(path) for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))]

@@ -39,6 +39,7 @@ CANNOT_RUN = {
     "a cluster": r"^srun |--rendezvous |--worker_hosts",
 }
 SYNOPSIS = r"(^| )\[?(DIR|FILE|RUN)\b"  # the reader fills it in
+NOT_IN_A_SPEC = ("json", "results", "budget", "gates", "junit", "markdown")
 
 SHORT = ["--batch-size", "4", "--steps", "2"]
 SHORTER = {
@@ -50,6 +51,7 @@ SHORTER = {
 }
 SMALLER = {
     "--batch-size": "4",
+    "--steps": "2",
     "--accumulate": "2",
     "--images": "12",
     "--validation-images": "4",
@@ -96,7 +98,7 @@ def check_flags(words):
     _, (*_, command), rest = app.parse_commands(words[1:])
     assert command is not app or rest[0].startswith("-"), words
     flags = [word for each in rest for word in re.findall(r"^\[?(--[\w-]+)", each)]
-    if flags := set(flags) - {"--help", "--version"}:
+    if flags := set(flags) - {"--help", "--help-all", "--version"}:
         known = {name for each in command.assemble_argument_collection() for name in each.names}
         assert flags <= known, words
 
@@ -109,7 +111,7 @@ def parse(words):
         benchmark_cnn.setup(benchmark_cnn.make_params_from_flags(values))
         return
     _, bound, _ = app.parse_args(words[1:], exit_on_error=False, print_error=False)
-    options = {k: v for k, v in bound.kwargs.items() if k not in ("json", "results", "budget")}
+    options = {k: v for k, v in bound.kwargs.items() if k not in NOT_IN_A_SPEC}
     if words[1] in ("run", "tune"):
         make_spec(benchmark_of(words), options)
     elif words[1] == "watch":
@@ -175,7 +177,7 @@ def test_the_readme_lists_every_page():
 
 
 def with_tiny_model(text):
-    return re.sub(r"\b(resnet\d+|vit_[sb]16)\b", "lenet", text)
+    return re.sub(r"\b(resnet\d+|vit_[sb]16|trivial)\b", "lenet", text)
 
 
 def shortened(words):
@@ -190,8 +192,9 @@ def shortened(words):
     for index, flag in enumerate(words[:-1]):
         value = f"host{next(hosts)}" if flag == "--host" else smaller.get(flag)
         words[index + 1] = value or words[index + 1]
-    if "--repeats" in words:
-        del words[words.index("--repeats") : words.index("--repeats") + 2]
+    for flag in ("--repeats", "--max-time", "--budget"):
+        if flag in words:
+            del words[words.index(flag) : words.index(flag) + 2]
     extra = []
     if command in ("run", "tune", "verify") or ("--a" in words and not program):
         extra += SHORTER.get(benchmark, [])
@@ -240,8 +243,9 @@ def prepared(tmp_path_factory, photo_folder, mnist):
     store = Store(folder / "trainmark-results")
     run = run_ok(model="lenet", batch_size=4, steps=2, results=store.path)
     for commit, name in STORED.items():
-        (store.path / name).mkdir()
-        store.rewrite(dataclasses.replace(run, id=name, invocation=None, labels={"commit": commit}))
+        copy = dataclasses.replace(run, id=name, invocation=None, labels={"commit": commit})
+        with store.staging() as staging:
+            store.add(copy, staging)
     perfkit = cli("results", "export", "latest", "--format", "perfkit", "--results", store.path)
     files = dict.fromkeys(("train.py", "old.py", "new.py"), SCRIPT) | {
         "my_net.py": MODEL,
@@ -276,9 +280,15 @@ def python_command(block, file):
     return [sys.executable, file, "--num_batches=2", "--num_warmup_batches=1"]
 
 
+def flags_of(words):
+    return {word for word in words if re.fullmatch(r"--[\w-]*", word)}
+
+
 def covers(earlier, words):
     """Whether a run with all these words, and perhaps more, has been made. Runs are the cost."""
     same = earlier[:2] == words[:2] and benchmark_of(earlier) == benchmark_of(words)
+    if "--a" in words:  # each side is a run, so only the flags around them are new
+        return same and flags_of(words) == flags_of(earlier)
     adds_nothing = {*words} - {"--json"} <= {*earlier}
     return same and adds_nothing and (words[1] == "run" or len(words) == len(earlier))
 
