@@ -312,7 +312,7 @@ def failures_of(page, folder, seen):
         if not any(covers(earlier, words) for earlier in seen):
             seen.append(words)
             # So little work may give any verdict, but never an error.
-            judges = words[1] in ("check", "compare")
+            judges = words[1] == "compare" or "--gates" in words
             yield from failure(executable(words), (0, 1, 4) if judges else (0,))
     for number, block in enumerate(page.blocks("python")):
         yield from failure(python_command(block, folder / f"test_block_{number}.py"))
