@@ -3,10 +3,13 @@ BIN := .venv/bin
 # Workers in the tests compute on one thread each, so tests run side by side.
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint docs bench gpu-check bytecode
+.PHONY: run test test-fast test-slow lint docs bench gpu-check bytecode
 
 run: .venv/.run
 	$(BIN)/trainmark run $(ARGS)
+
+test-fast: bytecode
+	PYTHONPATH=tests $(PYTEST) -p no_frameworks -m "not slow and not framework" $(FAST_TESTS)
 
 test: bytecode
 	$(PYTEST) -m "not slow"

@@ -1,8 +1,8 @@
-"""Runs held back on purpose: what each is told, and what following that advice gains.
+"""Runs held back on purpose: what advice each gets, and what following that advice gains.
 
-    python perf/diagnosis.py PHOTOS
+    python perf/diagnosis.py IMAGES
 
-Without PHOTOS, a folder of photographs is made up.
+Without IMAGES, a folder of images is generated.
 """
 
 import os
@@ -19,32 +19,32 @@ from trainmark.data import make_dataset
 ROUNDS, SECONDS = 3, 3
 
 
-def run(told, **options):
+def run(advice_given, **options):
     """The rate over all the time, pauses for checkpoints included."""
     with tempfile.TemporaryDirectory() as store:
         saving = {"checkpoint_dir": Path(store, "saved")} if "checkpoint_every" in options else {}
         result = trainmark.run(results=store, quiet=True, max_time=SECONDS, **options, **saving)
     assert result.status == "ok", result.error
-    told.append(result.diagnosis["advice"] or "")
-    return [result.value("throughput") * (1 - result.diagnosis["time"]["checkpoints"])]
+    advice_given.append(result.diagnosis.advice or "")
+    return [result.value("throughput") * (1 - result.diagnosis.time["checkpoints"])]
 
 
 def compare(title, options, flag, change):
-    told = []
+    advice_given = []
     contenders = {
-        title: partial(run, told, **options),
+        title: partial(run, advice_given, **options),
         flag: partial(run, [], **options | change),
     }
     before, after = (medians[0] for medians in alternate(contenders, ROUNDS).values())
-    right = f"{sum(flag in advice for advice in told)} of {ROUNDS}"
+    right = f"{sum(flag in advice for advice in advice_given)} of {ROUNDS}"
     figures = f"{before:,.0f}", f"{after:,.0f}", f"{after / before:.2f}x"
-    print_row(title, max(told, key=len), right, *figures)
+    print_row(title, max(advice_given, key=len), right, *figures)
 
 
-def main(photos):
+def main(image_dir):
     small = {"model": "trivial", "dataset": "cifar10", "batch_size": 32}
-    starved = {"model": "trivial", "data": photos, "image_size": 64, "batch_size": 32}
-    print_header("Run", "Its advice", "Told so", "Images/s", "Following it", "Gain")
+    starved = {"model": "trivial", "data": image_dir, "image_size": 64, "batch_size": 32}
+    print_header("Run", "Its advice", "Advice given", "Images/s", "Following it", "Gain")
     compare(
         "Starved: one thread loads, one computes",
         starved | {"threads": 1, "loader_threads": 1},
@@ -55,15 +55,15 @@ def main(photos):
     compare("Two ranks", small | {"devices": 2}, "--accumulate 4", {"accumulate": 4})
     saving = small | {"threads": 1, "checkpoint_every": 10}
     compare("A save every 10 steps", saving, "--checkpoint-every", {"checkpoint_every": 100})
-    told = []
-    (rate,) = alternate({"clean": partial(run, told, model="lenet")}, ROUNDS)["clean"]
-    print_row("Clean", "None", f"{told.count('')} of {ROUNDS}", f"{rate:,.0f}", "-", "-")
+    advice_given = []
+    (rate,) = alternate({"clean": partial(run, advice_given, model="lenet")}, ROUNDS)["clean"]
+    print_row("Clean", "None", f"{advice_given.count('')} of {ROUNDS}", f"{rate:,.0f}", "-", "-")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRAINMARK_CACHE"] = scratch
-        folder = Path(sys.argv[1]) if sys.argv[1:] else Path(scratch, "photos")
+        folder = Path(sys.argv[1]) if sys.argv[1:] else Path(scratch, "image_dir")
         if not sys.argv[1:]:
             make_dataset(folder, format="folder", images=1000, validation_images=0, classes=10)
         main(folder)

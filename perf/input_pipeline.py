@@ -1,8 +1,8 @@
-"""Compare trainmark's input pipeline with DataLoader and tf.data on real photographs.
+"""Compare trainmark's input pipeline with DataLoader and tf.data on real images.
 
-    python perf/input_pipeline.py PHOTOS_DIR [--million]
+    python perf/input_pipeline.py IMAGES_DIR [--million]
 
-PHOTOS_DIR has a folder of JPEG files for each class. Every loader does a random resized crop to
+IMAGES_DIR has a folder of JPEG files for each class. Every loader does a random resized crop to
 224 and a flip, from the page cache, in one endless pass (no peer pays for restarting an epoch).
 """
 
@@ -142,12 +142,12 @@ def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def prepare(photos: Path, scratch: Path) -> ImageDataset:
+def prepare(image_dir: Path, scratch: Path) -> ImageDataset:
     from trainmark.data.records.codec import encode_example
 
-    dataset = open_dataset(photos)
+    dataset = open_dataset(image_dir)
     if not isinstance(dataset, ImageDataset) or dataset.format != "folder":
-        sys.exit(f"{photos} is not a folder of class folders.")
+        sys.exit(f"{image_dir} is not a folder of class folders.")
     (scratch / "folder").symlink_to(Path(dataset.name(0)).parents[1])
     (scratch / "records").mkdir()
     with (scratch / "records" / "train-00000-of-00001").open("wb") as shard:
@@ -199,7 +199,7 @@ def main() -> None:
         print(json.dumps(globals()[name](*arguments)))
         return
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("photos", type=Path, metavar="PHOTOS_DIR")
+    parser.add_argument("image_dir", type=Path, metavar="IMAGES_DIR")
     parser.add_argument("--rounds", type=int, default=3, help="0 leaves the comparison out")
     parser.add_argument("--seconds", type=float, default=3.5, help="length of each measurement")
     parser.add_argument("--million", action="store_true", help="time 1.28 M files' first batch")
@@ -208,7 +208,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         scratch = Path(folder).absolute()
         os.environ["TRAINMARK_CACHE"] = str(scratch / "cache")
-        dataset = prepare(options.photos, scratch)
+        dataset = prepare(options.image_dir, scratch)
         if options.rounds:
             compare(scratch, options.rounds, options.seconds)
         if options.million:

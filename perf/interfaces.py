@@ -20,7 +20,7 @@ from trainmark.spec.command_line import flags_for
 WARMUP = 3
 API = "import json, sys, trainmark; trainmark.run(**json.loads(sys.argv[1]))"
 SMALL = {"model": "lenet", "batch_size": 32, "steps": 60}
-PHOTOS = {"model": "trivial", "batch_size": 32, "steps": 60}
+IMAGES = {"model": "trivial", "batch_size": 32, "steps": 60}
 CASES = {
     "`lenet`, batch 1": SMALL | {"batch_size": 1, "steps": 600},
     "`lenet`, batch 32": SMALL,
@@ -31,9 +31,9 @@ CASES = {
     "`lenet` on JAX": SMALL | {"framework": "jax"},
     "`lenet` on TensorFlow": SMALL | {"framework": "tensorflow"},
     "`lenet` on MXNet": SMALL | {"framework": "mxnet"},
-    "`trivial` on a folder": PHOTOS | {"data": "folder"},
-    "`trivial` on TFRecords": PHOTOS | {"data": "tfrecords"},
-    "`trivial` on CIFAR-10": PHOTOS | {"data": "cifar10", "steps": 1000},
+    "`trivial` on a folder": IMAGES | {"data": "folder"},
+    "`trivial` on TFRecords": IMAGES | {"data": "tfrecords"},
+    "`trivial` on CIFAR-10": IMAGES | {"data": "cifar10", "steps": 1000},
 }
 
 

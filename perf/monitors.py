@@ -15,8 +15,7 @@ from harness import alternate, ours, print_header, print_row
 from trainmark.core.events import encode
 from trainmark.monitors import make_monitors
 from trainmark.monitors.base import Monitor
-from trainmark.monitors.series import MOST_POINTS
-from trainmark.monitors.track import Track
+from trainmark.monitors.sampler import MAX_POINTS, Track
 
 MIB = 2**20
 COST_SECONDS = 10
@@ -86,7 +85,7 @@ def bytes_of_a_day(gpus):
         devices = range(gpus if monitor.name == "gpu" else 1)
         names = [f"GPU-{index:036d}/{name}" for index in devices for name in monitor.channels]
         track = Track(Monitor(), 0.1)
-        for index in range(2 * MOST_POINTS):
+        for index in range(2 * MAX_POINTS):
             track.add(index * 42.1234, {name: random.uniform(1e10, 9e10) for name in names})
         total += len(encode(track.to_event()))
     return total
@@ -96,7 +95,7 @@ def peak_after_a_day():
     track = Track(Monitor(), 0.1)
     for index in range(864_000):
         track.add(index / 10, {"x": 500 if index == 123_456 else 1})
-    return max(track.to_event()["channels"]["x"]["peak"])
+    return max(track.to_event().channels["x"].peak)
 
 
 def watch_true(store):

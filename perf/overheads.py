@@ -12,7 +12,7 @@ from harness import print_header, print_row
 from trainmark.benchmarks.train.feeds import synthetic_feed
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.steps import Steps
-from trainmark.core.events import Reporter
+from trainmark.core.events import EventWriter, Reporter
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
@@ -76,7 +76,6 @@ if __name__ == "__main__":
     print_row("`trainmark --help`", f"{command_time('--help'):.2f} s")
     print_row("`trainmark run --help`", f"{command_time('run', '--help'):.2f} s")
     with Path(os.devnull).open("w") as nowhere:
-        print_row("The timing loop, a step", f"{loop_cost(Reporter(nowhere)) * 1e6:.2f} µs")
-        print_row(
-            "lenet's step over a bare loop's", f"{engine_over_bare_loop(Reporter(nowhere)):.3f}x"
-        )
+        report = Reporter(EventWriter(nowhere))
+        print_row("The timing loop, a step", f"{loop_cost(report) * 1e6:.2f} µs")
+        print_row("lenet's step over a bare loop's", f"{engine_over_bare_loop(report):.3f}x")

@@ -66,7 +66,7 @@ def test_only_the_named_card_is_set_and_it_gets_back_what_it_had(cards, refusals
     [
         ({}, (877, 1300), UsageError, "nearest are 1200, 1312, 1530"),
         ({}, (900, 900), UsageError, "no memory clock"),
-        ({"refusals": {"DeviceSetApplicationsClocks": 4}}, (877, 900), UsageError, "takes root"),
+        ({"refusals": {"DeviceSetApplicationsClocks": 4}}, (877, 900), UsageError, "requires root"),
         (
             {"refusals": ONLY_LOCKS | {"DeviceSetMemoryLockedClocks": 999}},
             (877, 900),
@@ -108,7 +108,7 @@ def test_a_restore_that_fails_is_told_and_tried_again(cards):
     with holding(["GPU-aa"], (877, 900), (notes := []).append):
         cards.change(refusals={"DeviceResetApplicationsClocks": 4})
     assert "could not be restored" in notes[0]
-    assert "they still are" in notes_of_a_new_run()[0]
+    assert "Cannot restore" in notes_of_a_new_run()[0]
     cards.change(refusals={})
     with holding(["GPU-aa"], (877, 1200), pytest.fail):
         assert cards.graphics() == [1200, 1312]

@@ -64,11 +64,11 @@ def two_classes(write):
 
 
 @pytest.fixture
-def photos(tmp_path, write, encode, picture):
-    """Eleven photographs, each a class of its own, so that a label tells which it is."""
+def image_set(tmp_path, write, encode, picture):
+    """Eleven images, each a class of its own, so that a label tells which it is."""
     for number in range(11):
-        write(f"photos/c{number:02d}/x.jpg", encode(picture(50 + number, 90 - number, number)))
-    return tmp_path / "photos"
+        write(f"image_set/c{number:02d}/x.jpg", encode(picture(50 + number, 90 - number, number)))
+    return tmp_path / "image_set"
 
 
 @pytest.fixture

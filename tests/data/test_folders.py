@@ -70,10 +70,10 @@ def test_no_split_stands_in_for_another(tree, files, below, split, message):
         open_dataset(tree(*files) / below, split)
 
 
-def test_classes_may_be_more_but_not_fewer(photos):
-    assert open_dataset(photos, classes=1000).classes == 1000
+def test_classes_may_be_more_but_not_fewer(image_set):
+    assert open_dataset(image_set, classes=1000).classes == 1000
     with pytest.raises(UsageError, match=r"Label 10 of .*c10 is outside 0 to 9"):
-        open_dataset(photos, classes=10)
+        open_dataset(image_set, classes=10)
 
 
 def under(folders, *names):

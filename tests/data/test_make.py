@@ -10,7 +10,7 @@ from trainmark.data import make_dataset, open_dataset
 SIZES = {"images": 24, "validation_images": 9, "classes": 3}
 
 
-def test_both_formats_hold_the_same_learnable_photographs(tmp_path, drain, monkeypatch):
+def test_both_formats_hold_the_same_learnable_images(tmp_path, drain, monkeypatch):
     monkeypatch.setattr("trainmark.data.make._RECORDS_PER_SHARD", 10)
     colours = {}
     for format in ("folder", "tfrecords"):

@@ -14,7 +14,7 @@ from trainmark.core.errors import UsageError
 from trainmark.data import Pipeline, PipelineOptions, open_dataset
 
 
-@pytest.fixture(params=["photos", "digits"])
+@pytest.fixture(params=["image_set", "digits"])
 def dataset(request):
     return open_dataset(request.getfixturevalue(request.param))
 
@@ -82,33 +82,33 @@ def test_batches_are_written_once_into_the_given_arrays(dataset, pipeline, prefe
     assert len(given) <= 6 + prefetch
 
 
-def test_stats_count_what_was_delivered(photos, pipeline):
-    batches = pipeline(open_dataset(photos), training=True, batch_size=11, cold=True)
+def test_stats_count_what_was_delivered(image_set, pipeline):
+    batches = pipeline(open_dataset(image_set), training=True, batch_size=11, cold=True)
     next(batches), next(batches)
     stats = batches.stats()
     assert (stats.examples, stats.passes, stats.skipped, stats.cache_bytes) == (22, 2.0, 0, None)
-    assert stats.bytes_read == 2 * sum(file.stat().st_size for file in photos.rglob("*.jpg"))
+    assert stats.bytes_read == 2 * sum(file.stat().st_size for file in image_set.rglob("*.jpg"))
 
 
-def test_cold_evicts_just_the_data_set(photos, pipeline, write, monkeypatch):
-    write("photos/c00/notes.txt", b"")
+def test_cold_evicts_just_the_data_set(image_set, pipeline, write, monkeypatch):
+    write("image_set/c00/notes.txt", b"")
     evicted = []
     monkeypatch.setattr("os.posix_fadvise", lambda file, *_: evicted.append(os.fstat(file).st_ino))
-    pipeline(open_dataset(photos), cold=True)
-    assert sorted(evicted) == sorted(file.stat().st_ino for file in photos.rglob("*.jpg"))
+    pipeline(open_dataset(image_set), cold=True)
+    assert sorted(evicted) == sorted(file.stat().st_ino for file in image_set.rglob("*.jpg"))
 
 
-def test_closing_or_dropping_a_pipeline_ends_its_threads(photos):
+def test_closing_or_dropping_a_pipeline_ends_its_threads(image_set):
     before = loader_threads()
     options = PipelineOptions(batch_size=4, image_size=32, training=True, threads=3)
-    with Pipeline(open_dataset(photos), options) as batches:
+    with Pipeline(open_dataset(image_set), options) as batches:
         assert len(loader_threads() - before) == 3
     assert list(batches) == []
-    next(Pipeline(open_dataset(photos), options))
+    next(Pipeline(open_dataset(image_set), options))
     assert loader_threads() <= before
 
 
-def test_an_open_pipeline_lets_the_process_end_and_arrays_load_no_decoder(photos, digits):
+def test_an_open_pipeline_lets_the_process_end_and_arrays_load_no_decoder(image_set, digits):
     script = """
 import sys
 from trainmark.data import *
@@ -119,7 +119,7 @@ next(start(sys.argv[1], 28))
 print({"cv2", "simplejpeg", "PIL", "google.protobuf", "google_crc32c"} & set(sys.modules))
 left_open = start(sys.argv[2], 224)
 """
-    command = [sys.executable, "-c", script, digits, photos]
+    command = [sys.executable, "-c", script, digits, image_set]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "set()\n", "")
 

@@ -105,10 +105,10 @@ def test_the_index_reads_little_and_is_kept(tmp_path, write, private_cache, monk
 WRITE_WITH_TENSORFLOW = """
 import pathlib, sys, numpy as np, tensorflow as tf
 from tensorflow.train import BytesList, Example, Feature, Features, FloatList, Int64List
-photos, out = map(pathlib.Path, sys.argv[1:])
+image_set, out = map(pathlib.Path, sys.argv[1:])
 pixels = {}
 with tf.io.TFRecordWriter(str(out / "train-00000-of-00001")) as writer:
-    for number, file in enumerate(sorted(photos.rglob("*.jpg"))):
+    for number, file in enumerate(sorted(image_set.rglob("*.jpg"))):
         jpeg = file.read_bytes()
         features = {
             "a/long/one": Feature(bytes_list=BytesList(value=[bytes(500 * number)])),
@@ -126,9 +126,9 @@ np.savez(out / "read.npz", label=label, **pixels)
 
 
 @pytest.mark.slow
-def test_tensorflow_and_we_read_each_other(tmp_path, photos, shard):
+def test_tensorflow_and_we_read_each_other(tmp_path, image_set, shard):
     shard("ours", [7])
-    subprocess.run([sys.executable, "-c", WRITE_WITH_TENSORFLOW, photos, tmp_path], check=True)
+    subprocess.run([sys.executable, "-c", WRITE_WITH_TENSORFLOW, image_set, tmp_path], check=True)
     dataset = open_dataset(tmp_path)
     assert (dataset.label_offset, dataset.labels.tolist()) == (1, list(range(11)))
     with np.load(tmp_path / "read.npz") as read:

@@ -22,7 +22,7 @@ def kinds(diagnosis):
 def test_a_clean_run_raises_nothing(model_file):
     result = run_ok(model=model_file(module_with("time.sleep(0.02)")), **LENGTH)
     assert kinds(result.diagnosis) <= OF_THE_MACHINE
-    assert (result.diagnosis["advice"], result.diagnosis["time"]["compute"]) == (None, 1)
+    assert (result.diagnosis.advice, result.diagnosis.time["compute"]) == (None, 1)
     assert "stands out" in cli("results", "show").stdout
 
 
@@ -32,14 +32,14 @@ def test_a_starved_run_is_diagnosed_and_explained(photo_folder, store, tmp_path)
     options |= {"loader_threads": 1, "checkpoint_dir": saved, "trace": trace, "explain": True}
     result = run_ok(**options, warmup=3, steps=5)
     found = result.diagnosis
-    assert "`--cache`" in found["advice"]
-    assert found["time"]["input_wait"] == pytest.approx(result.value("input_wait"))
-    assert min(found["time"]["copy"], found["time"]["compute"], found["loader_cores"]) > 0
-    assert sum(found["time"].values()) == pytest.approx(1)
+    assert "`--cache`" in found.advice
+    assert found.time["input_wait"] == pytest.approx(result.value("input_wait"))
+    assert min(found.time["copy"], found.time["compute"], found.loader_cores) > 0
+    assert sum(found.time.values()) == pytest.approx(1)
 
-    ran = {each["name"]: bool(each["ratio"]) for each in found["controls"]}
+    ran = {each.name: bool(each.ratio) for each in found.controls}
     assert ran == {"synthetic data": True, "no communication": False, "forward only": True}
-    shares = [each["share"] for each in found["operators"]]
+    shares = [each.share for each in found.operators]
     assert (len(shares), shares) == (10, sorted(shares, reverse=True))
     assert sum(shares) <= 1
 
@@ -50,17 +50,25 @@ def test_a_starved_run_is_diagnosed_and_explained(photo_folder, store, tmp_path)
     assert max(checkpoint.stat().st_mtime, trace.stat().st_mtime) <= ended
 
     shown = cli("results", "show").stdout
-    for text in (found["advice"], *(doubt["text"] for doubt in found["doubts"])):
+    for text in (found.advice, *(doubt.text for doubt in found.doubts)):
         assert (shown.count(text), result.notes.count(text)) == (1, 1)
-    assert found["operators"][0]["name"] in shown
+    assert found.operators[0].name in shown
 
 
-def test_checkpoints_take_their_share(tmp_path):
+def test_frequent_checkpoints_take_their_share_and_get_advice(tmp_path):
+    """Writing the weights to a file takes far longer than a ninth of so small a step."""
     result = run_ok(**TINY, checkpoint_dir=tmp_path / "saved", checkpoint_every=1, **LENGTH)
-    share = result.diagnosis["time"]["checkpoints"]
+    share = result.diagnosis.time["checkpoints"]
     paused = share / (1 - share) * result.value("seconds")
     assert 0 < paused <= result.value("checkpoints") * result.value("checkpoint_stall_time") + 1e-6
-    assert ("--checkpoint-every" in (result.diagnosis["advice"] or "")) == (share >= 0.1)
+    assert "--checkpoint-every" in result.diagnosis.advice
+
+
+def test_a_rare_checkpoint_gets_no_advice(model_file, tmp_path):
+    model = model_file(module_with("time.sleep(0.25)"))
+    result = run_ok(model=model, checkpoint_dir=tmp_path / "saved", checkpoint_every=8, **LENGTH)
+    assert result.diagnosis.time["checkpoints"] > 0
+    assert result.diagnosis.advice is None
 
 
 def test_a_busy_neighbour_is_a_doubt():
@@ -79,9 +87,9 @@ def test_a_busy_neighbour_is_a_doubt():
 def test_a_slowed_rank_straggles(model_file):
     model = model_file(module_with("time.sleep(0.1 * torch.distributed.get_rank())"))
     found = run_ok(model=model, devices=2, **LENGTH).diagnosis
-    (doubt,) = (each for each in found["doubts"] if each["kind"] == "straggler")
-    assert doubt["text"].startswith("Rank 1 on")
-    assert "they wait for rank 1" in found["advice"]
+    (doubt,) = (each for each in found.doubts if each.kind == "straggler")
+    assert doubt.text.startswith("Rank 1 on")
+    assert "they wait for rank 1" in found.advice
 
 
 @pytest.mark.slow
@@ -91,18 +99,18 @@ def test_even_hosts_do_not_straggle_and_are_explained_over_ssh(model_file, tmp_p
         options = hosts.options(0, 1) | {"threads": 1, "explain": True}
         found = run_ok(model=model, **options, warmup=2, steps=5).diagnosis
     assert "straggler" not in kinds(found)
-    assert [bool(each["ratio"]) for each in found["controls"]] == [False, True, True]
-    assert found["operators"]
+    assert [bool(each.ratio) for each in found.controls] == [False, True, True]
+    assert found.operators
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["jax", "tensorflow", "mxnet"])
 def test_every_framework_names_its_operators(framework):
     options = {"framework": framework, "forward_only": True, "explain": True}
-    operators = run_ok(**TINY, **options, steps=2).diagnosis["operators"]
+    operators = run_ok(**TINY, **options, steps=2).diagnosis.operators
     assert operators
-    assert all(each["seconds"] > 0 and each["calls"] > 0 for each in operators)
-    assert sum(each["share"] for each in operators) <= 1 + 1e-9
+    assert all(each.seconds > 0 and each.calls > 0 for each in operators)
+    assert sum(each.share for each in operators) <= 1 + 1e-9
 
 
 @pytest.mark.slow
@@ -111,5 +119,5 @@ def test_a_control_that_fails_says_so_and_spares_the_run(model_file):
         "return super", "assert self.steps != 5\n        return super"
     )
     result = run_ok(model=model_file(source), explain=True, warmup=1, steps=2)
-    assert result.diagnosis["operators"] == []
+    assert result.diagnosis.operators == []
     assert any("no operators" in note and "AssertionError" in note for note in result.notes)

@@ -1,67 +1,94 @@
-"""The diagnosis of made-up events, where every figure is known."""
+"""The diagnosis of synthetic events, where every figure is known."""
 
 import dataclasses
 import json
 import os
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from trainmark import Result
-from trainmark.diagnosis import diagnosed, revised
+from trainmark.core.events import (
+    Block,
+    ChannelSeries,
+    ControlRun,
+    Done,
+    Evaluation,
+    Facts,
+    MonitorSeries,
+    Paused,
+    Ranks,
+    RunCreated,
+    ignore_event,
+)
+from trainmark.core.result import Control, DataInfo, GpuInfo, Machine, Options, RankInfo
 from trainmark.frameworks.profiles import operator_totals
 from trainmark.machine import limits
 from trainmark.monitors import contention
 from trainmark.monitors.base import Target
 from trainmark.monitors.process_tree import Tree
-from trainmark.monitors.track import Track
+from trainmark.monitors.sampler import Track
 from trainmark.report.diagnosis import diagnosis_lines
-from trainmark.results.finalize import build_result
-from trainmark.results.monitors import summarise
-from trainmark.runner.explain import explained
+from trainmark.results.finalize import finalize
+from trainmark.runner.explain import run_controls
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
-PHOTOS = {"data": "/photos", "loader_threads": 8}
+IMAGES = {"data": "/images", "loader_threads": 8}
 STARVED = {"input_wait": 0.038, "copy": 0.002}
 GPU = {"device": "gpu", "precision": "bf16"}
 
 
-def level(**means):
-    channels = {name: {"mean": mean, "phases": {}} for name, mean in means.items()}
-    return {"missing_because": None, "channels": channels}
+def level(monitor, **means):
+    """A monitor whose channels stay at these values."""
+    channels = {
+        name: ChannelSeries(unit="", kind="level", mean=[mean], peak=[mean], sample=[mean])
+        for name, mean in means.items()
+    }
+    return MonitorSeries(
+        monitor=monitor, missing_because=None, start=[0], end=[1], channels=channels
+    )
 
 
-def diagnose(seen=(), *, seconds=(0.1,) * 30, monitors=(), form="folder", after=(), **options):
-    """`seen` is what each block saw, or a function that gives it."""
-    spec = TrainSpec(**{"device": "cpu", "threads": 8, "devices": 1} | options).to_record()
-    gpu = {"compute_capability": 9} if spec["device"] == "gpu" else None
-    machine = {"usable_cores": 8, "cpu_affinity": 8, "gpu": gpu}
-    ranks = [{"rank": rank, "host": "h"} for rank in range(spec["devices"])]
-    events, now = [{"event": "ranks", "ranks": ranks if ranks[1:] else []}], 0.0
+def run_events(timings=(), *, seconds=(0.1,) * 30, extra=(), form="folder", after=(), **options):
+    """`timings` are further fields of each block, or a function that gives them.
+
+    `after` are the events, each with its length, that follow every block.
+    """
+    spec = TrainSpec(**{"device": "cpu", "threads": 8, "devices": 1} | options)
+    gpu = GpuInfo(compute_capability=9) if spec.device == "gpu" else None
+    record = Options.of(Plan.for_spec(spec).record(spec))
+    events = [
+        RunCreated(id="", started="", benchmark="train", requested=record),
+        Facts(machine=Machine(usable_cores=8, cpu_affinity=8, gpu=gpu)),
+        Facts(data=DataInfo(format=form) if spec.data else None),
+    ]
+    if spec.devices > 1:
+        events.append(Ranks([RankInfo(rank=rank, host="h") for rank in range(spec.devices)]))
+    now = 0.0
     for index, length in enumerate([1.0, *seconds]):
         now += length
-        block = {"event": "block", "time": now, "steps": 1, "work": 8, "seconds": length}
-        own = seen() if callable(seen) else dict(seen)
-        events.append(block | {"phase": "measure" if index else "compile"} | own)
+        own = timings() if callable(timings) else dict(timings)
+        phase = "measure" if index else "compile"
+        events.append(Block(time=now, phase=phase, steps=1, work=8, seconds=length, **own))
         for event in after:
-            now += event["seconds"]
-            events.append(event | {"time": now})
-    events = [{"repeat": 0} | event for event in [*events, {"event": "done"}]]
-    blank = Result(id="", started="", benchmark="train", status="ok", spec=spec, requested=spec)
-    data = {"format": form} if spec["data"] else {}
-    built = build_result(blank, events)
-    known = dataclasses.replace(built, machine=machine, data=data, monitors=dict(monitors))
-    return diagnosed(known, events)
+            now += event.seconds
+            events.append(dataclasses.replace(event, time=now))
+    return [*events, Done(), *extra]
+
+
+def diagnose(*arguments, **options):
+    return finalize(run_events(*arguments, **options))
 
 
 def kinds(result):
-    return {doubt["kind"] for doubt in result.diagnosis["doubts"]}
+    return {doubt.kind for doubt in result.diagnosis.doubts}
 
 
 def test_noise_alone_seldom_raises_anything():
     rng, alarms = random.Random(0), 0
-    quiet = {"contention": level(other_processes=0.1, steal=0.01), "cpu": level(cores=7.9)}
+    quiet = [level("contention", other_processes=0.1, steal=0.01), level("cpu", cores=7.9)]
 
     def even_ranks():
         waits = [rng.uniform(0, 0.012) for _ in range(4)]
@@ -69,8 +96,8 @@ def test_noise_alone_seldom_raises_anything():
 
     for _ in range(200):
         seconds = [rng.gauss(0.1, 0.004) for _ in range(60)]
-        result = diagnose(even_ranks, seconds=seconds, monitors=quiet, devices=4)
-        alarms += bool(kinds(result) or result.diagnosis["advice"])
+        result = diagnose(even_ranks, seconds=seconds, extra=quiet, devices=4)
+        alarms += bool(kinds(result) or result.diagnosis.advice)
     assert alarms <= 2
 
 
@@ -91,65 +118,82 @@ def test_a_slowing_run_is_not_steady():
     ],
 )
 def test_advice_on_input_applies(options, cores, expected):
-    result = diagnose(STARVED, monitors={"cpu": level(cores=cores)}, **PHOTOS | options)
-    assert expected in result.diagnosis["advice"]
-    assert ("--cache" in result.diagnosis["advice"]) == (not options)
-    assert result.diagnosis["time"]["compute"] == pytest.approx(0.6)
+    result = diagnose(STARVED, extra=[level("cpu", cores=cores)], **IMAGES | options)
+    assert expected in result.diagnosis.advice
+    assert ("--cache" in result.diagnosis.advice) == (not options)
+    assert result.diagnosis.time["compute"] == pytest.approx(0.6)
 
 
 def test_a_loader_costs_only_the_cores_that_the_step_wants():
-    seen = {"input_wait": 0, "copy": 0, "loader_cpu": 0.2}
-    assert "takes 25% of the cores" in diagnose(seen, **PHOTOS).diagnosis["advice"]
-    assert diagnose(seen, **PHOTOS, threads=5).diagnosis["advice"] is None
-    assert diagnose(seen, **PHOTOS, **GPU).diagnosis["advice"] is None
+    timings = {"input_wait": 0, "copy": 0, "loader_cpu": 0.2}
+    assert "takes 25% of the cores" in diagnose(timings, **IMAGES).diagnosis.advice
+    assert diagnose(timings, **IMAGES, threads=5).diagnosis.advice is None
+    assert diagnose(timings, **IMAGES, **GPU).diagnosis.advice is None
 
 
 def test_the_largest_cost_gets_the_advice():
-    seen = {"input_wait": 0.02, "copy": 0, "communication": [0.05] * 2, "rank_seconds": [0.1] * 2}
-    result = diagnose(seen, **PHOTOS, devices=2, accumulate=2)
-    assert "50% of the time waits for other ranks; `--accumulate 8`" in result.diagnosis["advice"]
+    timings = {
+        "input_wait": 0.02,
+        "copy": 0,
+        "communication": [0.05] * 2,
+        "rank_seconds": [0.1] * 2,
+    }
+    result = diagnose(timings, **IMAGES, devices=2, accumulate=2)
+    assert "50% of the time waits for other ranks; `--accumulate 8`" in result.diagnosis.advice
 
 
 def test_an_evaluation_is_no_checkpoint():
     scores = dict.fromkeys(("step", "epoch", "top_1", "top_5", "examples"), 1)
-    after = [{"event": "evaluation", "seconds": 5, **scores}, {"event": "pause", "seconds": 0.1}]
+    after = [Evaluation(seconds=5, **scores), Paused(0.1)]
     result = diagnose(after=after, checkpoint_dir="saved", checkpoint_every=1)
-    assert result.diagnosis["time"]["checkpoints"] == pytest.approx(29 / 59)
-    assert "a longer `--checkpoint-every`" in result.diagnosis["advice"]
+    assert result.diagnosis.time["checkpoints"] == pytest.approx(29 / 59)
+    assert "a longer `--checkpoint-every`" in result.diagnosis.advice
 
 
 @pytest.mark.parametrize(
-    ("monitors", "options", "expected"),
+    ("series", "options", "expected"),
     [
-        ({"gpu": level(utilization=0.4)}, GPU, "`--batch-size`"),
-        ({"gpu": level(utilization=0.99)}, GPU | {"precision": "fp32"}, "`--precision bf16`"),
-        ({"gpu": level(utilization=0.99)}, GPU, None),
-        ({"cpu": level(cores=1)}, {"threads": 1}, "`--threads 4`"),
-        ({"cpu": level(cores=4)}, {"threads": 4}, None),
+        (level("gpu", utilization=0.4), GPU, "`--batch-size`"),
+        (level("gpu", utilization=0.99), GPU | {"precision": "fp32"}, "`--precision bf16`"),
+        (level("gpu", utilization=0.99), GPU, None),
+        (level("cpu", cores=1), {"threads": 1}, "`--threads 4`"),
+        (level("cpu", cores=4), {"threads": 4}, None),
     ],
 )
-def test_advice_on_computing(monitors, options, expected):
-    advice = diagnose(monitors=monitors, **options).diagnosis["advice"]
+def test_advice_on_computing(series, options, expected):
+    advice = diagnose(extra=[series], **options).diagnosis.advice
     assert expected in advice if expected else advice is None
 
 
+@pytest.mark.parametrize(("pause", "is_advised"), [(0.01, False), (0.0125, True)])
+def test_checkpoints_get_advice_from_a_tenth_of_the_time(pause, is_advised):
+    """These pauses between steps of 0.1 s are 8.8% and 10.8% of the time."""
+    result = diagnose(after=[Paused(pause)], checkpoint_dir="saved", checkpoint_every=1)
+    assert ("--checkpoint-every" in (result.diagnosis.advice or "")) == is_advised
+
+
 def test_what_is_unknown_is_not_called_compute_until_a_control_tells():
-    result = diagnose(**PHOTOS, **GPU, framework="jax")
-    unknown = [name for name, share in result.diagnosis["time"].items() if share is None]
+    def with_control(ratio, *series):
+        control = Control(name="synthetic data", throughput=None, ratio=ratio, text="")
+        return diagnose(extra=[ControlRun(control), *series], **options)
+
+    options = IMAGES | GPU | {"framework": "jax"}
+    result = diagnose(**options)
+    unknown = [name for name, share in result.diagnosis.time.items() if share is None]
     assert unknown == ["input_wait", "copy", "compute"]
     assert "not told apart" in next(diagnosis_lines(result))[1]
     for ratio, count in ((2.0, 1), (3.0, 1), (1.05, 0)):
-        result = revised(result, controls=[{"name": "synthetic data", "ratio": ratio}])
-        assert sum("`--cache`" in note for note in result.notes) == count
-    disturbed = {"doubts": [{"kind": "neighbour", "text": ""}]}
-    fast = [{"name": "synthetic data", "ratio": 17}]
-    assert revised(result, **disturbed, controls=fast).diagnosis["advice"] is None
+        assert sum("`--cache`" in note for note in with_control(ratio).notes) == count
+    disturbed = with_control(17, level("contention", other_processes=4))
+    assert (kinds(disturbed), disturbed.diagnosis.advice) == ({"neighbour"}, None)
 
 
 def test_hosts_started_by_hand_get_no_controls():
     options = {"hosts_count": 2, "rendezvous": "localhost:1", "explain": True}
-    result = explained(TrainSpec(**options), diagnose(**options), print)
-    assert "no control runs" in result.notes[-1]
+    spec, events = TrainSpec(**options), run_events(**options)
+    recorder = SimpleNamespace(events=events, record=events.append)
+    run_controls(spec, Plan.for_spec(spec), recorder, ignore_event, pytest.fail)
+    assert "no control runs" in finalize(events).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +222,7 @@ def test_the_kernels_counters_raise_doubts(tmp_path, monkeypatch, busy, stolen, 
     for seconds, counters in enumerate([(0, 0, 0), (busy, stolen, held)]):
         write(*counters)
         track.add(time.monotonic() + 10 * seconds, track.monitor.sample())
-    assert kinds(diagnose(monitors=summarise([([track.to_event()], [])]))) == expected
+    assert kinds(diagnose(extra=[track.to_event()])) == expected
 
 
 def test_an_operator_is_not_charged_for_those_that_it_calls(tmp_path):

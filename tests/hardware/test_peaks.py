@@ -89,7 +89,7 @@ def test_the_peak_is_that_of_the_faster_library(machine, monkeypatch, seconds, k
     ("state", "options", "cause"),
     [
         ({"others": 0.8}, {}, "Other processes used 0.8"),
-        ({"steal": 0.2}, {}, "The hypervisor took 0.20"),
+        ({"steal": 0.2}, {}, "CPU steal time averaged 0.20"),
         ({"lengths": iter([0.1] * 19 + [0.2] * 99)}, {}, "Not steady: the speed fell"),
         ({}, {"steps": 2}, "Too few steps"),
         ({}, {"warmup": 0}, "There was no warm-up"),

@@ -6,18 +6,20 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from trainmark import GPUMonitor, Result
+from trainmark import GPUMonitor
 from trainmark.benchmark_util.monitors import Recording
-from trainmark.diagnosis import diagnosed
+from trainmark.core.events import Facts, RunCreated
+from trainmark.core.result import GpuInfo, Machine, Options
 from trainmark.monitors import gpu_search
 from trainmark.monitors.base import Target
 from trainmark.monitors.gpu import Gpu
 from trainmark.monitors.process_tree import Tree
-from trainmark.monitors.track import Track
-from trainmark.results.monitors import channels_of, summarise
+from trainmark.monitors.sampler import Track
+from trainmark.results.finalize import finalize
+from trainmark.results.monitors import channels_of
 
 CARDS = ["GPU-aa", "GPU-bb"]
-BLANK = {"id": "", "started": "", "benchmark": "", "status": "ok", "spec": {}, "requested": {}}
+CREATED = RunCreated(id="", started="", benchmark="watch", requested=Options())
 
 
 def refuse(code):
@@ -74,7 +76,7 @@ def record(gpus=None, **environment):
     for _ in range(3):
         track.sample()
     track.stop()
-    return track, summarise([([track.to_event()], [])])
+    return track, finalize([CREATED, track.to_event()]).monitors
 
 
 def test_a_field_without_permission_is_asked_for_once_and_spares_the_others(monkeypatch):
@@ -85,24 +87,24 @@ def test_a_field_without_permission_is_asked_for_once_and_spares_the_others(monk
         refuse(pynvml.NVML_ERROR_NO_PERMISSION)
 
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", forbidden)
-    channels = record(["GPU-bb"])[1]["gpu"]["channels"]
-    assert (asked, channels["GPU-bb/utilization"]["peak"]) == (["GPU-bb"], 0.9)
-    assert "Permission" in channels["GPU-bb/memory"]["missing_because"]
+    channels = record(["GPU-bb"])[1]["gpu"].channels
+    assert (asked, channels["GPU-bb/utilization"].peak) == (["GPU-bb"], 0.9)
+    assert "Permission" in channels["GPU-bb/memory"].missing_because
 
 
 def test_only_the_named_gpu_is_read():
     track, summaries = record(["GPU-bb"])
-    channels = summaries["gpu"]["channels"]
+    channels = summaries["gpu"].channels
     assert all(name.startswith("GPU-bb/") for name in channels)
-    assert (channels["GPU-bb/utilization"]["peak"], channels["GPU-bb/power"]["p95"]) == (0.9, 250.1)
-    assert channels["GPU-bb/energy"]["total"] == pytest.approx(10)
+    assert (channels["GPU-bb/utilization"].peak, channels["GPU-bb/power"].p95) == (0.9, 250.1)
+    assert channels["GPU-bb/energy"].total == pytest.approx(10)
     for expected in ("Xid errors: 79", "x8, of a possible x16"):
         assert expected in " ".join(track.notes)
 
 
-def doubts(summaries):
-    found = diagnosed(Result(**BLANK, monitors=summaries), []).diagnosis["doubts"]
-    return {doubt["kind"] for doubt in found}
+def doubts(gpus):
+    track, _ = record(gpus)
+    return {doubt.kind for doubt in finalize([CREATED, track.to_event()]).diagnosis.doubts}
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def doubts(summaries):
 )
 def test_a_throttled_gpu_is_a_doubt(monkeypatch, reasons, expected):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda _: reasons)
-    assert doubts(record(["GPU-bb"])[1]) == {"gpu_ecc", *expected}
+    assert doubts(["GPU-bb"]) == {"gpu_ecc", *expected}
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", lambda *_: 7)  # all from before
-    assert doubts(record(["GPU-bb"])[1]) == expected
+    assert doubts(["GPU-bb"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,7 @@ def test_a_foreign_process_on_the_gpu_is_a_doubt(monkeypatch, on_host, named, pi
     users = [SimpleNamespace(pid=os.getppid() if pid == "ours" else pid) for pid in pids]
     monkeypatch.setattr(gpu_search, "sees_host_pids", lambda: on_host)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: users)
-    assert ("gpu_shared" in doubts(record(named)[1])) == expected
+    assert ("gpu_shared" in doubts(named)) == expected
 
 
 @pytest.mark.parametrize(
@@ -146,8 +148,8 @@ def test_under_mig_unknown_is_null_with_its_reason(named, environment):
     _, summaries = record([named], **environment)
     (utilization,) = channels_of(summaries, "gpu", "utilization").values()
     (memory,) = channels_of(summaries, "gpu", "memory").values()
-    assert (utilization["mean"], utilization["missing_because"]) == (None, "NVML: Not Supported")
-    assert memory["peak"] == 2**30
+    assert (utilization.mean, utilization.missing_because) == (None, "NVML: Not Supported")
+    assert memory.peak == 2**30
 
 
 @pytest.mark.parametrize(
@@ -165,15 +167,15 @@ def test_a_watched_programs_gpus_are_found(monkeypatch, on_host, environment, ex
     monkeypatch.setattr(gpu_search, "sees_host_pids", lambda: on_host)
     track, summaries = record(**environment)
     assert list(channels_of(summaries, "gpu", "memory")) == expected
-    assert bool(summaries["gpu"]["missing_because"]) == (not expected)
+    assert bool(summaries["gpu"].missing_because) == (not expected)
     assert any("could see" in note for note in track.notes) == bool(expected and not on_host)
 
 
 def test_benchmark_utils_gpu_keys():
-    track, summaries = record(["GPU-aa"])
-    machine = {"gpus": [{"uuid": "GPU-aa", "memory": 2**33, "power_limit_watts": 300}]}
-    result = Result(**BLANK, machine=machine, monitors=summaries)
-    stats = GPUMonitor().read(Recording(result, [{"event": "series"} | track.to_event()], 600))
+    track, _ = record(["GPU-aa"])
+    gpu = GpuInfo(uuid="GPU-aa", memory=2**33).merged({"power_limit_watts": 300})
+    events = [CREATED, Facts(machine=Machine(gpus=[gpu])), track.to_event()]
+    stats = GPUMonitor().read(Recording(finalize(events), events, 600))
     assert stats["gpu_total_memory (in MiB)"] == {"GPU-aa": 8192}
     assert stats["gpu_max_power_drawn (in Watt)"] == {"GPU-aa": 250.1}
     assert stats["gpu_utilization_per_interval (in %)"] == {"GPU-aa": [pytest.approx(90)]}

@@ -1,7 +1,6 @@
 """`trainmark.monitor` and BenchmarkUtil."""
 
 import asyncio
-import io
 import json
 import subprocess
 import sys
@@ -66,19 +65,19 @@ def test_once_training_is_marked_nothing_else_is_timed(clock):
 
 
 def test_work_left_on_a_devices_queue_is_timed(clock):
-    queued, channel = [], io.StringIO()
+    queued, events = [], []
 
     def wait():
         while queued:
             clock.now += queued.pop()
 
-    steps = step_timer.StepTimer(Reporter(channel), None, wait)
+    steps = step_timer.StepTimer(Reporter(events.append), None, wait)
     for _ in range(500):
         clock.now += 0.001
         queued.append(0.009)
         steps.step(1)
     steps.finish()
-    metrics = Process([json.loads(line) for line in channel.getvalue().splitlines()]).metrics()
+    metrics = Process(events).metrics()
     assert metrics["throughput"].value == pytest.approx(100)
     assert metrics["step_time_median"].value is None
 

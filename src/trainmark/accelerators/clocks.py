@@ -23,7 +23,7 @@ Clocks = tuple[int, int]  # memory and graphics, in MHz
 SETTLING_SECONDS = 2.0
 
 # Cards and drivers without application clocks answer so. The last is NVML_ERROR_DEPRECATED.
-_LACKING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, 26)
+_UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, 26)
 # Machines may share a home, and so the journals of each other's cards.
 _NOT_HERE = (
     pynvml.NVML_ERROR_NOT_FOUND,
@@ -32,15 +32,15 @@ _NOT_HERE = (
 )
 
 
-def _folder() -> Path:
+def _journal_dir() -> Path:
     return cache_dir() / "gpu-clocks"
 
 
-def _boot() -> str:
+def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def _soon(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -50,11 +50,11 @@ def _soon(condition: Callable[[], bool], seconds: float) -> bool:
 class _Card:
     def __init__(self, uuid: str) -> None:
         self.uuid, self._handle = uuid, pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        self._journal = _folder() / f"{uuid}.json"
+        self._journal = _journal_dir() / f"{uuid}.json"
 
     @contextlib.contextmanager
-    def claimed(self, timeout: float) -> Iterator[bool]:
-        _folder().mkdir(exist_ok=True)
+    def claim(self, timeout: float) -> Iterator[bool]:
+        _journal_dir().mkdir(exist_ok=True)
         try:
             held = lock(self._journal.with_suffix(".lock"), timeout)
         except BlockingIOError:
@@ -62,19 +62,19 @@ class _Card:
         with held or contextlib.nullcontext():
             yield held is not None
 
-    def _note(self, **entry: Any) -> None:
+    def _write_journal(self, **entry: Any) -> None:
         with replacing(self._journal) as partial:
-            partial.write_text(json.dumps(entry | {"boot": _boot()}))
+            partial.write_text(json.dumps(entry | {"boot": _boot_id()}))
 
     def set(self, wanted: Clocks) -> str:
-        """Give the kind of clocks that were set."""
+        """Returns the kind of clocks that were set."""
         self._require_support(wanted)
         try:
             before = application_clocks(self._handle)
-            self._note(before=before, wanted=wanted)
+            self._write_journal(before=before, wanted=wanted)
             self._change(pynvml.nvmlDeviceSetApplicationsClocks, *wanted)
         except pynvml.NVMLError as error:
-            if error.value not in _LACKING:
+            if error.value not in _UNSUPPORTED:
                 raise
             self._lock(wanted)
             self._require(wanted, self._current)
@@ -92,14 +92,14 @@ class _Card:
 
     def _lock(self, wanted: Clocks) -> None:
         memory, graphics = wanted
-        self._note(locked=["Gpu"])
+        self._write_journal(locked=["Gpu"])
         self._change(pynvml.nvmlDeviceSetGpuLockedClocks, graphics, graphics)
-        self._note(locked=["Gpu", "Memory"])
+        self._write_journal(locked=["Gpu", "Memory"])
         try:
             pynvml.nvmlDeviceSetMemoryLockedClocks(self._handle, memory, memory)
         except pynvml.NVMLError as error:
-            self._note(locked=["Gpu"])
-            if error.value not in _LACKING:  # or its memory has one speed, which is read back
+            self._write_journal(locked=["Gpu"])
+            if error.value not in _UNSUPPORTED:  # or its memory has one speed, which is read back
                 raise
 
     def _current(self) -> Clocks:
@@ -122,16 +122,16 @@ class _Card:
                 )
 
     def _require(self, wanted: Clocks, read: Callable[[], Clocks]) -> None:
-        if not _soon(lambda: read() == wanted, SETTLING_SECONDS):
+        if not _wait_until(lambda: read() == wanted, SETTLING_SECONDS):
             found = ",".join(map(str, read()))
-            raise RunError(f"--gpu-clocks: {self.uuid} took the clocks, but reports {found}.")
+            raise RunError(f"--gpu-clocks: {self.uuid} accepted the clocks, but reports {found}.")
 
     def restore(self, left_behind: bool = False) -> bool:
         """Whether it had to. Clocks that were left behind may have been changed since."""
         if not self._journal.exists():
             return False
         entry = json.loads(self._journal.read_bytes())
-        is_ours = entry["boot"] == _boot()
+        is_ours = entry["boot"] == _boot_id()
         if is_ours and left_behind and "wanted" in entry:
             is_ours = application_clocks(self._handle) == tuple(entry["wanted"])
         if is_ours and "before" in entry:
@@ -160,43 +160,48 @@ def _nvml() -> Iterator[None]:
 def holding(
     uuids: Sequence[str], wanted: Clocks, note: Callable[[str], None]
 ) -> Iterator[dict[str, str]]:
-    """Inside, these cards have the clocks. It gives the kind that was set on each."""
+    """Inside, these cards have the clocks. Yields the kind that was set on each."""
 
     def restore(card: _Card) -> None:
         try:
             card.restore()
         except pynvml.NVMLError as error:
-            note(f"The clocks of {card.uuid} could not be restored ({error}). The next run tries.")
+            note(
+                f"The clocks of {card.uuid} could not be restored ({error}). "
+                "The next run will try again."
+            )
 
     kinds = {}
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_nvml())
             for card in map(_Card, uuids):
-                # Patiently, since any run that starts takes the lock for a moment.
-                if not stack.enter_context(card.claimed(SETTLING_SECONDS)):
-                    raise UsageError(f"--gpu-clocks: another run has set those of {card.uuid}.")
+                # With a timeout, since any run that starts takes the lock for a moment.
+                if not stack.enter_context(card.claim(SETTLING_SECONDS)):
+                    raise UsageError(
+                        f"--gpu-clocks: another run has set the clocks of {card.uuid}."
+                    )
                 card.restore(left_behind=True)
                 stack.callback(restore, card)
                 kinds[card.uuid] = card.set(wanted)
         except pynvml.NVMLError as error:
             needs_root = error.value == pynvml.NVML_ERROR_NO_PERMISSION
-            hint = " Setting clocks takes root." * needs_root
-            raise UsageError(f"--gpu-clocks: NVML says: {error}.{hint}") from None
+            hint = " Setting clocks requires root." if needs_root else ""
+            raise UsageError(f"--gpu-clocks: NVML failed: {error}.{hint}") from None
         yield kinds
 
 
 def restore_left_behind(note: Callable[[str], None]) -> None:
     """Undo what killed runs have set. Nothing here stops the run that calls it."""
     try:
-        uuids = [file.stem for file in _folder().glob("*.json")]
+        uuids = [file.stem for file in _journal_dir().glob("*.json")]
     except OSError:  # then no run could have written one
         return
     for uuid in uuids:
         try:
-            with _nvml(), (card := _Card(uuid)).claimed(0) as is_abandoned:
+            with _nvml(), (card := _Card(uuid)).claim(0) as is_abandoned:
                 if is_abandoned and card.restore(left_behind=True):
                     note(f"Restored the clocks of {uuid}, which a killed run had left set.")
         except (pynvml.NVMLError, OSError, ValueError) as error:
             if getattr(error, "value", None) not in _NOT_HERE:
-                note(f"A killed run left the clocks of {uuid} set, and they still are: {error}.")
+                note(f"Cannot restore the clocks of {uuid}, which a killed run left set: {error}.")

@@ -6,34 +6,36 @@ from typing import Any
 
 import pynvml
 
+from trainmark.core.result import GpuInfo, Machine
+
 _LINKS = {0: "internal", 10: "one switch", 20: "several switches", 30: "host bridge", 40: "node"}
 
 
-def gpu_facts() -> dict[str, Any]:
-    """A field that a card does not report is null."""
+def gpu_facts() -> Machine:
+    """The GPU keys alone. A field that a card does not report is null."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        return {"gpus": [], "gpus_missing_because": str(error)}
+        return Machine(gpus=[], gpus_missing_because=str(error))
     try:
         count = pynvml.nvmlDeviceGetCount()
         handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
         handles = [handle for handle in handles if handle is not None]
         cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion)
-        return {
-            "gpus": [_card(handle) for handle in handles],
+        undeclared = {
             "gpu_driver": ask(pynvml.nvmlSystemGetDriverVersion),
             "gpu_driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
             "gpu_topology": [[None if a is b else _link(a, b) for b in handles] for a in handles],
         }
+        return Machine(gpus=[_gpu_info(handle) for handle in handles]).merged(undeclared)
     finally:
         pynvml.nvmlShutdown()
 
 
-def offers_gpu(facts: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
+def offers_gpu(machine: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
     """Whether a framework here ought to find a GPU. A card with a broken driver counts."""
     hidden = environment.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    return not hidden and (bool(facts["gpus"]) or any(Path("/dev").glob("nvidia[0-9]*")))
+    return not hidden and (bool(machine["gpus"]) or any(Path("/dev").glob("nvidia[0-9]*")))
 
 
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,28 +52,31 @@ def application_clocks(handle: Any) -> tuple[int, int]:
     return read(handle, pynvml.NVML_CLOCK_MEM), read(handle, pynvml.NVML_CLOCK_GRAPHICS)
 
 
-def _card(handle: Any) -> dict[str, Any]:
+def _gpu_info(handle: Any) -> GpuInfo:
     memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     milliwatts = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     clocks = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
     queries = {"": pynvml.nvmlDeviceGetClockInfo, "max_": pynvml.nvmlDeviceGetMaxClockInfo}
     boost = ask(pynvml.nvmlDeviceGetAutoBoostedClocksEnabled, handle)
-    asked = ask(application_clocks, handle) or (None, None)
-    return {
-        "name": ask(pynvml.nvmlDeviceGetName, handle),
-        "uuid": ask(pynvml.nvmlDeviceGetUUID, handle),
-        "memory": memory and memory.total,
+    memory_mhz, graphics_mhz = ask(application_clocks, handle) or (None, None)
+    gpu = GpuInfo(
+        name=ask(pynvml.nvmlDeviceGetName, handle),
+        uuid=ask(pynvml.nvmlDeviceGetUUID, handle),
+        memory=memory and memory.total,
+    )
+    undeclared = {
         "power_limit_watts": milliwatts and milliwatts / 1000,
         **{
             f"{prefix}{name}_clock_mhz": ask(query, handle, clock)
             for prefix, query in queries.items()
             for name, clock in clocks.items()
         },
-        "application_memory_clock_mhz": asked[0],
-        "application_graphics_clock_mhz": asked[1],
+        "application_memory_clock_mhz": memory_mhz,
+        "application_graphics_clock_mhz": graphics_mhz,
         "autoboost": boost and bool(boost[0]),
         "autoboost_default": boost and bool(boost[1]),
     }
+    return gpu.merged(undeclared)
 
 
 def _link(first: Any, second: Any) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 Importing this package needs NumPy alone; decoders load with the feature that uses them.
 """
 
+from trainmark.data.batches import RESIZE_METHODS, PipelineOptions
 from trainmark.data.dataset import Dataset
 from trainmark.data.download import download_dataset
 from trainmark.data.formats import open_dataset
 from trainmark.data.make import make_dataset
-from trainmark.data.options import RESIZE_METHODS, PipelineOptions
 from trainmark.data.pipeline import Batch, Pipeline, PipelineStats
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What a format gives the pipeline: labels, and either small arrays or encoded photographs."""
+"""What a format gives the pipeline: labels, and either small arrays or encoded images."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainmark.core.errors import UsageError, unknown_name
-from trainmark.data.progress import Progress, Tally
-from trainmark.data.storage import explained, staging
+from trainmark.data.storage import Progress, ProgressCounter, on_os_error, staging
 
 if TYPE_CHECKING:
     from trainmark.data.mirror import Mirror
@@ -55,7 +54,7 @@ def download_dataset(
 
     origin = Mirror(source.url if mirror is None else mirror)
     downloaded = 0
-    with explained(f"write to {folder}"):
+    with on_os_error(f"write to {folder}"):
         for file, md5 in source.md5.items():
             target = folder / file
             if not target.exists():
@@ -80,9 +79,9 @@ def _fetch(origin: "Mirror", target: Path, progress: Progress | None) -> int:
     try:
         with origin.open(target.name) as response, target.open("wb") as file:
             total = int(response.headers.get("Content-Length") or 0)
-            tally = Tally(progress, f"Downloading {target.name}", total)
+            counter = ProgressCounter(progress, f"Downloading {target.name}", total)
             while block := response.read(_BLOCK_BYTES):
-                tally.add(file.write(block))
+                counter.add(file.write(block))
                 if max(total, file.tell()) > _MAX_DOWNLOAD_BYTES:
                     raise ValueError("it is far larger than the real file")
             if file.tell() < total:

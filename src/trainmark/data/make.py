@@ -1,4 +1,4 @@
-"""Write a data set of made-up photographs, for people without ImageNet."""
+"""Write a data set of synthetic JPEG images, for people without ImageNet."""
 
 import os
 from collections.abc import Iterator
@@ -9,9 +9,8 @@ from typing import Any
 
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data.formats.request import MAX_CLASSES
-from trainmark.data.progress import Progress, Tally
-from trainmark.data.storage import explained, require_space, staging
-from trainmark.data.workers import in_parallel
+from trainmark.data.storage import Progress, ProgressCounter, on_os_error, require_space, staging
+from trainmark.data.threads import parallel_map
 
 _TYPICAL_BYTES = 115_000
 _RECORDS_PER_SHARD = 1250  # as in ImageNet's 1,024 training shards
@@ -42,15 +41,15 @@ def make_dataset(
 
     folder = Path(path).expanduser().absolute()
     total = images + validation_images
-    tally = Tally(progress, "Making images", total)
+    counter = ProgressCounter(progress, "Making images", total)
 
     def examples(numbers: range) -> _Examples:
         draw = partial(synthetic_jpeg, seed, classes)
-        for example in in_parallel(draw, numbers, min(os.cpu_count() or 1, 16)):
-            tally.add()
+        for example in parallel_map(draw, numbers, min(os.cpu_count() or 1, 16)):
+            counter.add()
             yield example
 
-    with explained(f"write to {folder}"):
+    with on_os_error(f"write to {folder}"):
         if folder.exists() and (entry := next(folder.iterdir(), None)):
             raise UsageError(f"{folder} is not empty (it has {entry.name}). Choose a new folder.")
         with staging(folder) as stage:

@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmark.data.arrays import ArrayBatchBuilder
-from trainmark.data.batches import BatchBuilder, Filled, Rows
+from trainmark.data.batches import (
+    ArrayBatchBuilder,
+    BatchBuilder,
+    BatchSampler,
+    FillStats,
+    PipelineOptions,
+    Rows,
+)
 from trainmark.data.dataset import ArrayDataset, Dataset, ImageDataset, Integers, Pixels
-from trainmark.data.options import PipelineOptions
-from trainmark.data.order import Order
-from trainmark.data.progress import Progress
-from trainmark.data.storage import bytes_from_storage
-from trainmark.data.workers import Workers
+from trainmark.data.storage import Progress, bytes_from_storage
+from trainmark.data.threads import ThreadPool
 
 
 class Batch(NamedTuple):
@@ -53,17 +56,17 @@ class Pipeline:
     ) -> None:
         self._dataset, self._options = dataset, options
         self._allocate = allocate or (lambda shape: np.empty(shape, np.uint8))
-        self._order = Order(dataset.size, options)
-        self._upcoming = self._order.batches()
-        self._filler = _choose_filler(dataset, options, self._order, progress)
+        self._sampler = BatchSampler(dataset.size, options)
+        self._upcoming = self._sampler.batches()
+        self._builder = _make_builder(dataset, options, self._sampler, progress)
         self._examples = self._bytes_read = self._batches = 0
         self._bad: set[int] = set()
         self._storage_before = bytes_from_storage()
-        self._pending: deque[tuple[Rows, list[Future[Filled]]]] = deque()
-        threaded = self._filler.rows_per_task is not None
+        self._pending: deque[tuple[Rows, list[Future[FillStats]]]] = deque()
+        threaded = self._builder.rows_per_task is not None
         self._depth = options.prefetch if threaded else 0
-        self._workers = Workers(options.threads if threaded else 0)
-        self._begin(self._depth)
+        self._pool = ThreadPool(options.threads if threaded else 0)
+        self._prefetch(self._depth)
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -77,7 +80,7 @@ class Pipeline:
     def __next__(self) -> Batch:
         try:
             while True:
-                batch = self._finish_one()
+                batch = self._next_batch()
                 if len(batch.labels):
                     return batch
         except BaseException:
@@ -87,7 +90,7 @@ class Pipeline:
     def close(self) -> None:
         self._upcoming = iter(())
         self._pending.clear()
-        self._workers.close()
+        self._pool.close()
 
     def stats(self) -> PipelineStats:
         options, before, now = self._options, self._storage_before, bytes_from_storage()
@@ -98,38 +101,38 @@ class Pipeline:
             skipped=self._dataset.skipped + len(self._bad),
             bytes_read=self._bytes_read,
             storage_bytes=None if before is None or now is None else now - before,
-            cache_resolution=self._filler.cache_resolution,
-            cache_bytes=self._filler.cache_bytes,
+            cache_resolution=self._builder.cache_resolution,
+            cache_bytes=self._builder.cache_bytes,
         )
 
-    def _begin(self, depth: int) -> None:
+    def _prefetch(self, depth: int) -> None:
         """Start batches until `depth` of them are under way."""
-        side, filler = self._options.image_size, self._filler
+        side, builder = self._options.image_size, self._builder
         for positions in islice(self._upcoming, depth - len(self._pending)):
             count = len(positions)
             rows = Rows(
                 positions,
-                self._order.examples(positions),
-                self._order.draws(positions, filler.draws),
+                self._sampler.examples(positions),
+                self._sampler.draws(positions, builder.draws),
                 self._allocate((count, side, side, self._dataset.channels)),
             )
             tasks = []
-            if filler.rows_per_task is not None:
-                step = min(filler.rows_per_task, -(-count // self._options.threads))
+            if builder.rows_per_task is not None:
+                step = min(builder.rows_per_task, -(-count // self._options.threads))
                 for first in range(0, count, step):
-                    task = partial(filler.fill, rows[first : first + step])
-                    tasks.append(self._workers.submit(task))
+                    task = partial(builder.fill, rows[first : first + step])
+                    tasks.append(self._pool.submit(task))
             self._pending.append((rows, tasks))
 
-    def _finish_one(self) -> Batch:
-        self._begin(self._depth + 1)
+    def _next_batch(self) -> Batch:
+        self._prefetch(self._depth + 1)
         if not self._pending:
             raise StopIteration
         rows, tasks = self._pending.popleft()
         # Last first, so that this thread sleeps once and not once a task.
         for task in reversed(tasks):
             task.exception()
-        outcomes = [task.result() for task in tasks] or [self._filler.fill(rows)]
+        outcomes = [task.result() for task in tasks] or [self._builder.fill(rows)]
         bad = [example for outcome in outcomes for example in outcome.bad]
         images, examples = rows.images, rows.examples
         if bad and not self._options.training:
@@ -144,12 +147,12 @@ class Pipeline:
         return Batch(images, self._dataset.labels[examples])
 
 
-def _choose_filler(
-    dataset: Dataset, options: PipelineOptions, order: Order, progress: Progress | None
+def _make_builder(
+    dataset: Dataset, options: PipelineOptions, sampler: BatchSampler, progress: Progress | None
 ) -> BatchBuilder:
     if isinstance(dataset, ArrayDataset):
         return ArrayBatchBuilder(dataset, options)
     assert isinstance(dataset, ImageDataset)
     from trainmark.data.images.batches import ImageBatchBuilder
 
-    return ImageBatchBuilder(dataset, options, order, progress)
+    return ImageBatchBuilder(dataset, options, sampler, progress)

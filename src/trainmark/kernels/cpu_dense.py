@@ -5,30 +5,30 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-_parallel = njit(parallel=True, cache=True, fastmath={"contract", "reassoc"})
-_inner = njit(cache=True, fastmath={"contract"})
+_reassociating = njit(parallel=True, cache=True, fastmath={"contract", "reassoc"})
+_serial = njit(cache=True, fastmath={"contract"})
 
 
-@_parallel
+@_reassociating
 def fill(x: Any, value: float) -> None:
     for i in prange(len(x)):
         x[i] = value
 
 
-@_parallel
+@_reassociating
 def copy(x: Any, one: float, out: Any) -> None:
     """The compiler cannot know `one`, so it keeps STREAM's loop and does not call memcpy."""
     for i in prange(len(out)):
         out[i] = one * x[i]
 
 
-@_parallel
+@_reassociating
 def add_scaled(x: Any, factor: float, y: Any, out: Any) -> None:
     for i in prange(len(out)):
         out[i] = x[i] + factor * y[i]
 
 
-@_parallel
+@_reassociating
 def dot(x: Any, y: Any) -> float:
     total = 0.0
     for i in prange(len(x)):
@@ -36,13 +36,13 @@ def dot(x: Any, y: Any) -> float:
     return total
 
 
-@_parallel
+@_reassociating
 def prolong(correction: Any, at: Any, x: Any) -> None:
     for i in prange(len(at)):
         x[at[i]] += correction[i]
 
 
-@_inner
+@_serial
 def _sweep_row(above: Any, row: Any, below: Any, out: Any, side: int, weights: Any) -> None:
     centre, cardinal, diagonal = weights[0], weights[1], weights[2]
     for column in range(side):
@@ -54,13 +54,13 @@ def _sweep_row(above: Any, row: Any, below: Any, out: Any, side: int, weights: A
         )
 
 
-@_parallel
+@_reassociating
 def sweep(old: Any, new: Any, side: int, weights: Any) -> None:
     for i in prange(side):
         _sweep_row(old[i], old[i + 1], old[i + 2], new[i + 1], side, weights)
 
 
-@_parallel
+@_reassociating
 def count_wrong_and_clear(x: Any, factor: float, y: Any, out: Any) -> int:
     """Where `out` is not x + factor · y. Once cleared, it cannot pass for the next answer."""
     wrong = 0

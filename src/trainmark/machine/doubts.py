@@ -13,10 +13,10 @@ _CROWDED = 0.75  # of the allowed cores
 # Bits of NVML's reasons. Idling and clocks that the user set are not throttling.
 THROTTLE_BITS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 _GPU_TEXTS = {
-    "power": "{} was held at its power cap",
-    "thermal": "{} was slowed because it was hot",
-    "hardware": "{} was slowed by its hardware's protection",
-    "shared": "Another process was on {}",
+    "power": "{} was throttled by its power cap",
+    "thermal": "{} was thermally throttled",
+    "hardware": "{} was throttled by a hardware slowdown",
+    "shared": "Another process used {}",
 }
 
 
@@ -29,11 +29,11 @@ def timing_doubts(reading: "Reading", needs_interval: bool, has_warmup: bool) ->
     from trainmark.timing.intervals import MIN_BLOCKS  # late: it loads NumPy
 
     if reading.margin is None and needs_interval:
-        text = f"Too few steps for an interval, which needs {MIN_BLOCKS} timed blocks."
+        text = f"Too few steps for a confidence interval, which needs {MIN_BLOCKS} timed blocks."
         yield Doubt("too_short", text)
     if drift := reading.drift:
         change = f"{'rose' if drift > 0 else 'fell'} by {abs(drift):.0%}"
-        yield Doubt("unsteady", f"Not steady: the speed {change} while measured.")
+        yield Doubt("unsteady", f"Not steady: the speed {change} during measurement.")
     if not has_warmup:
         text = "There was no warm-up, so the rate includes the first step and any compilation."
         yield Doubt("no_warmup", text)
@@ -53,9 +53,9 @@ def cpu_doubts(
         text = f"Other processes used {others:.1f} of the {allowed} core(s) allowed, on average."
         yield Doubt("neighbour", text)
     if steal >= NOTABLE_SHARE * max(1.0, own / 2):
-        yield Doubt("steal", f"The hypervisor took {steal:.2f} cores away, on average.")
+        yield Doubt("steal", f"CPU steal time averaged {steal:.2f} cores.")
     if throttled >= NOTABLE_SHARE:
-        text = f"The CPU quota held threads back for {throttled:.2f} s in each second."
+        text = f"The CPU quota throttled threads for {throttled:.2f} s per second."
         yield Doubt("quota", text)
 
 

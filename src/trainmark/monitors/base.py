@@ -57,5 +57,5 @@ class Monitor:
         raise NotImplementedError
 
     def stop(self) -> Iterable[str] | None:
-        """Let go of what `start` took. The answer is notes for the Result."""
+        """Release what `start` acquired. Returns notes for the Result."""
         return None

@@ -13,9 +13,8 @@ from trainmark.monitors.base import Channel, Monitor, Target, UnavailableError, 
 from trainmark.monitors.gpu_search import GpuSearch, find_handle
 
 _SEARCH_SECONDS = 1.0
-_MOST_XIDS_A_SAMPLE = 100
-# Bits of NVML's reasons. Idling and clocks that the user set are not throttling.
-_LASTING_ERRORS = (
+_MAX_XIDS_PER_SAMPLE = 100
+_PERMANENT_ERRORS = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -60,7 +59,7 @@ class Card:
         self.uuid, self._handle = uuid, find_handle(uuid)
         self._shared: Value = None
         self.xids: dict[int, int] = defaultdict(int)
-        self._refused: dict[str, Unknown] = {}
+        self._unsupported: dict[str, Unknown] = {}
         self._events: Any = None
         self._widest = 0.0
 
@@ -78,20 +77,20 @@ class Card:
             self._widest = max(self._widest, width)
         return {f"{self.uuid}/{name}": value for name, value in found.items()}
 
-    def look_for_others(self, search: GpuSearch) -> None:
+    def check_sharing(self, search: GpuSearch) -> None:
         self._shared = self._read("shared", search.is_shared)
 
     def _read(self, name: str, query: Callable[[Any], Any]) -> Any:
         if self._handle is None:
-            return Unknown("NVML knows no device with this UUID.")
-        if name in self._refused:
-            return self._refused[name]
+            return Unknown("NVML has no device with this UUID.")
+        if name in self._unsupported:
+            return self._unsupported[name]
         try:
             return query(self._handle)
         except pynvml.NVMLError as error:
             unknown = Unknown(f"NVML: {error}")
-            if error.value in _LASTING_ERRORS:
-                self._refused[name] = unknown
+            if error.value in _PERMANENT_ERRORS:
+                self._unsupported[name] = unknown
             return unknown
 
     def _count_xids(self, handle: Any) -> int:
@@ -107,7 +106,7 @@ class Card:
             self._events = events
             return 0
         try:
-            for _ in range(_MOST_XIDS_A_SAMPLE):
+            for _ in range(_MAX_XIDS_PER_SAMPLE):
                 code = pynvml.nvmlEventSetWait(self._events, 0).eventData
                 self.xids[code] += 1
         except pynvml.NVMLError as error:
@@ -120,9 +119,9 @@ class Card:
             ask(pynvml.nvmlEventSetFree, self._events)
         if self.xids:
             yield f"{self.uuid} reported Xid errors: {', '.join(map(str, sorted(self.xids)))}."
-        most = self._widest and ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self._handle)
-        if most and self._widest < most:
-            yield f"{self.uuid}'s PCIe link ran at x{self._widest}, of a possible x{most}."
+        maximum = self._widest and ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self._handle)
+        if maximum and self._widest < maximum:
+            yield f"{self.uuid}'s PCIe link ran at x{self._widest}, of a possible x{maximum}."
 
 
 class Gpu(Monitor):
@@ -151,7 +150,7 @@ class Gpu(Monitor):
                 if uuid not in self._cards:
                     self._cards[uuid] = Card(uuid)
             for card in self._cards.values():
-                card.look_for_others(self._search)
+                card.check_sharing(self._search)
         return {name: v for card in self._cards.values() for name, v in card.sample().items()}
 
     def stop(self) -> Iterable[str]:

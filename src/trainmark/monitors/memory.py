@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 from trainmark.monitors.base import Channel, Spike, Target, Value
-from trainmark.monitors.kernel import KernelMonitor
-from trainmark.monitors.process_tree import labelled_number, read_member, read_proc
+from trainmark.monitors.process_tree import labelled_number, read_proc, read_stat
+from trainmark.monitors.system import KernelMonitor
 
 _PSS_SHARE_OF_A_CORE = 0.002
 _PSS_SHORTEST_PERIOD = 0.5
-_PSS_PATIENCE = 2.0  # seconds to wait for a sample in which no process is new
+_PSS_MAX_DELAY = 2.0  # seconds to wait for a sample in which no process is new
 
 
 class Sizes(NamedTuple):
@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 
 
 def read_sizes(pid: int) -> Sizes | None:
-    """None for a process that has let go of its memory."""
+    """None for a process that has released its memory."""
     text = read_proc(f"{pid}/status")
     resident = labelled_number(text, b"VmRSS:")
     if not resident:
@@ -69,7 +69,7 @@ class Memory(KernelMonitor):
         }
         if len(sizes) == 1:
             self._offsets = {keys[0]: (only := sizes[keys[0][0]]).resident - only.anonymous}
-        elif time.monotonic() > self._pss_due + (0 if known == keys else _PSS_PATIENCE):
+        elif time.monotonic() > self._pss_due + (0 if known == keys else _PSS_MAX_DELAY):
             self._read_pss(known)  # a new process may still be borrowing its parent's pages
         shares = (max(0, sizes[pid].anonymous + each) for (pid, _), each in self._offsets.items())
         return max(sum(shares), *(each.resident for each in sizes.values()))
@@ -94,7 +94,7 @@ class Memory(KernelMonitor):
                 self._pss_refused = True
         # One that left meanwhile passed its share to those read later, which would count it twice.
         if all(
-            read_sizes(pid) and (member := read_member(pid)) and member.is_fork == is_fork
+            read_sizes(pid) and (member := read_stat(pid)) and member.is_fork == is_fork
             for pid, is_fork in keys
         ):
             self._offsets |= offsets

@@ -27,18 +27,18 @@ def labelled_number(text: bytes, label: bytes) -> int | None:
     return None if start < 0 else int(text[start + 1 + len(label) :].split(None, 1)[0])
 
 
-class Member(NamedTuple):
+class ProcessStat(NamedTuple):
     parent: int
     is_fork: bool  # it began with its parent's memory
     children_seconds: float  # CPU time of the descendants that it has waited for
 
 
-def read_member(pid: int) -> Member | None:
+def read_stat(pid: int) -> ProcessStat | None:
     fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split(None, 15)
     if not fields or fields[0] == b"X":
         return None
     waited_for = (int(fields[13]) + int(fields[14])) / _TICKS
-    return Member(int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), waited_for)
+    return ProcessStat(int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), waited_for)
 
 
 class Tree:
@@ -46,10 +46,10 @@ class Tree:
 
     def __init__(self, root: int) -> None:
         self.root, self.monitor_pid = root, os.getpid()
-        self.members: dict[int, Member] = {}  # parents before children
+        self.members: dict[int, ProcessStat] = {}  # parents before children
         self.is_exact = False  # no process moved its totals to its parent while we read
         self._pids = [root]
-        self._seen = {str(root), str(self.monitor_pid)}
+        self._known_pids = {str(root), str(self.monitor_pid)}
         self._newest = b""
 
     @property
@@ -59,7 +59,7 @@ class Tree:
     def refresh(self) -> None:
         self._discover()
         for _ in range(_ATTEMPTS):
-            self.members = {pid: found for pid in self._pids if (found := read_member(pid))}
+            self.members = {pid: found for pid in self._pids if (found := read_stat(pid))}
             self.is_exact = len(self.members) == len(self._pids)
             if self.is_exact:
                 return
@@ -72,16 +72,16 @@ class Tree:
             return
         self._newest = newest
         listed = set(os.listdir("/proc"))  # noqa: PTH208 (a Path for each is too slow)
-        fresh = [int(name) for name in listed - self._seen if name.isdigit()]
-        self._seen = listed
-        parents = {pid: found.parent for pid in fresh if (found := read_member(pid))}
+        fresh = [int(name) for name in listed - self._known_pids if name.isdigit()]
+        self._known_pids = listed
+        parents = {pid: found.parent for pid in fresh if (found := read_stat(pid))}
         ours = set(self._pids)
         while joining := [pid for pid in parents if parents[pid] in ours and pid not in ours]:
             self._pids += joining
             ours.update(joining)
 
 
-class Tally:
+class TreeCounter:
     """The growth of a total that each process passes to its parent when it is waited for."""
 
     def __init__(self, tree: Tree, read: Callable[[int], float | None]) -> None:
@@ -93,7 +93,7 @@ class Tally:
     def read(self) -> float | None:
         each = {}
         for pid in self._tree.members:
-            if (value := self._read(pid)) is None and read_member(pid) is None:
+            if (value := self._read(pid)) is None and read_stat(pid) is None:
                 return None  # it has just gone, and its parent was read too early
             each[pid] = self._each.get(pid, 0.0) if value is None else value
         if not self._tree.is_exact:
@@ -105,7 +105,7 @@ class Tally:
         return self._grown
 
 
-def cpu_tally(tree: Tree) -> Tally:
+def cpu_counter(tree: Tree) -> TreeCounter:
     def seconds(pid: int) -> float | None:
         try:  # the process's CPU clock is exact, where /proc counts in ticks of 10 ms
             own = 0.0 if pid == tree.monitor_pid else time.clock_gettime(~pid << 3 | 2)
@@ -113,4 +113,4 @@ def cpu_tally(tree: Tree) -> Tally:
             return None
         return own + tree.members[pid].children_seconds
 
-    return Tally(tree, seconds)
+    return TreeCounter(tree, seconds)

@@ -1,18 +1,207 @@
-"""The threads that sample the monitors."""
+"""Sampling the monitors on threads, into series of bounded size however long the run."""
 
 import contextlib
+import math
+import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from trainmark.core.events import Reporter
-from trainmark.monitors.base import Monitor, Target
-from trainmark.monitors.track import Track
+from trainmark.core import pauses
+from trainmark.core.events import ChannelSeries, MonitorSeries, Reporter
+from trainmark.monitors.base import (
+    Channel,
+    Monitor,
+    Spike,
+    Target,
+    UnavailableError,
+    Unknown,
+    Value,
+)
+
+MAX_POINTS = 1024
 
 # A thread whose samples cost more CPU time than this takes fewer of them, in proportion.
-_AFFORDABLE_SECONDS = 0.0007
+_SAMPLE_BUDGET_SECONDS = 0.0007
 _HUNG_SECONDS = 2.0
 _LATE_SECONDS = 20.0  # more, for those that cannot block but may be late on a busy machine
+
+
+class Cell(NamedTuple):
+    """One channel during one point."""
+
+    mean: float
+    peak: float | None
+    sample: float | None  # one real sample, drawn fairly: a percentile of means would be too low
+    seconds: float
+
+
+class Point(NamedTuple):
+    start: float
+    end: float
+    cells: dict[str, Cell]
+
+
+class Series:
+    """When it is full, neighbouring points merge, and later ones take twice as many samples."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._samples_per_point = 1
+        self._room = 0  # for samples in the last point
+        self._random = random.Random(0)
+
+    def add(self, point: Point) -> None:
+        points = self.points
+        if self._room:
+            points[-1] = self._merge(points[-1], point)
+            self._room -= 1
+            return
+        if len(points) == MAX_POINTS:
+            self.points = list(map(self._merge, points[::2], points[1::2]))
+            self._samples_per_point *= 2
+        self.points.append(point)
+        self._room = self._samples_per_point - 1
+
+    def _merge(self, first: Point, second: Point) -> Point:
+        cells = first.cells | second.cells
+        for name in first.cells.keys() & second.cells.keys():
+            a, b = first.cells[name], second.cells[name]
+            seconds = a.seconds + b.seconds
+            mean = (a.mean * a.seconds + b.mean * b.seconds) / seconds
+            peak = max((each for each in (a.peak, b.peak) if each is not None), default=None)
+            drawn = a if self._random.random() * seconds < a.seconds else b
+            cells[name] = Cell(mean, peak, drawn.sample, seconds)
+        return Point(first.start, second.end, cells)
+
+
+def _channel_series(channel: Channel, cells: list[Cell | None]) -> ChannelSeries:
+    return ChannelSeries(
+        unit=channel.unit,
+        kind=channel.kind,
+        mean=[_rounded(cell.mean) if cell else None for cell in cells],
+        peak=[_rounded(cell.peak) if cell else None for cell in cells],
+        sample=[_rounded(cell.sample) if cell else None for cell in cells],
+        integral=sum(cell.mean * cell.seconds for cell in cells if cell),
+    )
+
+
+def _rounded(value: float | None) -> float | None:
+    if value is None:
+        return None
+    return round(value) if abs(value) >= 1e4 or value == int(value) else float(f"{value:.5g}")
+
+
+class Track:
+    """One running monitor: its samples become a series, and its failure a note."""
+
+    def __init__(self, monitor: Monitor, period: float) -> None:
+        self.monitor, self.name = monitor, monitor.name or type(monitor).__name__
+        self.period = max(period, monitor.shortest_period)
+        self.notes: list[str] = []
+        self.missing_because: str | None = None
+        self._series = Series()
+        self._epoch = time.time() - time.perf_counter()  # a step of the wall clock bends no rate
+        self._last: float | None = None
+        self._totals: dict[str, tuple[float, float]] = {}  # when each was read, and its value
+        self._unknown: dict[str, str] = {}
+        self._paused = pauses.total()
+
+    def start(self, target: Target) -> None:
+        with self._guard():
+            self.monitor.start(target)
+
+    def is_due(self, tolerance: float) -> bool:
+        return self._last is None or pauses.clock() - self._last >= self.period - tolerance
+
+    def sample(self) -> None:
+        if self.missing_because or pauses.is_on():
+            return
+        with self._guard():
+            now, values = pauses.clock(), self.monitor.sample()
+            if (paused := pauses.total()) - self._paused > 1e-6:
+                self._paused = paused
+                self._totals.clear()  # energy, traffic and others' CPU time went on counting
+            self.add(now, values)
+
+    def stop(self) -> None:
+        if not self.missing_because:
+            with self._guard():
+                self.notes += map(str, self.monitor.stop() or ())
+
+    def fail(self, cause: str) -> None:
+        self.missing_because = cause
+        self.notes.append(f"The {self.name} monitor failed, and its series ends early: {cause}")
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError as error:
+            self.missing_because = str(error)
+        except (Exception, SystemExit) as error:
+            self.fail(f"{type(error).__name__}: {error}")
+
+    def add(self, now: float, values: Mapping[str, Value]) -> None:
+        # The first sample closes no interval, but its levels must not be lost.
+        start = now - 1e-3 if self._last is None else self._last
+        cells = {
+            str(name): cell
+            for name, value in values.items()
+            if (cell := self._cell(str(name), value, start, now))
+        }
+        if cells:
+            self._series.add(Point(self._epoch + start, self._epoch + now, cells))
+        self._last = now
+
+    def _cell(self, name: str, value: Value, start: float, now: float) -> Cell | None:
+        if isinstance(value, Spike):
+            return Cell(value.value, value.peak, value.value, now - start)
+        if isinstance(value, Unknown) or value is None or not math.isfinite(value):
+            reason = (
+                value.reason
+                if isinstance(value, Unknown)
+                else "The monitor returned no finite value."
+            )
+            self._unknown.setdefault(name, reason)
+            return None
+        value, kind = float(value), self._channel(name).kind
+        if kind == "level":
+            return Cell(value, value, value, now - start)
+        if name not in self._totals:
+            self._totals[name] = now, value
+            return None
+        since, before = self._totals[name]
+        self._totals[name] = now, max(value, before)
+        rate = max(0.0, value - before) / (now - since)
+        # Over the short interval that ends a run, a counter's own steps would look like a peak.
+        own = rate if kind == "rate" and now - since >= self.period / 2 else None
+        return Cell(rate, own, own, now - since)
+
+    def _channel(self, name: str) -> Channel:
+        return self.monitor.channels.get(name.rpartition("/")[2], Channel())
+
+    def to_event(self) -> MonitorSeries:
+        # Copies, since a hung monitor's thread may still add to these.
+        points, unknown = list(self._series.points), dict(self._unknown)
+        channels = {
+            name: _channel_series(self._channel(name), [point.cells.get(name) for point in points])
+            for name in dict.fromkeys(name for point in points for name in point.cells)
+        }
+        for name, why in unknown.items():
+            unit, kind = self._channel(name)
+            channels.setdefault(name, ChannelSeries(unit=unit, kind=kind, missing_because=why))
+        reason = self.missing_because
+        if not channels:
+            reason = reason or "The run ended before the first sample."
+        return MonitorSeries(
+            monitor=self.name,
+            missing_because=reason,
+            start=[round(point.start, 4) for point in points],
+            end=[round(point.end, 4) for point in points],
+            channels=channels,
+        )
 
 
 class Sampler:
@@ -48,7 +237,7 @@ class Sampler:
             for track in group if thread.is_alive() else ():
                 track.fail("It did not answer.")
         for track in self._tracks:
-            report.emit("series", **track.to_event())
+            report.emit(track.to_event())
             for note in track.notes:
                 report.note(note)
 
@@ -59,7 +248,7 @@ class Sampler:
         ready.set()
         due, usual_cost, spent = time.monotonic(), 0.0, time.thread_time()
         while not all(track.missing_because for track in group):
-            stretch = max(1.0, usual_cost / _AFFORDABLE_SECONDS)
+            stretch = max(1.0, usual_cost / _SAMPLE_BUDGET_SECONDS)
             due = max(due + self._period * stretch, time.monotonic() + self._period / 2)
             if self._stopping.wait(due - time.monotonic()):
                 self._sample(group)
@@ -67,8 +256,8 @@ class Sampler:
             self._sample([track for track in group if track.is_due(self._period / 2)])
             cost = time.thread_time() - spent
             spent += cost
-            # One dear sample, such as a reading of PSS, must not open a gap in the series.
-            usual_cost += 0.1 * (min(cost, 4 * stretch * _AFFORDABLE_SECONDS) - usual_cost)
+            # One expensive sample, such as a reading of PSS, must not open a gap in the series.
+            usual_cost += 0.1 * (min(cost, 4 * stretch * _SAMPLE_BUDGET_SECONDS) - usual_cost)
         for track in group:
             track.stop()
 

@@ -11,10 +11,8 @@ from types import ModuleType
 
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data.dataset import Dataset
-from trainmark.data.formats.request import Request
-from trainmark.data.formats.splits import SPLITS
-from trainmark.data.progress import Progress
-from trainmark.data.storage import explained
+from trainmark.data.formats.request import SPLITS, Request
+from trainmark.data.storage import Progress, on_os_error
 
 FORMATS = (
     "trainmark.data.formats.mnist",
@@ -39,7 +37,7 @@ def open_dataset(
         raise unknown_name("split", split, SPLITS)
     folder = Path(path).expanduser().absolute()
     request = Request(folder, split, label_offset, classes, skip_bad, progress)
-    with explained(f"read the data set in {folder}"):
+    with on_os_error(f"read the data set in {folder}"):
         if not folder.is_dir():
             problem = "is not a folder" if folder.exists() else "does not exist"
             raise UsageError(f"{folder} {problem}. --data takes the folder of a data set.")

@@ -11,21 +11,22 @@ from numpy.typing import NDArray
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import MAX_ENCODED_BYTES, BadExampleError, ImageDataset, Integers
 from trainmark.data.formats.folder_layout import (
+    UNREADABLE,
     Layout,
     SplitFolder,
     check_classes_are_not_splits,
     check_several_classes,
+    format_names,
+    image_folders,
+    images_under,
     layout_of,
-    listed,
 )
-from trainmark.data.formats.image_files import UNREADABLE, image_folders, images_under
 from trainmark.data.formats.request import Request
-from trainmark.data.progress import Tally
-from trainmark.data.storage import descriptor, total_size
+from trainmark.data.storage import ProgressCounter, open_fd, total_size
 
 DESCRIPTION = "image folders (CLASS/x.jpg, or train/CLASS/x.jpg and val/CLASS/x.jpg)"
 # Asking for the size of every file of ImageNet would take several times as long as listing them.
-MOST_SIZED_FILES = 5000
+MAX_SIZED_FILES = 5000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -35,7 +36,7 @@ class FolderDataset(ImageDataset):
     names: NDArray[np.bytes_]  # a fraction of the memory of a million strings
 
     def read(self, index: int) -> tuple[bytes, int]:
-        with descriptor(self.name(index)) as file:
+        with open_fd(self.name(index)) as file:
             size = os.fstat(file).st_size
             if size > MAX_ENCODED_BYTES:
                 raise ValueError(f"it is larger than the limit of {MAX_ENCODED_BYTES:,} bytes")
@@ -59,7 +60,9 @@ def load(request: Request, names: set[str]) -> FolderDataset:
     check_several_classes(chosen, chosen.classes if chosen.split == "train" else classes)
     dataset = _list_images(request, chosen, classes, layout.has_splits)
     if layout.unused:
-        dataset.notes.append(f"Not read, as no split has such a name: {listed(layout.unused)}.")
+        dataset.notes.append(
+            f"Not read, as no split has such a name: {format_names(layout.unused)}."
+        )
     if not chosen.annotated and (loose := list(images_under(str(chosen.folder), deep=False))):
         dataset.notes.append(
             f"Left out {len(loose):,} image(s) in no class folder, such as {min(loose)}."
@@ -79,8 +82,9 @@ def _choose(request: Request, offered: list[SplitFolder]) -> SplitFolder:
     found = _folders_of(split, offered)
     if len(found) > 1:
         raise UsageError(
-            f"{listed([each.name for each in found])} in {request.path} could each be the {split} "
-            f"split. Rename one to {split}, or pass it alone, as in --data {found[0].folder}."
+            f"{format_names([each.name for each in found])} in {request.path} could each be "
+            f"the {split} split. "
+            f"Rename one to {split}, or pass it alone, as in --data {found[0].folder}."
         )
     return found[0]
 
@@ -111,7 +115,7 @@ def _numbered_classes(chosen: SplitFolder, layout: Layout) -> list[str]:
 def _list_images(
     request: Request, chosen: SplitFolder, classes: list[str], has_splits: bool
 ) -> FolderDataset:
-    tally = Tally(request.progress, "Listing images", len(classes))
+    counter = ProgressCounter(request.progress, "Listing images", len(classes))
     folders = [str(chosen.folder / ("" if chosen.annotated else name)) for name in classes]
     by_class, subfolders, skipped = [], {}, 0
     for name, path in zip(classes, folders, strict=True):
@@ -123,7 +127,7 @@ def _list_images(
         by_class.append(np.array(sorted(map(os.fsencode, readable)), np.bytes_))
         if not has_splits:
             subfolders[name] = {file.partition("/")[0] for file in found if "/" in file}
-        tally.add()
+        counter.add()
     check_classes_are_not_splits(request, subfolders)
     stored = np.repeat(np.arange(len(classes), dtype=np.int64), [len(part) for part in by_class])
     dataset = FolderDataset(
@@ -138,7 +142,7 @@ def _list_images(
         skipped=skipped,
         **request.label(stored, range(len(classes)), lambda index: folders[stored[index]]),
     )
-    count = min(dataset.size, MOST_SIZED_FILES)
+    count = min(dataset.size, MAX_SIZED_FILES)
     sample = (dataset.name(at * dataset.size // count) for at in range(count))
     dataset.file_bytes = total_size(sample) * dataset.size // count
     return dataset

@@ -1,20 +1,71 @@
-"""Telling the split folders of an image data set from its class folders."""
+"""Finding the image files of a data set, and telling its split folders from its class folders."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.data.formats.image_files import image_folders
-from trainmark.data.formats.request import Request
-from trainmark.data.formats.splits import SPLITS, UNLABELLED, split_of, without_split
+from trainmark.data.formats.request import SPLITS, UNLABELLED, Request, split_of, without_split
+
+_READABLE = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+# Listed too, so that they are refused by name and do not silently shrink the data set.
+UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".nef")
+_EXTENSIONS = (*_READABLE, *UNREADABLE)
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+_STRAY_PREFIXES = (".", "__MACOSX", "@eaDir", "lost+found")
 
 # Between a split and its classes, as in Final_Training/Images/00001.
 _WRAPPERS = ("images", "imgs", "data")
-_MOST_WRAPPERS = 8
-_MOST_SPLITS = 10  # as in ten-fold cross-validation
+_MAX_WRAPPERS = 8
+_MAX_SPLITS = 10  # as in ten-fold cross-validation
 _ANNOTATIONS = "val_annotations.txt"  # Tiny ImageNet's
+
+
+def images_under(
+    folder: str, *, deep: bool = True, prefix: str = "", above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Relative paths of the images, at any depth if `deep`."""
+    real = os.path.realpath(folder)
+    if real in above:  # a link back up the tree
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if name.startswith(_STRAY_PREFIXES):
+                continue
+            if entry.is_dir():
+                if deep:
+                    inner = f"{prefix}{name}/"
+                    yield from images_under(entry.path, prefix=inner, above=(*above, real))
+            elif name.lower().endswith(_EXTENSIONS):
+                # A broken link stays in, to be reported; a pipe would block its reader for ever.
+                if entry.is_file() or not Path(entry.path).exists():
+                    yield prefix + name
+            elif "." not in name and entry.is_file() and _starts_as_image(entry.path):
+                yield prefix + name
+
+
+def image_folders(folder: Path) -> set[str]:
+    """The names of the subfolders that hold images."""
+    with os.scandir(folder) as entries:
+        return {
+            entry.name
+            for entry in entries
+            if not entry.name.startswith(_STRAY_PREFIXES)
+            and entry.is_dir()
+            and any(images_under(entry.path))
+        }
+
+
+def _starts_as_image(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        head = file.read(12)
+    return head.startswith(_SIGNATURES) or head[8:] == b"WEBP"
 
 
 @dataclass(frozen=True)
@@ -65,14 +116,14 @@ def check_classes_are_not_splits(request: Request, subfolders: Mapping[str, set[
     root, count = request.path, len(subfolders)
     for name, inner in subfolders.items():
         if _named_like_splits(inner):
-            problem = f"{root / name} seems to hold splits ({listed(inner)}), and not one class."
+            problem = f"{root / name} seems to hold splits ({format_names(inner)}), not one class."
             _refuse_unless_counted(request, problem, root / name, count, None)
     shared = _shared(subfolders.values())
-    if count <= _MOST_SPLITS and len(shared) > 1:
+    if count <= _MAX_SPLITS and len(shared) > 1:
         alike = [name for name, inner in subfolders.items() if inner & shared]
         problem = (
-            f"In {root}, {listed(alike)} hold folders of the same names ({listed(shared)}), "
-            "so they could be splits or classes."
+            f"In {root}, {format_names(alike)} hold folders of the same names "
+            f"({format_names(shared)}), so they could be splits or classes."
         )
         _refuse_unless_counted(request, problem, root / alike[0], count, len(shared))
 
@@ -81,13 +132,13 @@ def check_several_classes(split: SplitFolder, classes: Collection[str]) -> None:
     """One class gives a loss of 0 and an accuracy of 100%."""
     if _named_like_splits(classes):
         raise UsageError(
-            f"{split.folder} holds splits ({listed(classes)}), not classes. "
+            f"{split.folder} holds splits ({format_names(classes)}), not classes. "
             f"Pass --data {split.folder}."
         )
     if len(classes) > 1:
         return
     inner, below = split.folder, classes
-    for _ in range(_MOST_WRAPPERS):  # links may form a loop
+    for _ in range(_MAX_WRAPPERS):  # links may form a loop
         if len(below) == 1:
             inner /= min(below)
             below = image_folders(inner)
@@ -95,7 +146,7 @@ def check_several_classes(split: SplitFolder, classes: Collection[str]) -> None:
     raise UsageError(f"{split.folder} has only one class, {min(classes)}. {advice}")
 
 
-def listed(names: Collection[str]) -> str:
+def format_names(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
 
 
@@ -122,7 +173,7 @@ def _named_like_splits(names: Collection[str]) -> bool:
         if split := split_of(name):
             by_other_words[tuple(without_split(name))].add(split)
     paired = sum(len(splits) for splits in by_other_words.values() if len(splits) > 1)
-    return paired > 0 and (len(names) <= _MOST_SPLITS or 2 * paired > len(names))
+    return paired > 0 and (len(names) <= _MAX_SPLITS or 2 * paired > len(names))
 
 
 def _shared(groups: Collection[set[str]]) -> set[str]:

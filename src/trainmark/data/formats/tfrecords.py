@@ -11,8 +11,7 @@ import numpy as np
 
 from trainmark.core.errors import UsageError
 from trainmark.data.dataset import BadExampleError, ImageDataset, Integers
-from trainmark.data.formats.request import Request
-from trainmark.data.formats.splits import SPLITS, split_of
+from trainmark.data.formats.request import SPLITS, Request, split_of
 from trainmark.data.storage import total_size
 
 DESCRIPTION = "ImageNet TFRecords (train-00000-of-01024)"

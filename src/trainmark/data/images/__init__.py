@@ -1,1 +1,1 @@
-"""Photographs: decoding, cropping, resizing and the cache of decoded pixels."""
+"""Images: decoding, cropping, resizing and the cache of decoded pixels."""

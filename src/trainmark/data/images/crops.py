@@ -1,4 +1,4 @@
-"""Which part of a photograph is used."""
+"""Which part of an image is used."""
 
 import math
 from collections.abc import Sequence

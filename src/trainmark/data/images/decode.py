@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from trainmark.data.dataset import Pixels
+from trainmark.data.dataset import BadExampleError, ImageDataset, Pixels
 from trainmark.data.images.convert import check_size, open_rgb
 from trainmark.data.images.crops import Box
 
@@ -14,7 +14,7 @@ _END_OF_IMAGE = b"\xff\xd9"
 _SEQUENTIAL, _PROGRESSIVE, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
 # libjpeg's words for a scan that has bytes to spare, and for one that has lost pixels.
 _SURPLUS = "extraneous bytes before marker 0xd9"
-_LOSSES = ("premature end", "bad huffman code", "instead of rst")
+_DATA_LOSS = ("premature end", "bad huffman code", "instead of rst")
 
 
 class Region(NamedTuple):
@@ -31,11 +31,11 @@ class _Frame(NamedTuple):
 
 
 def decode(
-    encoded: bytes, choose: Callable[[int, int], Box], least: int | None, fast_dct: bool = False
+    encoded: bytes, choose: Callable[[int, int], Box], min_side: int | None, fast_dct: bool = False
 ) -> Region:
     """Decode the box that `choose(height, width)` picks, or raise ValueError.
 
-    The region may come out reduced, down to `least` pixels on its short side. With `hurry`,
+    The region may come out reduced, down to `min_side` pixels on its short side. With `fast_dct`,
     libjpeg's faster arithmetic is used, and rows below the region may stay unread if the file
     has its proper ending.
     """
@@ -44,11 +44,11 @@ def decode(
         check_size(frame.height, frame.width)
         box = choose(frame.height, frame.width)
         try:
-            pixels = _decode_jpeg(encoded, frame, box, least, fast_dct)
+            pixels = _decode_jpeg(encoded, frame, box, min_side, fast_dct)
             return Region(pixels, frame.height, frame.width)
         except ValueError as error:
-            # Pillow would paint some of these losses grey. It is the judge of mere oddities.
-            if any(words in str(error).lower() for words in _LOSSES):
+            # Pillow would paint the lost pixels grey. It decides on all other errors.
+            if any(words in str(error).lower() for words in _DATA_LOSS):
                 raise ValueError(f"the image is truncated or damaged ({error})") from error
     pixels = np.asarray(open_rgb(encoded))
     height, width = pixels.shape[:2]
@@ -80,11 +80,11 @@ def _read_frame(encoded: bytes) -> _Frame | None:
 
 
 def _decode_jpeg(
-    encoded: bytes, frame: _Frame, box: Box, least: int | None, fast_dct: bool
+    encoded: bytes, frame: _Frame, box: Box, min_side: int | None, fast_dct: bool
 ) -> Pixels:
     # Halves only: libjpeg-turbo has no SIMD for its other scales.
     shrink = 1
-    while least and shrink < 8 and min(box.height, box.width) >= 2 * shrink * least:
+    while min_side and shrink < 8 and min(box.height, box.width) >= 2 * shrink * min_side:
         shrink *= 2
     source: bytes | bytearray = encoded
     height = frame.height
@@ -105,7 +105,25 @@ def _decode_jpeg(
             buffer=pixels,
         )
     except ValueError as error:
-        # Decoding ends at the first complaint, and a single scan makes this one after its last row.
+        # Decoding ends at the first warning, and a single scan makes this one after its last row.
         if not (frame.single_scan and _SURPLUS in str(error)):
             raise
     return pixels[box.scaled(1 / shrink, 1 / shrink)]
+
+
+class ImageDecoder:
+    """Reads regions from the data set's own files, as Cache does from its file."""
+
+    def __init__(self, dataset: ImageDataset, side: int, method: str, fast_dct: bool) -> None:
+        self._dataset, self._fast_dct = dataset, fast_dct
+        # Scaling in the decoder averages pixels, which `nearest` must not do.
+        self._min_side = None if method == "nearest" else side
+
+    def region(self, example: int, choose: Callable[[int, int], Box]) -> tuple[Region, int]:
+        """The chosen part of an example, and the bytes read for it."""
+        try:
+            encoded, size = self._dataset.read(example)
+            return decode(encoded, choose, self._min_side, self._fast_dct), size
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise BadExampleError(self._dataset.name(example), reason) from error

@@ -1,4 +1,4 @@
-"""Made-up photographs that cost about as much to decode as ImageNet's."""
+"""Synthetic JPEG images that cost about as much to decode as ImageNet's."""
 
 import cv2
 import numpy as np

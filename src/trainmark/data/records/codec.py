@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from trainmark.data.dataset import MAX_ENCODED_BYTES
-from trainmark.data.storage import descriptor
+from trainmark.data.storage import open_fd
 
 HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -66,7 +66,7 @@ def payload_length(header: bytes) -> int:
 def read_example(path: str, offset: int, length: int) -> tuple[bytes, int]:
     """The encoded image and label of a record whose checksum is right."""
     # Opened each time: ImageNet has more shards than a process may usually keep open.
-    with descriptor(path) as file:
+    with open_fd(path) as file:
         content = os.pread(file, length + _FOOTER.size, offset + HEADER.size)
     if len(content) < length + _FOOTER.size:
         raise ValueError("the file is cut short")

@@ -11,7 +11,6 @@ import numpy as np
 from trainmark.core.files import lock, remove_partials, replacing
 from trainmark.core.paths import cache_dir
 from trainmark.data.dataset import Integers
-from trainmark.data.progress import Progress, Tally
 from trainmark.data.records.codec import (
     FRAME_BYTES,
     HEADER,
@@ -19,8 +18,15 @@ from trainmark.data.records.codec import (
     peek_label,
     read_example,
 )
-from trainmark.data.storage import descriptor, digest, explained, fingerprint
-from trainmark.data.workers import in_parallel
+from trainmark.data.storage import (
+    Progress,
+    ProgressCounter,
+    digest,
+    fingerprint,
+    on_os_error,
+    open_fd,
+)
+from trainmark.data.threads import parallel_map
 
 _VERSION = 1
 _MARGIN = 1024  # the small features lie before or after the image, so near a record's ends
@@ -35,18 +41,18 @@ class Index(NamedTuple):
 def index_shards(shards: list[Path], progress: Progress | None) -> Index:
     """Scan the shards, or recall the scan if they have not changed since."""
     state = fingerprint(shards, shards[0].parent)
-    tally = Tally(progress, "Indexing TFRecords", len(shards))
-    with explained("index TFRecords (TRAINMARK_CACHE chooses where the index is kept)"):
+    counter = ProgressCounter(progress, "Indexing TFRecords", len(shards))
+    with on_os_error("index TFRecords (TRAINMARK_CACHE chooses where the index is kept)"):
         path = cache_dir() / f"tfrecords-{digest(_VERSION, shards[0].resolve())}.npz"
-        with lock(path.with_suffix(".lock"), waiting=lambda: tally.add(0)):
+        with lock(path.with_suffix(".lock"), waiting=lambda: counter.add(0)):
             if index := _recall(path, state):
-                tally.add(len(shards))
+                counter.add(len(shards))
                 return index
             remove_partials(path.parent, path.name)
             parts = []
-            for part in in_parallel(lambda shard: _scan(*shard), enumerate(shards), _THREADS):
+            for part in parallel_map(lambda shard: _scan(*shard), enumerate(shards), _THREADS):
                 parts.append(part)
-                tally.add()
+                counter.add()
             records = np.concatenate([rows for rows, _ in parts])
             errors = [error for _, found in parts for error in found]
             faults = [(where, str(error)) for where, error in errors]
@@ -101,7 +107,7 @@ def _scan(number: int, path: Path) -> tuple[Integers, list[tuple[str, Exception]
 
 def _walk(path: Path, peeked: list[tuple[int, int, int | None]]) -> None:
     """Note each record's offset, length and apparent label, with one small read for each."""
-    with descriptor(path) as file:
+    with open_fd(path) as file:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would fetch the images
         size = os.fstat(file).st_size
