@@ -2,6 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Workers in the tests compute on one thread each, so tests run side by side.
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Tests that need no framework and start few processes. tests/no_frameworks.py keeps that true.
+FAST_TESTS := $(addprefix tests/, \
+	replay released unit data logs exchange \
+	gates/test_gates.py gates/test_history.py gates/test_identity.py gates/test_aws_example.py \
+	monitors/test_series.py monitors/test_gpu_monitor.py diagnosis/test_judgement.py \
+	suites/test_files.py tune/test_search.py report/test_terminal.py faults/test_notations.py \
+	clocks/test_gpu_clocks.py hardware/test_hardware_specs.py)
 
 .PHONY: run test test-fast test-slow lint docs bench gpu-check bytecode
 
@@ -9,7 +16,7 @@ run: .venv/.run
 	$(BIN)/trainmark run $(ARGS)
 
 test-fast: bytecode
-	PYTHONPATH=tests $(PYTEST) -p no_frameworks -m "not slow and not framework" $(FAST_TESTS)
+	PYTHONPATH=tests $(BIN)/pytest -q -p no_frameworks -m "not slow and not framework" $(FAST_TESTS)
 
 test: bytecode
 	$(PYTEST) -m "not slow"

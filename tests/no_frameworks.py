@@ -20,10 +20,8 @@ raise ImportError("`make test-fast` has no frameworks. Mark this test `framework
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config):
+def pytest_cmdline_main():
     """Stand-ins come first on the path, of this process and of those that it starts."""
-    if hasattr(config, "workerinput"):  # xdist's workers inherit them
-        return (yield)
     folder = Path(tempfile.mkdtemp(prefix="no-frameworks-"))
     for name in FRAMEWORKS:
         (folder / f"{name}.py").write_text(STAND_IN)

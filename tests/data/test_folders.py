@@ -2,15 +2,13 @@
 
 import os
 import shutil
-from unittest.mock import Mock
 
 import pytest
+from support import run_ok
 
-from trainmark.benchmarks.reading import open_split, with_data_resolved
 from trainmark.core.errors import UsageError
 from trainmark.data import open_dataset
 from trainmark.data.formats import folder
-from trainmark.spec.train import TrainSpec
 
 
 @pytest.fixture
@@ -178,18 +176,19 @@ def test_no_image_is_left_out_silently(tree):
     assert (skipping.size, skipping.skipped) == (3, 1)
 
 
-def test_the_facts_of_a_data_set(tmp_path, write):
+@pytest.mark.framework
+def test_the_facts_of_a_data_set(tmp_path, write, encode, picture):
+    jpeg = encode(picture(16, 16, 0))
     for number in range(25):
-        write(f"c{number:02d}/x.jpg", bytes(100))
-    spec, report = TrainSpec(data=str(tmp_path), classes=1000), Mock()
-    with_data_resolved(spec, open_split(spec, "train", report), report)
-    facts = report.emit.call_args.kwargs["data"]
-    assert (facts["examples"], facts["bytes"], facts["classes"]) == (25, 2500, 25)
-    assert facts["class_names"] == [f"c{number:02d}" for number in range(20)]
+        write(f"images/c{number:02d}/x.jpg", jpeg)
+    options = {"model": "trivial", "image_size": 8, "batch_size": 4, "warmup": 1, "steps": 1}
+    facts = run_ok(**options, data=tmp_path / "images", classes=1000).data
+    assert (facts.examples, facts.bytes, facts.classes) == (25, 25 * len(jpeg), 25)
+    assert facts.class_names == [f"c{number:02d}" for number in range(20)]
 
 
 def test_a_sampled_size_tells_a_copy_from_a_replacement(tmp_path, write, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_SIZED_FILES", 10)
+    monkeypatch.setattr(folder, "MAX_SIZED_FILES", 10)
     for name, scale, order in (("one", 10, 1), ("copy", 10, -1), ("thumbnails", 1, 1)):
         for number in range(40)[::order]:
             write(f"{name}/{number // 20}/{number}.jpg", bytes(scale * (100 + number)))

@@ -72,6 +72,7 @@ def test_a_picture_drawn_in_alpha_alone_is_refused(encode):
         open_rgb(encode(np.uint8(np.dstack([0 * COLOUR, RAMP])), "PNG"))
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("loader", ["dataloader", pytest.param("tfdata", marks=pytest.mark.slow)])
 def test_the_other_loaders_agree(two_classes, encode, loader):
     load = importlib.import_module(f"trainmark.benchmarks.input.{loader}").load

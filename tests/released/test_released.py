@@ -22,6 +22,7 @@ from replay.recordings import (
 )
 from support import run_ok
 
+import trainmark
 from trainmark.core.events import Facts, Price, encode
 from trainmark.core.result import Machine, Software
 from trainmark.data import make_dataset
@@ -38,6 +39,12 @@ WITH_EVENTS = [case for case in FOLDERS if case != "perfkit"]
 def released(store):
     """A copy, since `check` writes to it."""
     return shutil.copytree(RELEASED, store)
+
+
+def test_the_documented_python_names_exist():
+    functions = ("run", "load", "to_pandas", "monitor")
+    classes = ("Monitor", "Channel", "Metric", "Result", "UsageError", "BenchmarkUtil")
+    assert all(callable(getattr(trainmark, name)) for name in (*functions, *classes))
 
 
 def test_every_kind_of_run_is_here():
