@@ -19,8 +19,7 @@ from harness import alternate, print_header, print_row
 from playwright.sync_api import sync_playwright
 
 import trainmark
-from trainmark.core.events import encode
-from trainmark.store import new_id, read_events
+from trainmark.store import EVENTS_FILE, new_id
 
 RUNS, ROUNDS, LONG_EVERY = 1000, 3, 50
 MODELS, BATCHES = ("lenet", "resnet50", "vgg16", "gpt2", "vit_s16"), (16, 32, 64, 128)
@@ -33,18 +32,19 @@ for run in pathlib.Path(sys.argv[1]).iterdir():
 """
 
 
-def disturbed(value, noise):
-    """Every measurement in it, by a few per cent. Times and counts stay."""
+def add_noise(value, noise):
+    """A few per cent, to every measurement in it. Times and counts stay."""
     if isinstance(value, dict):
         kept = ("time", "start", "end", "steps", "work", "repeat", "rank", "warmup_steps")
-        return {k: v if k in kept else disturbed(v, noise) for k, v in value.items()}
+        return {k: v if k in kept else add_noise(v, noise) for k, v in value.items()}
     if isinstance(value, list):
-        return [disturbed(item, noise) for item in value]
+        return [add_noise(item, noise) for item in value]
     is_measured = isinstance(value, float) or (type(value) is int and value > 10_000)
     return type(value)(value * noise.gauss(1, 0.02)) if is_measured else value
 
 
-def lengthened(events):
+def lengthen(events):
+    """The events are plain JSON here, so that noise can be added to every field."""
     blocks = [event for event in events if event["event"] == "block"]
     length, end = blocks[-1]["time"] - blocks[0]["time"], events.index(blocks[-1]) + 1
     later = [b | {"time": b["time"] + n * length} for n in range(1, 20) for b in blocks[10:]]
@@ -54,7 +54,8 @@ def lengthened(events):
 def fill(store, scratch):
     real = trainmark.run(results=scratch, **REAL)
     assert real.status == "ok", real.error
-    events, noise = read_events(scratch / real.id), random.Random(0)
+    lines = (scratch / real.id / EVENTS_FILE).read_text().splitlines()
+    events, noise = list(map(json.loads, lines)), random.Random(0)
     for index in range(RUNS):
         now, is_late = datetime(2026, 1, 1) + timedelta(hours=index), index > 0.6 * RUNS
         rate = real.metrics["throughput"]
@@ -67,12 +68,13 @@ def fill(store, scratch):
             spec=real.spec | {"model": MODELS[index % 5], "batch_size": BATCHES[index % 4]},
             software=real.software | {"framework_version": "2.1" if is_late else "2.0"},
             metrics=real.metrics | {"throughput": dataclasses.replace(rate, **rates)},
-            **{name: disturbed(getattr(real, name), noise) for name in ("monitors", "repeats")},
+            **{name: add_noise(getattr(real, name), noise) for name in ("monitors", "repeats")},
         )
-        own = disturbed(lengthened(events) if index % LONG_EVERY == 0 else events, noise)
+        own = add_noise(lengthen(events) if index % LONG_EVERY == 0 else events, noise)
         (folder := store / result.id).mkdir(parents=True)
         (folder / "result.json").write_text(json.dumps(result.to_dict(), indent=2))
-        (folder / "events.jsonl").write_text("".join(map(encode, own)))
+        lines = [json.dumps(event, separators=(",", ":")) + "\n" for event in own]
+        (folder / EVENTS_FILE).write_text("".join(lines))
 
 
 def seconds(action, *arguments, **options):
@@ -86,7 +88,7 @@ def python(*arguments):
     return lambda: [seconds(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)]
 
 
-def opening(browser, address, shown):
+def time_to_open(browser, address, shown):
     def load(page):
         page.goto(address, wait_until="commit")
         page.wait_for_selector(shown)
@@ -119,7 +121,7 @@ def main(folder):
             executable_path="/usr/bin/chromium", args=["--disable-background-networking"]
         )
         for name, (view, shown) in views.items():
-            taken = opening(browser, file.as_uri() + view, shown)
+            taken = time_to_open(browser, file.as_uri() + view, shown)
             print_row(f"Opening it at {name}", f"{taken:.2f} s", "2 s")
 
 

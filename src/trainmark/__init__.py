@@ -40,7 +40,7 @@ _MODULES = {
     "Metric": "core.result",
     "Result": "core.result",
     "monitor": "monitoring",
-    **dict.fromkeys(("Monitor", "Channel"), "machine.monitors.base"),
+    **dict.fromkeys(("Monitor", "Channel"), "monitors.base"),
     **dict.fromkeys(
         ("BenchmarkUtil", "BenchmarkMonitor", "CPUMonitor", "GPUMonitor", "MemoryMonitor"),
         "benchmark_util",

@@ -8,11 +8,14 @@ from typing import Any
 
 from trainmark.core.result import Result
 from trainmark.models import Graph, Node
-from trainmark.report.progress import showing_progress
+from trainmark.report.notebook import render_table
+from trainmark.report.progress import show_progress
 from trainmark.runner import run_spec
 from trainmark.spec import make_spec
 from trainmark.store import Store
 from trainmark.store.selection import select_runs
+
+Result.render_html = render_table
 
 
 def run(
@@ -34,8 +37,8 @@ def run(
             graph = Graph.ending_in(model) if isinstance(model, Node) else model
             options |= {"model": f"graph-{graph.fingerprint[:8]}", "graph": graph.data}
         spec = make_spec(benchmark, options)
-        with showing_progress(spec.repeats, quiet) as show:
-            found = run_spec(spec, store, show)
+        with show_progress(spec.repeats, quiet) as listener:
+            found = run_spec(spec, store, listener)
     if found[-1].status == "interrupted":
         raise KeyboardInterrupt
     return found if spec.is_sweep else found[0]
@@ -68,12 +71,3 @@ def to_pandas(results: Result | Iterable[Result]) -> Any:
     columns = dict.fromkeys([*OWN, *HEADLINE, *(name for row in rows for name in row)])
     frame = pandas.DataFrame(rows, columns=list(columns))
     return frame.assign(started=pandas.to_datetime(frame["started"], utc=True, format="ISO8601"))
-
-
-def _notebook_table(result: Result) -> str:
-    from trainmark.report.notebook import table  # it loads Jinja2
-
-    return table(result)
-
-
-Result.render_html = _notebook_table

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.monitors.base import Monitor
+from trainmark.report.notebook import render_table
 from trainmark.report.summary import print_summary
 from trainmark.report.text import console
 from trainmark.runner.user_code import UserCodeRun
@@ -21,8 +22,10 @@ from trainmark.timing.step_timer import StepTimer, wait_for_devices
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+Result.render_html = render_table
 
-class Run:
+
+class MonitoredRun:
     """A context manager and a decorator. Each use stores a Result; `result` is the latest."""
 
     def __init__(
@@ -52,17 +55,17 @@ class Run:
 
         Steps and time count towards the rate in `train`, and outside phases until it is marked.
         """
-        step_timer, leaving = self._step_timer(), contextlib.ExitStack()
-        leaving.callback(step_timer.enter, step_timer.phase)
+        step_timer, on_exit = self._step_timer(), contextlib.ExitStack()
+        on_exit.callback(step_timer.enter, step_timer.phase)
         step_timer.enter(str(name))
-        return leaving
+        return on_exit
 
     def _step_timer(self) -> StepTimer:
         if self._running is None:
-            raise UsageError("Steps and phases belong inside the monitored block or function.")
+            raise UsageError("Call step() and phase() inside the monitored block or function.")
         return self._running.step_timer
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> "MonitoredRun":
         if not self._depth:
             self.result = None
             with contextlib.ExitStack() as stack:
@@ -115,7 +118,7 @@ def monitor(
     label: Mapping[str, object] | None = None,
     results: str | os.PathLike[str] | None = None,
     quiet: bool = False,
-) -> Run:
+) -> MonitoredRun:
     """Monitor a block or a function, and store its Result in `results`.
 
     `warmup` is a number of steps, and is detected by default. `wait` returns once the device has
@@ -130,4 +133,4 @@ def monitor(
     options = {"name": name, "unit": unit, "warmup": warmup, "no_monitors": no_monitors}
     given = options | {"monitor_rate": monitor_rate, "label": label}
     spec = BlockSpec.from_options({key: v for key, v in given.items() if v is not None})
-    return Run(spec, Store(results), own, wait, quiet)
+    return MonitoredRun(spec, Store(results), own, wait, quiet)

@@ -122,6 +122,24 @@ def test_markers_ask_the_framework(outcomes):
     assert "Below the minimum for >=2.0" in found["script"]
 
 
+def test_only_an_absent_framework_skips_and_a_broken_one_fails(outcomes):
+    tests = """
+from trainmark.core.result import Machine, Software
+from trainmark.runner.target_probe import TargetInfo
+
+@pytest.mark.framework_version("jax")
+@pytest.mark.parametrize("case", ["absent", "broken", "unknown"])
+def test_it(trainmark, monkeypatch, case):
+    installed = {"absent": {}, "broken": {"jax": "0.4"}, "unknown": None}[case]
+    found = TargetInfo(machine=Machine(), software=Software(installed=installed), missing=["Why."])
+    monkeypatch.setattr("trainmark.pytest_plugin.bench.Session.probe", lambda *_: found)
+    trainmark.run()
+"""
+    failure = "failure: Failed: Cannot load jax. Why."
+    expected = {"it[absent]": "skipped: Why.", "it[broken]": failure, "it[unknown]": failure}
+    assert outcomes(tests) == expected
+
+
 def test_loading_the_plugin_loads_nothing_else():
     code = "import sys, pytest; old = {*sys.modules}; import trainmark.pytest_plugin; "
     code += "print(*sorted({*sys.modules} - old))"

@@ -1,16 +1,15 @@
 """What shares a chart, and what a curve keeps."""
 
-import json
-
 import numpy as np
 import pytest
 
 from trainmark import Metric
+from trainmark.core.events import ChannelSeries, MonitorSeries, ProcessStarted, encode
 from trainmark.interop.importing import import_logs
 from trainmark.report.entries import entries_of
 from trainmark.report.html import charts
+from trainmark.report.html.charts import points_of
 from trainmark.report.html.curves import kept_points, timelines
-from trainmark.report.html.points import points_of
 from trainmark.store import Store
 from trainmark.store.selection import select_runs
 
@@ -94,13 +93,12 @@ def test_thinning_keeps_spikes_and_ends_within_its_budget(seed):
 
 
 def test_each_gpu_has_a_curve_and_a_cut_last_line_is_ignored(tmp_path):
-    busy = {"unit": "fraction", "mean": [0.5, None, 1], "peak": [1, None, 1]}
-    channels = {f"GPU-{n}234-abcd/utilization": busy for n in "01"} | {"GPU-0/power": {}}
-    events = [
-        {"event": "start", "time": 100},
-        {"event": "series", "monitor": "gpu", "end": [101, 102, 103], "channels": channels},
-    ]
-    lines = "".join(json.dumps(event | {"repeat": 0}) + "\n" for event in events)
+    busy = ChannelSeries(unit="fraction", kind="gauge", mean=[0.5, None, 1], peak=[1, None, 1])
+    channels = {f"GPU-{n}234-abcd/utilization": busy for n in "01"}
+    channels["GPU-0/power"] = ChannelSeries(unit="W", kind="gauge", missing_because="No sensor.")
+    times = {"start": [100, 101, 102], "end": [101, 102, 103]}
+    series = MonitorSeries(monitor="gpu", missing_because=None, channels=channels, **times)
+    lines = encode(ProcessStarted(time=100)) + encode(series)
     (tmp_path / "events.jsonl").write_text(lines + '{"event": "blo')
     (timeline,) = timelines(tmp_path, 1000)
     assert [(c["panel"], c["name"], c["time"], c["value"]) for c in timeline["curves"]] == [

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import subprocess
+import sys
 
 import pytest
 from markdown_it import MarkdownIt
@@ -10,10 +11,11 @@ from support import cli
 
 import trainmark
 from trainmark import UsageError
-from trainmark.cli.completion import command as print_completion
+from trainmark.cli.main import print_completion
 from trainmark.cli.report import command
-from trainmark.report.entries import entries_of
-from trainmark.report.pull_request import markdown
+from trainmark.cli.results import show
+from trainmark.core.result import Options
+from trainmark.report.entries import entries_of, markdown
 from trainmark.store.selection import Run
 
 
@@ -26,7 +28,7 @@ def test_an_empty_store_is_named_and_nothing_is_written(store, tmp_path):
 
 def test_runs_that_cannot_be_read_are_named_and_hide_no_others(add_run, store, tmp_path):
     whole, cut, newer, eventless, judged = (add_run() for _ in range(5))
-    senseless = add_run(software={"framework": "unheard of"})
+    senseless = add_run(software={"framework": 7})
     (store / cut.id / "result.json").write_text('{"id": ')
     (store / newer.id / "result.json").write_text('{"schema_version": 2, "id": 7}')
     (store / eventless.id / "events.jsonl").write_text("\0\0\n")
@@ -86,6 +88,30 @@ def test_a_result_is_a_table_in_a_notebook(add_run):
     assert "<s>1,234 images/s</s>" in html
 
 
+def test_a_monitored_block_is_a_table_in_a_notebook_too():
+    code = "import trainmark\nwith trainmark.monitor('mine', quiet=True) as run: pass\n"
+    code += "print(run.result._repr_html_())"
+    assert "<strong>mine</strong>" in subprocess.check_output(
+        [sys.executable, "-c", code], text=True
+    )
+
+
+def test_options_of_the_wrong_type_or_none_at_all_can_still_be_shown(add_run, store, tmp_path):
+    """The store checks only the options that `Options` declares."""
+    keys = add_run().spec.keys() - {each.name for each in dataclasses.fields(Options)}
+    for benchmark in ("train", "input", "allreduce", "bandwidth", "matmul", "stencil2d", "hpcg"):
+        for spec in (
+            {},
+            dict.fromkeys([*keys, "size", "sweeps"], "x"),
+            dict.fromkeys(keys, ("x",)),
+        ):
+            result = add_run(benchmark=benchmark, software={"framework": "unheard of"})
+            stored = result.to_dict() | {"spec": spec | {"preset": "tuned"}}
+            (store / result.id / "result.json").write_text(json.dumps(stored))
+            show(result.id)
+    command(output=tmp_path / "report.html")
+
+
 def test_stored_runs_go_into_pandas(add_run):
     add_run(10.0, labels={"build": "a"})
     add_run(20.0, status="invalid")
@@ -103,6 +129,7 @@ def test_stored_runs_go_into_pandas(add_run):
         ("run --batch", "--batch-size"),
         ("run --cache --batch", "--batch-size"),
         ("run allreduce --siz", "--size"),
+        ("run --lars", "--lars-trust"),
         ("results sh", "show"),
     ],
 )

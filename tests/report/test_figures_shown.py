@@ -9,15 +9,16 @@ import pytest
 from rich.console import Console
 
 from trainmark.cli.results import list_runs, show
-from trainmark.core.result import Metric, Result
-from trainmark.diagnosis import diagnosed
+from trainmark.core.events import PeakUsed
+from trainmark.core.result import Metric, Peak, Result
+from trainmark.diagnosis import diagnose
 from trainmark.interop.tables import flat_row
-from trainmark.report.entries import entries_of
+from trainmark.report.entries import entries_of, markdown
 from trainmark.report.figures import metric_rows
-from trainmark.report.pull_request import markdown
 from trainmark.report.suite import _figure
 from trainmark.report.summary import print_summary
-from trainmark.report.sweep import print_sweep
+from trainmark.report.tables import print_sweep
+from trainmark.results.process import Process
 from trainmark.spec import make_spec
 
 RATE = Metric(200.0, "images/s", "higher", 196.0, 204.0, "within_run")
@@ -33,6 +34,10 @@ def result_of(metrics=None, **fields):
     usual = {"benchmark": "train", "status": "ok", "spec": spec, "requested": spec}
     identity = {"id": "20260101-000000-000abcdef", "started": "2026-01-01T00:00:00Z"}
     return Result(**identity | usual | fields, metrics=metrics or {"throughput": RATE})
+
+
+def with_diagnosis(result, events):
+    return dataclasses.replace(result, diagnosis=diagnose(result, [Process(events)]))
 
 
 def printed(what, show=print_summary):
@@ -88,23 +93,27 @@ def test_an_interval_is_in_the_unit_of_its_value(figures, unit, value, interval)
     assert rows == [("any", value, f"{interval}, within the run")]
 
 
-def test_the_summary_says_what_an_interval_speaks_for():
+def test_the_summary_says_what_an_interval_covers():
     counts = {"steps": Metric(60, "steps"), "seconds": Metric(3.02, "s")}
-    assert "speaks for the 60 steps and 3.02 s" in printed(result_of({"throughput": RATE} | counts))
-    assert "speaks for" not in printed(result_of({"throughput": Metric(1.0, "x/s")} | counts))
+    assert "covers only the 60 steps and 3.02 s" in printed(
+        result_of({"throughput": RATE} | counts)
+    )
+    assert "covers only" not in printed(result_of({"throughput": Metric(1.0, "x/s")} | counts))
 
 
 @pytest.mark.parametrize("share", [0.5, 1.19])
 def test_a_share_shows_its_peak_and_is_doubted_over_it(share):
     peak = {"value": 80.0, "unit": "GFLOP/s", "measured": "2026-03-04T05:06:07Z"}
     released = result_of({"throughput": RATE, "mfu": Metric(share, "fraction")})
-    result = diagnosed(released, [{"event": "peak", "peak": peak}])
+    result = with_diagnosis(released, [PeakUsed(Peak.of(peak))])
     behind = "80.0 GFLOP/s, the peak of `run matmul` on 2026-03-04 05:06 UTC"
     assert f"MFU {share:.1%} of {behind}" in printed(result)
     assert f"MFU {share:.1%} of a peak that this run did not record" in printed(released)
-    stencil = diagnosed(result_of({"bandwidth_share_fp32": Metric(share, "fraction")}), [])
+    stencil = with_diagnosis(result_of({"bandwidth_share_fp32": Metric(share, "fraction")}), [])
     for each in (result, stencil):
-        assert [doubt["kind"] for doubt in each.diagnosis["doubts"]] == ["over_peak"] * (share > 1)
+        assert [doubt.kind for doubt in each.diagnosis.doubts] == (
+            ["over_peak"] if share > 1 else []
+        )
 
 
 def test_the_model_the_classes_and_the_commit_are_shown(store, capsys):

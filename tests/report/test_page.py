@@ -65,7 +65,13 @@ def test_a_run_shows_its_main_figure_its_commit_and_its_peak(open_report, add_ru
     visit(page, f"run/{run.id}")
     text = page.text_content("#view")
     commit = "commit 0123456789ab on main with uncommitted changes"
-    for each in (commit, "47.9% to 51.1%", "80.0 GFLOP/s", "for the 40 steps", "cross-entropy"):
+    for each in (
+        commit,
+        "47.9% to 51.1%",
+        "80.0 GFLOP/s",
+        "covers only the 40 steps",
+        "cross-entropy",
+    ):
         assert each in text
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from trainmark.core.result import Metric, Result
-from trainmark.report import listing
-from trainmark.report.rates import margin_text
+from trainmark.core.result import Diagnosis, Doubt, Metric, Result
+from trainmark.report import tables
+from trainmark.report.figures import margin_text
 from trainmark.report.summary import print_summary
-from trainmark.report.sweep import print_sweep
+from trainmark.report.tables import print_sweep
 from trainmark.spec import make_spec
 
 
@@ -48,11 +48,12 @@ def test_a_table_of_hosts_has_their_costs_doubts_and_differing_work():
         for host, batch in (("a", 8), ("b", 16), ("c", 8))
     )
     large.metrics["cost_per_million_samples"] = Metric(2.5, "a million images")
-    large.diagnosis["doubts"] = [{"kind": "too_short", "text": "Too few steps."}]
+    doubt = Doubt(kind="too_short", text="Too few steps.")
+    large = dataclasses.replace(large, diagnosis=Diagnosis(doubts=[doubt]))
     down = dataclasses.replace(down, status="failed", metrics={})
     lines = printed(print_sweep, [small, large, down])
     rows = {line.split()[0]: " ".join(line.split()) for line in lines if line}
-    assert rows["Host"] == "Host Status Throughput Cost a million Doubts Work"
+    assert rows["Host"] == "Host Status Throughput Cost per million Doubts Work"
     assert rows["b"].startswith("b ok 100 images/s 2.50 too short lenet training")
     assert (rows["a"][-7:], rows["b"][-8:], rows["c"]) == ("batch 8", "batch 16", "c failed")
     assert lines == [line.rstrip() for line in lines]
@@ -61,12 +62,15 @@ def test_a_table_of_hosts_has_their_costs_doubts_and_differing_work():
 
 def test_a_narrow_list_says_once_what_all_runs_share(monkeypatch):
     runs = [result_of(framework=name) for name in ("torch", "jax")]
-    assert "Batch" in listing.listing(runs)
-    monkeypatch.setattr(listing, "console", lambda: Console(width=80))
-    lines = listing.listing(runs).splitlines()
+    assert "Batch" in tables.format_run_list(runs)
+    monkeypatch.setattr(tables, "console", lambda: Console(width=80))
+    lines = tables.format_run_list(runs).splitlines()
     assert lines[0].split() == ["Run", "Status", "Model", "Framework", "Throughput"]
     assert lines[-1].endswith("batch 8")
 
 
-def test_a_very_wide_interval_is_a_factor():
-    assert margin_text(result_of(Metric(10.0, "images/s", low=1.0, high=100.0))) == " ×/÷10"
+def test_a_very_wide_interval_is_given_by_its_bounds():
+    assert (
+        margin_text(result_of(Metric(10.0, "images/s", low=1.0, high=100.0)))
+        == " (between 1.00 and 100)"
+    )

@@ -13,17 +13,17 @@ from typing import Any, TypeVar, cast
 
 from trainmark.benchmark_util.monitors import (
     BenchmarkMonitor,
-    BuiltIn,
+    BuiltInMonitor,
     CPUMonitor,
     GPUMonitor,
     MemoryMonitor,
+    MonitorAdapter,
     Recording,
-    Sampled,
 )
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.core.serialization import to_json
-from trainmark.monitoring import Run, monitor
+from trainmark.monitoring import MonitoredRun, monitor
 from trainmark.store import read_events
 from trainmark.timing.step_timer import TIMED_PHASES
 
@@ -42,7 +42,7 @@ class BenchmarkUtil:
     ) -> None:
         self.model_name, self.stats_save_path = model_name, Path(stats_save_path)
         self.monitors, self.benchmark_interval = list(monitors or ()), max(1, benchmark_interval)
-        self.run: Run = monitor(model_name)  # for `step`, `phase` and `result`
+        self.run: MonitoredRun = monitor(model_name)  # for `step`, `phase` and `result`
         for each in self.monitors:
             if not issubclass(each if isinstance(each, type) else type(each), BenchmarkMonitor):
                 raise UsageError(f"{each!r} is not a BenchmarkMonitor.")
@@ -53,14 +53,16 @@ class BenchmarkUtil:
         @functools.wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
             self.stats_save_path.mkdir(parents=True, exist_ok=True)
-            chosen = [each() if isinstance(each, type) else each for each in self.monitors]
-            users = [
-                Sampled(m, self.benchmark_interval) for m in chosen if not isinstance(m, BuiltIn)
+            monitors = [each() if isinstance(each, type) else each for each in self.monitors]
+            adapters = [
+                MonitorAdapter(m, self.benchmark_interval)
+                for m in monitors
+                if not isinstance(m, BuiltInMonitor)
             ]
             timestamp = f"{datetime.now():%Y%m%d_%H%M%S}"
-            with monitor(self.model_name, monitors=users, quiet=True) as run:
+            with monitor(self.model_name, monitors=adapters, quiet=True) as run:
                 self.run = run
-                answer = function(*arguments, **keywords)
+                returned = function(*arguments, **keywords)
             assert run.result
             assert run.folder
             if run.result.status != "ok":
@@ -73,11 +75,11 @@ class BenchmarkUtil:
                 "function_name": getattr(function, "__name__", repr(function)),
                 "function_annotations": {key: str(value) for key, value in annotations.items()},
                 "total_elapsed_time (secs)": run.result.value("wall_time"),
-                "monitor_statistics": _statistics(chosen, users, recording) or None,
+                "monitor_statistics": _statistics(monitors, adapters, recording) or None,
                 "internal_time": _internal_time(run.result),
             }
             print(f"Stats are in {self._write(stats, timestamp)}", file=sys.stderr)
-            return answer
+            return returned
 
         return cast(F, call)
 
@@ -90,10 +92,10 @@ class BenchmarkUtil:
 
 
 def _statistics(
-    chosen: list[BenchmarkMonitor], users: list[Sampled], recording: Recording
+    monitors: list[BenchmarkMonitor], adapters: list[MonitorAdapter], recording: Recording
 ) -> dict[str, Any]:
-    found = {m.monitor_type: m.read(recording) for m in chosen if isinstance(m, BuiltIn)}
-    return found | {each.original.monitor_type: each.stats for each in users}
+    found = {m.monitor_type: m.read(recording) for m in monitors if isinstance(m, BuiltInMonitor)}
+    return found | {each.original.monitor_type: each.stats for each in adapters}
 
 
 def _internal_time(result: Result) -> float | None:

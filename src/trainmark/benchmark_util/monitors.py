@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
-from trainmark.core.events import Event
-from trainmark.core.result import Result
+from trainmark.core.events import Event, MonitorSeries, of_type
+from trainmark.core.result import GpuInfo, Result
 from trainmark.monitors.base import Monitor, Value
 from trainmark.results.monitors import channels_of
 
@@ -30,21 +30,23 @@ class Recording:
 
     def __init__(self, result: Result, events: list[Event], interval: float) -> None:
         self.result, self._interval = result, interval
-        self._series = {event["monitor"]: event for event in events if event["event"] == "series"}
+        self._series = {each.monitor: each for each in of_type(MonitorSeries, events)}
 
     def means(self, monitor: str, channel: str, scale: float) -> list[float | None]:
-        series = self._series.get(monitor, {"channels": {}})
-        values = series["channels"].get(channel, {}).get("mean")
-        if not values:
+        series = self._series.get(monitor)
+        if not (series and channel in series.channels and series.channels[channel].mean):
             return []
-        origin = series["start"][0]
+        values = series.channels[channel].mean
+        origin = series.start[0]
         parts = defaultdict(list)
-        for start, end, value in zip(series["start"], series["end"], values, strict=True):
+        for start, end, value in zip(series.start, series.end, values, strict=True):
+            if value is None:
+                continue
             since, until = (start - origin) / self._interval, (end - origin) / self._interval
-            for index in range(int(since), int(until) + 1) if value is not None else ():
+            for index in range(int(since), int(until) + 1):
                 parts[index].append((value, max(1e-9, min(until, index + 1) - max(since, index))))
         # A last sliver of an interval is too short for a fair mean.
-        count = max(1, round((series["end"][-1] - origin) / self._interval))
+        count = max(1, round((series.end[-1] - origin) / self._interval))
         return [
             scale * sum(v * share for v, share in own) / sum(share for _, share in own)
             if (own := parts[index])
@@ -69,7 +71,7 @@ class BenchmarkMonitor:
         return {}
 
 
-class Sampled(Monitor):
+class MonitorAdapter(Monitor):
     """Drives a user's BenchmarkMonitor."""
 
     def __init__(self, original: BenchmarkMonitor, interval: float) -> None:
@@ -87,12 +89,12 @@ class Sampled(Monitor):
         self.stats = self.original.monitor_stats()
 
 
-class BuiltIn(BenchmarkMonitor):
+class BuiltInMonitor(BenchmarkMonitor):
     def read(self, recording: Recording) -> dict[str, Any]:
         raise NotImplementedError
 
 
-class CPUMonitor(BuiltIn):
+class CPUMonitor(BuiltInMonitor):
     monitor_type = "cpu_monitor"
 
     def read(self, recording: Recording) -> dict[str, Any]:
@@ -106,7 +108,7 @@ class CPUMonitor(BuiltIn):
         }
 
 
-class MemoryMonitor(BuiltIn):
+class MemoryMonitor(BuiltInMonitor):
     monitor_type = "memory_monitor"
 
     def read(self, recording: Recording) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class MemoryMonitor(BuiltIn):
         }
 
 
-class GPUMonitor(BuiltIn):
+class GPUMonitor(BuiltInMonitor):
     monitor_type = "gpu_monitor"
 
     def read(self, recording: Recording) -> dict[str, Any]:
@@ -126,13 +128,13 @@ class GPUMonitor(BuiltIn):
         uuids = list(channels_of(result.monitors, "gpu", "memory"))
         if not uuids:
             return {"error": "Monitor was disabled"}
-        known = {card["uuid"]: card for card in result.machine["gpus"]}
-        cards = {uuid: known.get(uuid, {}) for uuid in uuids}
+        known = {card.uuid: card for card in result.machine.gpus}
+        cards = {uuid: known.get(uuid, GpuInfo()) for uuid in uuids}
         stats = {
             "gpu_count": len(uuids),
             "gpu_devices": uuids,
             "gpu_total_memory (in MiB)": {
-                uuid: card.get("memory") and card["memory"] // _MIB for uuid, card in cards.items()
+                uuid: card.memory and card.memory // _MIB for uuid, card in cards.items()
             },
             "gpu_power_limit (in Watt)": {u: cards[u].get("power_limit_watts") for u in uuids},
         }
@@ -141,7 +143,7 @@ class GPUMonitor(BuiltIn):
                 uuid: recording.means("gpu", f"{uuid}/{channel}", scale) for uuid in uuids
             }
             stats[f"gpu_max_{key} (in {unit})"] = {
-                uuid: summary["peak"] and summary["peak"] * scale
+                uuid: summary.peak and summary.peak * scale
                 for uuid, summary in channels_of(result.monitors, "gpu", channel).items()
             }
         return stats

@@ -1,24 +1,17 @@
-"""`trainmark check`."""
+"""`trainmark check`, `trainmark baseline`, and the --gates of other commands."""
 
 import contextlib
 import gc
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 
-from trainmark.cli.common import (
-    DIFFERS,
-    INCONCLUSIVE,
-    NOT_OK,
-    OUTPUT,
-    Json,
-    Results,
-    print_json,
-    warn,
-)
+from trainmark.cli.common import HELP_FLAGS, OUTPUT, Json, Results, print_json
+from trainmark.cli.exits import DIFFERS, INCONCLUSIVE, NOT_OK, warn
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
 from trainmark.store import Store
@@ -27,14 +20,18 @@ from trainmark.store.selection import RUNS_HELP, read_runs
 if TYPE_CHECKING:
     from trainmark.gates.model import Outcome
 
+
 VERDICT_STATUS = {"pass": 0, "fail": DIFFERS, "error": NOT_OK, "inconclusive": INCONCLUSIVE}
 
 Runs = Annotated[str, Parameter(name="RUN", help=f"{RUNS_HELP} Default: your last command's.")]
 Gates = Annotated[
-    str | None, Parameter(group=OUTPUT, help="Judge the runs by this gate file, as `check` does.")
+    str | None,
+    Parameter(group=OUTPUT, help="Check the results against this gate file, as `check` does."),
 ]
 Junit = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as JUnit XML.")]
 Markdown = Annotated[str | None, Parameter(group=OUTPUT, help="Write the verdicts as Markdown.")]
+
+baseline = App(name="baseline", help_flags=HELP_FLAGS)
 
 
 def command(
@@ -45,7 +42,7 @@ def command(
     json: Json = False,
     results: Results = None,
 ) -> int:
-    """Judge runs against gates. Exits with 0 (pass), 1 (fail), 3 (error) or 4 (inconclusive)."""
+    """Check runs against gates. Exits with 0 (pass), 1 (fail), 3 (error) or 4 (inconclusive)."""
     from trainmark.gates.history import chosen_runs
 
     gc.disable()  # a large store is millions of objects without cycles
@@ -64,26 +61,26 @@ class GateChecker:
         from trainmark.gates.files import load_gates
 
         self._files = junit, markdown
-        with self.recording_errors():
+        with self.record_errors():
             self._gates = load_gates(Path(file).expanduser())
 
     @contextlib.contextmanager
-    def recording_errors(self) -> Iterator[None]:
+    def record_errors(self) -> Iterator[None]:
         try:
             yield
         except (UsageError, RunError, KeyboardInterrupt) as error:
-            self.show(_unjudged("the input is valid", error), None)
+            self.show(_error_outcome("the input is valid", error), None)
             raise
 
     def judge(self, store: Store, runs: Callable[[], list[Result]]) -> "Outcome":
         from trainmark.gates.judge import judge
 
-        with self.recording_errors():
+        with self.record_errors():
             try:
                 return judge(runs(), self._gates, store, warn)
             except RunError as error:
                 warn(str(error))
-                return _unjudged("there are runs", error)
+                return _error_outcome("there are runs", error)
 
     def show(self, outcome: "Outcome", stream: Literal["stdout", "stderr"] | None) -> int:
         from trainmark.report.gates import print_outcome, write_outcome
@@ -95,7 +92,7 @@ class GateChecker:
         return VERDICT_STATUS[outcome.verdict]
 
 
-def _unjudged(gate: str, error: BaseException) -> "Outcome":
+def _error_outcome(gate: str, error: BaseException) -> "Outcome":
     from trainmark.gates.model import Judgement, Outcome
 
     reason = str(error) or "The command was interrupted."
@@ -115,7 +112,7 @@ def with_gates(
             raise UsageError("--junit and --markdown write verdicts, so they need --gates.")
         return measure()
     checker = GateChecker(gates, junit, markdown)
-    with checker.recording_errors():
+    with checker.record_errors():
         status = measure()
     if not (ids := store.commands.own_runs()):  # only the first host of a job has its Result
         return status
@@ -123,3 +120,38 @@ def with_gates(
     print(file=sys.stderr if to_stderr else sys.stdout)
     verdict = checker.show(outcome, "stderr" if to_stderr else "stdout")
     return status or verdict
+
+
+@baseline.command
+def save(
+    file: Annotated[str, Parameter(help="The baseline file to write, such as baseline.json.")],
+    /,
+    *runs: Runs,
+    note: Annotated[str | None, Parameter(help="Why these runs are the baseline.")] = None,
+    replace: Annotated[bool, Parameter(help="Overwrite an earlier baseline.")] = False,
+    json: Json = False,
+    results: Results = None,
+) -> None:
+    """Save runs, with their settings, machine and software, as a baseline for gates."""
+    from trainmark.gates.baselines import save_baseline
+    from trainmark.gates.history import chosen_runs
+    from trainmark.report.text import printable
+    from trainmark.results.comparable import comparison_key, contents_key, software_key
+    from trainmark.stats.estimates import FEWEST_PROCESSES
+
+    chosen = chosen_runs(Store(results), runs, warn)
+    document = save_baseline(Path(file).expanduser(), chosen, note, replace)
+    processes = Counter(
+        (comparison_key(run), contents_key(run), software_key(run))
+        for run in chosen
+        for _ in range(len(run.repeats) or 1)
+    )
+    if few := sum(count < FEWEST_PROCESSES for count in processes.values()):
+        warn(
+            f"{few} setup(s) have fewer than {FEWEST_PROCESSES} processes, so no gate can pass "
+            "against them. Measure with --repeats 5 or more."
+        )
+    if json:
+        print_json(document)
+    else:
+        print(printable(f"Saved {len(chosen)} run(s) of {processes.total()} processes in {file}."))

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from trainmark.cli.common import Json, print_json, warn
+from trainmark.cli.common import HELP_FLAGS, Json, print_json
+from trainmark.cli.exits import warn
 from trainmark.core.errors import UsageError
 from trainmark.launchers import aws
 from trainmark.launchers.ec2.inventory import (
@@ -25,7 +26,7 @@ Regions = Annotated[
     ),
 ]
 
-command = App(name="cloud")
+command = App(name="cloud", help_flags=HELP_FLAGS)
 
 
 @command.command(name="list")
@@ -52,7 +53,7 @@ def down(
     if unknown := set(ids) - {group.id for group in found}:
         raise UsageError(f"There is no {', '.join(sorted(unknown))} in {', '.join(regions)}.")
     for group in [group for group in found if group.id in ids or not ids]:
-        if not (ids or everyones) and (why := _why_spared(group)):
+        if not (ids or everyones) and (why := _reason_to_keep(group)):
             warn(f"Leaving {group.id}, which is {why}. Name it, or add --all.")
         else:
             chosen.append(group)
@@ -67,7 +68,7 @@ def down(
         print(f"Removed {count} instance(s) and {len(removed)} security group(s).")
 
 
-def _why_spared(group: InstanceGroup) -> str | None:
+def _reason_to_keep(group: InstanceGroup) -> str | None:
     if group.keys.in_use():
         return "in use"
     mine = group.keys.exist() or group.tags.get("owner") == owner()

@@ -1,4 +1,4 @@
-"""What several commands share: exit statuses, flags and JSON output."""
+"""What several commands share: flags, exit statuses and JSON output."""
 
 import inspect
 import json
@@ -7,22 +7,25 @@ from typing import Annotated, Any, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from trainmark.cli.exits import DIFFERS as DIFFERS
-from trainmark.cli.exits import INCONCLUSIVE as INCONCLUSIVE
-from trainmark.cli.exits import INTERRUPTED as INTERRUPTED
-from trainmark.cli.exits import NOT_OK as NOT_OK
-from trainmark.cli.exits import warn as warn
+from trainmark.cli.exits import INTERRUPTED, NOT_OK
 from trainmark.core.result import Result
 from trainmark.core.serialization import to_json
 from trainmark.spec.options import Option, without_none
 
+MISSING_SEPARATOR = "Put -- before the command, as in `trainmark watch -- python x.py`."
+HELP_FLAGS = ("--help", "-h", "--help-all")
 DEFAULT_PARAMETER = Parameter(negative=(), show_env_var=False)
 
 OUTPUT = Group("Output", sort_key=100)
-Json = Annotated[bool, Parameter(group=OUTPUT, help="Print one JSON document.", show_default=False)]
+Json = Annotated[
+    bool, Parameter(group=OUTPUT, help="Print the output as JSON.", show_default=False)
+]
 Results = Annotated[
     str | None,
-    Parameter(group=OUTPUT, help="The store. Default: $TRAINMARK_RESULTS, or ./trainmark-results."),
+    Parameter(
+        group=OUTPUT,
+        help="Folder of stored runs. Default: $TRAINMARK_RESULTS, or ./trainmark-results.",
+    ),
 ]
 
 

@@ -1,29 +1,51 @@
-"""`trainmark compare`."""
+"""`trainmark compare` and `trainmark verify`."""
 
+import dataclasses
 import re
+import shlex
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 
 from trainmark.cli.check import VERDICT_STATUS
-from trainmark.cli.common import INTERRUPTED, Json, Results, print_json, warn
+from trainmark.cli.common import DEFAULT_PARAMETER, Json, Results, add_flags, print_json
+from trainmark.cli.exits import DIFFERS, INTERRUPTED, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
+from trainmark.spec import LISTED_BENCHMARKS, make_spec, spec_type
+from trainmark.spec.base import Spec
+from trainmark.spec.options import options_of
+from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
 
 if TYPE_CHECKING:
     from trainmark.compare.comparison import Comparison, Question
+    from trainmark.compare.verify import Verification
+
 
 DEFAULT_BUDGET = "10m"
 
 _WORDS = (
     "Two stored runs. With --fleet, any runs (default: your last command's). With --a and --b, "
-    "what both share: [BENCHMARK] [OPTIONS] [-- COMMAND]."
+    "what both setups share: [BENCHMARK] [OPTIONS] [-- COMMAND]."
 )
 Words = Annotated[str, Parameter(name="RUN", allow_leading_hyphen=True, help=_WORDS)]
 Options = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+_MERGED = ("env", "label")  # any other option of a side replaces the common one
+
+_VERIFY_OPTIONS = (
+    "model",
+    "dataset",
+    "image_size",
+    "sequence_length",
+    "classes",
+    "device",
+    "seed",
+    "env",
+)
 
 
 def command(
@@ -31,15 +53,19 @@ def command(
     a: Annotated[Options, Parameter(help="The options of the old setup, in quotes.")] = None,
     b: Annotated[Options, Parameter(help="The options of the new setup, in quotes.")] = None,
     budget: Annotated[
-        str | None, Parameter(help=f"For --a and --b: 90s, 1h. Default: {DEFAULT_BUDGET}.")
+        str | None,
+        Parameter(
+            help=f"Time limit for --a and --b, such as 90s or 1h. Default: {DEFAULT_BUDGET}."
+        ),
     ] = None,
-    fleet: Annotated[bool, Parameter(help="Name the hosts and GPUs that stand out.")] = False,
+    fleet: Annotated[bool, Parameter(help="Find the hosts and GPUs that are outliers.")] = False,
     tolerance: Annotated[
-        str | None, Parameter(help="How much worse B may be. Default: 3%.")
+        str | None, Parameter(help="Largest slowdown of B that still passes. Default: 3%.")
     ] = None,
-    metric: Annotated[str, Parameter(help="What to compare.")] = "throughput",
+    metric: Annotated[str, Parameter(help="The metric to compare.")] = "throughput",
     may_differ: Annotated[
-        list[str] | None, Parameter(help="Work or hardware in which stored runs may differ.")
+        list[str] | None,
+        Parameter(help="An option or hardware fact that may differ between stored runs."),
     ] = None,
     json: Json = False,
     results: Results = None,
@@ -58,7 +84,7 @@ def command(
         seconds = _seconds(budget or DEFAULT_BUDGET)
         return _run_both(words, {"--a": a or "", "--b": b or ""}, question, seconds, store, json)
     if stray := "--budget" if budget else next((w for w in words if w.startswith("--")), None):
-        raise UsageError(f"{stray} is no option for comparing stored runs. See --help.")
+        raise UsageError(f"{stray} is not an option when comparing stored runs. See --help.")
     if fleet:
         return _judge_fleet(chosen_runs(store, words, warn), question, json)
     if len(words) != 2:
@@ -86,7 +112,6 @@ def _run_both(
     store: Store,
     json: bool,
 ) -> int:
-    from trainmark.cli.sides import side_spec
     from trainmark.compare import pairs
     from trainmark.report.text import console, printable
 
@@ -95,10 +120,10 @@ def _run_both(
     a, b = (side_spec(common, program, text, flag) for flag, text in sides.items())
     out = console(errors=True)
 
-    def tell(text: str) -> None:
+    def log(text: str) -> None:
         out.print(printable(text))
 
-    found = pairs.compare_setups(a, b, question, budget, store, tell)
+    found = pairs.compare_setups(a, b, question, budget, store, log)
     _show(found, json)
     return INTERRUPTED if found.reason == pairs.INTERRUPTED else VERDICT_STATUS[found.verdict]
 
@@ -126,3 +151,88 @@ def _judge_fleet(results: list[Result], question: "Question", json: bool) -> int
     else:
         print_fleet(console(), members)
     return VERDICT_STATUS[verdict]
+
+
+def side_spec(common: Sequence[str], program: Sequence[str], own: str, flag: str) -> Spec:
+    """A side's words after -- are added to the common program's."""
+    try:
+        words = shlex.split(own)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}.") from None
+    cut = words.index("--") if "--" in words else len(words)
+    words, program = words[:cut], [*program, *words[cut + 1 :]]
+    benchmark = "watch" if program else "train"
+    if common and common[0] in LISTED_BENCHMARKS:
+        if program:
+            raise UsageError(f"Give either the benchmark {common[0]} or a command, not both.")
+        benchmark, *common = common
+    shared, options = _parse(benchmark, common), _parse(benchmark, words)
+    options |= {key: [*shared[key], *options.get(key, [])] for key in _MERGED if key in shared}
+    return make_spec(benchmark, shared | options | ({"command": program} if program else {}))
+
+
+def _parse(benchmark: str, words: Sequence[str]) -> dict[str, Any]:
+    def flags(**options: Any) -> None: ...
+
+    add_flags(flags, spec_type(benchmark).offered_options())
+    app = App(default_parameter=DEFAULT_PARAMETER, help_flags=[], version_flags=[])
+    app.default(flags)
+    _, bound, _ = app.parse_args(list(words), exit_on_error=False, print_error=False)
+    return dict(bound.arguments)
+
+
+def verify_frameworks(
+    *,
+    frameworks: Annotated[
+        str, Parameter(help="Comma-separated. The first is the reference.")
+    ] = "torch,jax,tensorflow",
+    steps: Annotated[
+        int, Parameter(help="Steps to compare. Each starts from the reference's weights.")
+    ] = 3,
+    batch_size: Annotated[int, Parameter(help="Samples in a batch.")] = 4,
+    json: Json = False,
+    **options: Any,
+) -> int:
+    """Check that several frameworks train the same network."""
+    from trainmark.compare.verify import verify
+    from trainmark.report.progress import show_progress
+
+    names = [name.strip().lower() for name in frameworks.split(",")]
+    with show_progress() as listener:
+        found = verify(names, options | {"steps": steps, "batch_size": batch_size}, listener)
+    if json:
+        print_json(dataclasses.asdict(found))
+    else:
+        _print_verification(found)
+    return 0 if found.agrees else DIFFERS
+
+
+def _print_verification(found: "Verification") -> None:
+    from trainmark.report.text import console, number, table
+
+    out, reference = console(), found.frameworks[0].framework
+    out.print(f"{found.model} in fp32: the largest relative errors against {reference}\n")
+    rows: list[list[object]] = [
+        [
+            f"{each.framework} {each.version}",
+            number(each.losses[-1], 7),
+            *(f"{each.worst[name]:.1e}" if name in each.worst else None for name in found.bounds),
+        ]
+        for each in found.frameworks
+    ]
+    rows.append(["(bound)", "", *(f"{bound:.1e}" for bound in found.bounds.values())])
+    out.print(table(["Framework", "Last loss", *(name.title() for name in found.bounds)], rows))
+    out.print()
+    for each in found.frameworks:
+        if first := each.first_difference:
+            out.print(
+                f"{each.framework} differs first at {first.layer}: its {first.quantity} in step "
+                f"{first.step} is off by {first.error:.1e}, over the bound of {first.bound:.0e}."
+            )
+    if found.agrees:
+        out.print("They train the same network.")
+
+
+add_flags(
+    verify_frameworks, [each for each in options_of(TrainSpec) if each.name in _VERIFY_OPTIONS]
+)

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from trainmark.cli.common import Json, print_json
+from trainmark.cli.common import HELP_FLAGS, Json, print_json
 from trainmark.core.events import Progress
 from trainmark.data import download_dataset, make_dataset
-from trainmark.report.facts import print_facts
-from trainmark.report.progress import showing_progress
-from trainmark.report.text import console
+from trainmark.report.progress import show_progress
+from trainmark.report.text import console, print_facts
 
-command = App(name="data")
+command = App(name="data", help_flags=HELP_FLAGS)
 
 
 @command.command
@@ -22,12 +21,12 @@ def make(
     /,
     *,
     format: Annotated[
-        Literal["folder", "tfrecords"], Parameter(help="How to store it.")
+        Literal["folder", "tfrecords"], Parameter(help="Image folders or TFRecord files.")
     ] = "folder",
-    images: Annotated[int, Parameter(help="Training images.")] = 2000,
-    validation_images: Annotated[int, Parameter(help="Held-out images.")] = 200,
-    classes: Annotated[int, Parameter(help="The class count.")] = 10,
-    seed: Annotated[int, Parameter(help="Seeds the pictures.")] = 0,
+    images: Annotated[int, Parameter(help="Number of training images.")] = 2000,
+    validation_images: Annotated[int, Parameter(help="Number of validation images.")] = 200,
+    classes: Annotated[int, Parameter(help="Number of classes.")] = 10,
+    seed: Annotated[int, Parameter(help="Random seed for the images.")] = 0,
     json: Json = False,
 ) -> None:
     """Write a JPEG data set whose files are the size of ImageNet's."""
@@ -54,8 +53,8 @@ def get(
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    with showing_progress() as show:
-        yield lambda text, done, total: show(Progress(text, done, total))
+    with show_progress() as listener:
+        yield lambda text, done, total: listener(Progress(text, done, total))
 
 
 def _show(summary: dict[str, Any], json: bool) -> None:

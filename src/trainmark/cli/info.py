@@ -4,9 +4,8 @@ from typing import Any
 
 from trainmark.cli.common import Json, add_flags, print_json
 from trainmark.core.errors import RunError, UsageError
-from trainmark.report.facts import print_facts
-from trainmark.report.progress import showing_progress
-from trainmark.report.text import console, printable
+from trainmark.report.progress import show_progress
+from trainmark.report.text import console, print_facts, printable
 from trainmark.runner.target_probe import PROBED_OPTIONS, probe_target
 from trainmark.spec.base import Spec
 from trainmark.spec.options import options_of
@@ -17,18 +16,18 @@ def command(*, json: Json = False, **options: Any) -> None:
     if len(options.get("host") or ()) > 1:
         raise UsageError("`trainmark info` shows one host at a time.")
     may_take_long = any(options.get(key) for key in ("host", "image", "with_"))
-    with showing_progress(quiet=not may_take_long) as show:
-        found = probe_target(options, show)
-    if error := found.pop("error"):
-        raise RunError(error)
+    with show_progress(quiet=not may_take_long) as listener:
+        found = probe_target(options, listener)
+    if found.error:
+        raise RunError(found.error)
     if json:
-        print_json(found)
+        print_json({key: found[key] for key in ("machine", "software", "missing", "device")})
         return
     out = console()
-    print_facts(out, "Machine", found["machine"])
-    print_facts(out, "Software", found["software"])
+    print_facts(out, "Machine", found.machine)
+    print_facts(out, "Software", found.software)
     out.print("\nMissing", style="bold")
-    for line in found["missing"] or ["Nothing."]:
+    for line in found.missing or ["Nothing."]:
         out.print(printable(f"  - {line}"), soft_wrap=True)
 
 

@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from trainmark.cli.common import Json, Results, print_json, warn
+from trainmark.cli.common import Json, Results, print_json
+from trainmark.cli.exits import warn
 from trainmark.core.errors import UsageError
 from trainmark.core.files import replacing
-from trainmark.report.figures import counted
+from trainmark.report.text import plural
 from trainmark.store import Store
 from trainmark.store.selection import RUNS_HELP, select_runs
 
@@ -31,7 +32,7 @@ def command(
     """Write one self-contained HTML page, or a Markdown summary, about stored runs."""
     format = format or ("markdown" if output and output.suffix.lower() == ".md" else "html")
     if output := output or (DEFAULT_PAGE if format == "html" else None):
-        output = _writable(output)
+        output = _check_output(output)
     problems: list[str] = []
     gc.disable()  # events hold no cycles, and looking for some takes a fifth of the time
     try:
@@ -46,7 +47,7 @@ def command(
         where = {"output": str(output)} if output else {"output": None, "text": text}
         print_json(where | {"runs": ids, "problems": problems})
     elif output:
-        print(f"Wrote {output}, about {counted(len(ids), 'run')}.")
+        print(f"Wrote {output}, about {plural(len(ids), 'run')}.")
     else:
         sys.stdout.buffer.write(text.encode())
 
@@ -64,7 +65,7 @@ def _report(
         raise UsageError(f"There are no runs in {store.path} yet. `trainmark run` makes one.")
     ids = [entry.result.id for entry in entries]
     if format == "markdown":
-        from trainmark.report.pull_request import markdown
+        from trainmark.report.entries import markdown
 
         return ids, markdown(entries, problems)
     from trainmark.report.html.page import page
@@ -72,7 +73,7 @@ def _report(
     return ids, page(entries, problems)
 
 
-def _writable(output: Path) -> Path:
+def _check_output(output: Path) -> Path:
     output = output.expanduser()
     if output.exists() and not output.is_file():  # replacing a device or a pipe would destroy it
         raise UsageError(f"--output takes a file's name, and {output} is not a regular file.")

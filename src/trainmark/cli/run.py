@@ -1,22 +1,32 @@
-"""`trainmark run`."""
+"""`trainmark run` and `trainmark tune`."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from trainmark.cli.check import Gates, Junit, Markdown, with_gates
 from trainmark.cli.common import (
+    HELP_FLAGS,
     Json,
     Results,
     add_flags,
+    exit_status,
     measure_and_show,
     print_json,
-    warn,
 )
+from trainmark.cli.exits import warn
 from trainmark.core.result import Result
 from trainmark.spec import LISTED_BENCHMARKS, make_spec, spec_type
+from trainmark.spec.options import options_of
+from trainmark.spec.train import CheckpointOptions, EvaluationOptions, TrainSpec
+
+# A trial is one short run of training steps alone, which this command starts whole.
+_NOT_FOR_TUNE = (
+    *(CheckpointOptions.group, EvaluationOptions.group, "epochs", "trace", "explain"),
+    *("each", "each_device", "hosts_count", "host_rank"),
+)
 
 
 def _command_for(benchmark: str) -> Callable[..., int]:
@@ -29,7 +39,7 @@ def _command_for(benchmark: str) -> Callable[..., int]:
         results: Results = None,
         **options: Any,
     ) -> int:
-        from trainmark.report.progress import showing_progress
+        from trainmark.report.progress import show_progress
         from trainmark.runner import run_spec
         from trainmark.store import Store
 
@@ -39,8 +49,8 @@ def _command_for(benchmark: str) -> Callable[..., int]:
             spec = make_spec(benchmark, options)
 
             def measure() -> list[Result]:
-                with showing_progress(spec.repeats) as show:
-                    return run_spec(spec, store, show)
+                with show_progress(spec.repeats) as listener:
+                    return run_spec(spec, store, listener)
 
             return measure_and_show(
                 measure, lambda found: _show(found, store.path, spec.is_sweep, json)
@@ -55,31 +65,64 @@ def _command_for(benchmark: str) -> Callable[..., int]:
 
 def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
     from trainmark.report.summary import print_summary
-    from trainmark.report.sweep import print_sweep
+    from trainmark.report.tables import print_sweep
     from trainmark.report.text import console
 
     # Other hosts print nothing, so that a launcher's merged output is one Result.
-    leads = not found[0].spec.get("host_rank")
+    is_first_host = not found[0].spec.get("host_rank")
     for result in found:
-        if result.error and (json or is_sweep or not leads):
-            place = f"{result.spec['host'][0]}: " if result.spec.get("each") else ""
-            warn(f"{place}{result.status}: {result.error}")
-    if leads and json:
+        if result.error and (json or is_sweep or not is_first_host):
+            host = f"{result.spec.host[0]}: " if result.spec.get("each") else ""
+            warn(f"{host}{result.status}: {result.error}")
+    if is_first_host and json:
         print_json([result.to_dict() for result in found] if is_sweep else found[0].to_dict())
-    elif leads and is_sweep:
+    elif is_first_host and is_sweep:
         print_sweep(console(), found, store)
-    elif leads:
+    elif is_first_host:
         print_summary(console(), found[0], store / found[0].id)
 
 
+def _tune(
+    *,
+    budget: Annotated[
+        float, Parameter(help="Time limit in seconds, including the final measurement.")
+    ] = 300.0,
+    json: Json = False,
+    results: Results = None,
+    **options: Any,
+) -> int:
+    """Search for the fastest batch size, precision, layout, compilation and thread counts.
+
+    Any of these that you set stays fixed.
+    """
+    from trainmark.report.progress import show_progress
+    from trainmark.report.text import console
+    from trainmark.report.tuning import print_tuned
+    from trainmark.store import Store
+    from trainmark.tune import tune
+
+    store = Store(results)
+    with show_progress() as listener:
+        found = tune(options, budget, store, listener)
+    if json:
+        print_json(found.to_dict())
+    else:
+        print_tuned(console(), found, store.path / found.result.id)
+    return exit_status([found.result])
+
+
 def __getattr__(name: str) -> Callable[..., int]:
-    """Each benchmark's command, so that only the chosen one's flags are built."""
+    """`tune` and each benchmark's command, so that only the chosen one's flags are built."""
+    if name == "tune":
+        offered = (each for each in options_of(TrainSpec) if not each.hidden)
+        add_flags(_tune, [o for o in offered if not {o.group, o.key} & {*_NOT_FOR_TUNE}])
+        return _tune
     if name not in LISTED_BENCHMARKS:
         raise AttributeError(name)
     return _command_for(name)
 
 
-command = App(name="run", usage="Usage: trainmark run [BENCHMARK] [OPTIONS]")
+command = App(name="run", usage="Usage: trainmark run [BENCHMARK] [OPTIONS]", help_flags=HELP_FLAGS)
 command.default(_command_for("train"))
 for _name in LISTED_BENCHMARKS:
     command.command(f"{__name__}:{_name}", name=_name, help=spec_type(_name).__doc__)

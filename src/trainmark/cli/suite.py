@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from trainmark.cli.check import VERDICT_STATUS, Junit, Markdown
-from trainmark.cli.common import NOT_OK, Json, Results, add_flags, print_json
+from trainmark.cli.common import Json, Results, add_flags, print_json
+from trainmark.cli.exits import NOT_OK
 from trainmark.core.errors import RunError, UsageError
 from trainmark.spec.base import Spec
 from trainmark.spec.options import options_of, parse_pairs
@@ -20,7 +21,7 @@ def command(
     /,
     *,
     dry_run: Annotated[
-        bool, Parameter(help="Print the runs, and start none.", show_default=False)
+        bool, Parameter(help="List the runs without starting them.", show_default=False)
     ] = False,
     resume: Annotated[
         bool, Parameter(help="Skip what this suite's last command finished.", show_default=False)
@@ -37,9 +38,9 @@ def command(
     results: Results = None,
     **options: Any,
 ) -> int:
-    """Run a matrix of benchmarks, and judge it by the file's gates. Flags apply to every run."""
+    """Run a matrix of benchmarks, and check the file's gates. Flags apply to every run."""
     from trainmark.report.gates import print_outcome, write_outcome
-    from trainmark.report.suite import SuiteProgress, expansion, expansion_text, print_rows
+    from trainmark.report.suite import SuiteProgress, dry_run_rows, dry_run_text, print_rows
     from trainmark.report.text import console
     from trainmark.runner.cloud import check_access
     from trainmark.store import Store
@@ -56,9 +57,9 @@ def command(
         raise UsageError("--junit and --markdown write verdicts, and this suite has no gates.")
     if dry_run:
         if json:
-            print_json(expansion(suite))
+            print_json(dry_run_rows(suite))
         else:
-            print(expansion_text(suite))
+            print(dry_run_text(suite))
         return 0
     check_access([entry.spec for entry in suite.entries if not entry.lacks_data])
     job = SuiteRun(suite, Store(results), SuiteProgress(suite))

@@ -11,15 +11,16 @@ from cyclopts import Parameter
 
 from trainmark.cli.check import Gates, Junit, Markdown, with_gates
 from trainmark.cli.common import (
+    MISSING_SEPARATOR,
     Json,
     Results,
     add_flags,
     measure_and_show,
     print_json,
-    warn,
 )
+from trainmark.cli.exits import warn
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, Output
+from trainmark.core.events import Event, Output, Progress
 from trainmark.core.result import Result
 from trainmark.spec.watch import WatchSpec
 from trainmark.store import Store
@@ -36,7 +37,7 @@ def command(
     results: Results = None,
     **options: Any,
 ) -> int:
-    """Run any program under the monitors, and read its throughput from its output."""
+    """Monitor any program, and read its throughput from its output."""
     store, files = Store(results), (gates, junit, markdown)
     return with_gates(lambda: _watch(program, options, store, json), store, files, to_stderr=True)
 
@@ -45,22 +46,22 @@ def _watch(program: Sequence[str], options: dict[str, Any], store: Store, json: 
     from trainmark.runner import run_spec
 
     if program and "--" not in sys.argv:  # or we would take the program's flags for ours
-        raise UsageError("Put -- before the command, as in `trainmark watch -- python x.py`.")
+        raise UsageError(MISSING_SEPARATOR)
     spec = WatchSpec.from_options(options | {"command": program})
 
     stages: dict[str, str] = {}
 
-    def show(event: Event) -> None:
+    def on_event(event: Event) -> None:
         if isinstance(event, Output):
-            _pass_on(event.data, _STDERR if json or event["stream"] == "stderr" else _STDOUT)
-        elif event["event"] == "progress":  # as plain lines, since the program has the terminal
-            host = f"{event['host']}: " if "host" in event else ""
-            if stages.get(host) != event["text"]:
-                stages[host] = event["text"]
-                warn(host + event["text"])
+            _forward(event.data, _STDERR if json or event.stream == "stderr" else _STDOUT)
+        elif isinstance(event, Progress):  # as plain lines, since the program has the terminal
+            host = f"{event.host}: " if event.host else ""
+            if stages.get(host) != event.text:
+                stages[host] = event.text
+                warn(host + event.text)
 
     return measure_and_show(
-        lambda: run_spec(spec, store, show),
+        lambda: run_spec(spec, store, on_event),
         lambda found: _show(found, store.path, spec.is_sweep, json),
     )
 
@@ -80,7 +81,7 @@ def _show(found: list[Result], store: Path, is_sweep: bool, json: bool) -> None:
         print_json([result.to_dict() for result in found] if is_sweep else found[0].to_dict())
 
 
-def _pass_on(data: bytes, descriptor: int) -> None:
+def _forward(data: bytes, descriptor: int) -> None:
     while data:
         try:
             data = data[os.write(descriptor, data) :]

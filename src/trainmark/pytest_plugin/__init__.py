@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from trainmark.pytest_plugin.bench import Bench
-    from trainmark.pytest_plugin.session import Session
+    from trainmark.pytest_plugin.bench import Bench, Session
 
 _MARKERS = (
     "cpu_only: trainmark runs on the CPU, and skips images whose framework has a GPU",
@@ -59,7 +58,7 @@ def trainmark_image() -> str | None:
 
 @pytest.fixture(scope="session")
 def _trainmark_session(pytestconfig: pytest.Config) -> Iterator[Session]:
-    from trainmark.pytest_plugin.session import Session
+    from trainmark.pytest_plugin.bench import Session
     from trainmark.runner.cloud import sharing_instances
 
     with sharing_instances():

@@ -6,19 +6,26 @@ from rich.console import Console
 
 from trainmark.compare.comparison import POWER, Comparison, Side
 from trainmark.compare.fleet import FEWEST_MEMBERS, Member
-from trainmark.report.text import number, printable, table
+from trainmark.report.text import number, plural, printable, table
 
 
 def print_comparison(out: Console, found: Comparison) -> None:
     rows: list[list[object]] = []
     if (ratio := found.ratio).value:
-        span = f"{number(ratio.low, 4)} to {number(ratio.high, 4)}"
-        basis = "between processes" if found.interval == "between_runs" else "within each run only"
-        speed = f"{number(ratio.value, 4)} × A's speed" + f" ({span}, {basis})" * bool(ratio.low)
-        rows += [["A", _side(found, found.a)], ["B", _side(found, found.b)], ["B has", speed]]
+        speed = f"{number(ratio.value, 4)} times A's speed"
+        if ratio.low:
+            basis = (
+                "between processes" if found.interval == "between_runs" else "within each run only"
+            )
+            speed += f" (95% interval {basis}: {number(ratio.low, 4)} to {number(ratio.high, 4)})"
+        rows += [["A", _side(found, found.a)], ["B", _side(found, found.b)], ["B runs at", speed]]
     rows.append(["Verdict", f"{found.verdict}. {found.reason}"])
     if (least := found.smallest_detectable) is not None:
-        rows.append(["Could see", f"a loss of {least:.1%} or more, {POWER:.0%} of the time"])
+        if found.verdict == "inconclusive":
+            text = f"Too noisy to detect a slowdown under {least:.1%}."
+        else:
+            text = f"A slowdown of {least:.1%} or more would be detected {POWER:.0%} of the time."
+        rows.append(["Sensitivity", text])
     out.print(table(["", ""], rows))
     if found.differences:
         out.print()
@@ -28,8 +35,9 @@ def print_comparison(out: Console, found: Comparison) -> None:
 
 
 def _side(found: Comparison, side: Side) -> str:
-    runs = side.runs[0] + f" and {len(side.runs) - 1} more" * (len(side.runs) > 1)
-    processes = f"{side.processes} process{'es' * (side.processes > 1)}"
+    first, *others = side.runs
+    runs = f"{first} and {len(others)} more" if others else first
+    processes = plural(side.processes, "process")
     return f"{found.metric} {number(side.value, 4)} {found.unit}, from {processes} ({runs})"
 
 
@@ -38,7 +46,7 @@ def _name(member: Member) -> str:
 
 
 def print_fleet(out: Console, members: Sequence[Member]) -> None:
-    headers = ["Group", "Host", "GPU", "Measured", "From the median", "Standing"]
+    headers = ["Group", "Host", "GPU", "Measured", "From the median", "Verdict"]
     rows: list[list[object]] = [
         [
             each.group,
@@ -53,11 +61,11 @@ def print_fleet(out: Console, members: Sequence[Member]) -> None:
     out.print(table(headers, rows, right=("Measured", "From the median")))
     out.print()
     if names := dict.fromkeys(_name(each) for each in members if each.stands_out):
-        out.print(printable(f"Standing out: {', '.join(names)}."))
+        out.print(printable(f"Outliers: {', '.join(names)}."))
     elif typical := sum(each.standing == "typical" for each in members):
-        out.print(f"None of {typical} stands out from its like.")
+        out.print(f"No outliers among the {typical} that were compared.")
     if few := sum(each.standing == "too few" for each in members):
         out.print(
-            f"{few} could not be judged: that takes {FEWEST_MEMBERS} with the same work, settings "
-            "and hardware. See --may-differ."
+            f"{few} could not be compared: a group needs at least {FEWEST_MEMBERS} with the same "
+            "workload, settings and hardware. See --may-differ."
         )

@@ -1,4 +1,4 @@
-"""What the gates said: as a table, as Markdown and as JUnit XML."""
+"""The gates' verdicts: as a table, as Markdown and as JUnit XML."""
 
 from collections import Counter
 from pathlib import Path
@@ -45,11 +45,11 @@ def _rows(outcome: Outcome) -> list[list[object]]:
 def summary(outcome: Outcome) -> str:
     counts = Counter(each.verdict for each in outcome.judgements)
     parts = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    unchecked = f" No gate matches {len(outcome.unchecked)} run(s)." * bool(outcome.unchecked)
+    unchecked = f" No gate matches {len(outcome.unchecked)} run(s)." if outcome.unchecked else ""
     return f"Gates: {outcome.verdict} ({parts or 'nothing was checked'}).{unchecked}"
 
 
-def line(each: Judgement) -> str:
+def judgement_text(each: Judgement) -> str:
     figures = ", limit ".join(filter(None, (_measured(each), _limit(each))))
     return printable(f"{figures}. {each.reason}" if figures else each.reason)
 
@@ -81,17 +81,20 @@ def as_junit(outcome: Outcome) -> str:
     attributes = {"name": "trainmark"} | {key: str(count) for key, count in totals.items()}
     root = ElementTree.Element("testsuites", attributes)
     suite = ElementTree.SubElement(root, "testsuite", attributes)
-    seen: Counter[str] = Counter()
+    occurrences: Counter[str] = Counter()
     for each in outcome.judgements:
         # Without the run's id, so that CI can follow a case from day to day.
         name = printable(f"{each.gate}: {each.subject}" if each.subject else each.gate)
-        seen[name] += 1
-        name += f" #{seen[name]}" * (seen[name] > 1)
+        occurrences[name] += 1
+        if occurrences[name] > 1:
+            name += f" #{occurrences[name]}"
         case = ElementTree.SubElement(suite, "testcase", classname="trainmark.gates", name=name)
         if each.verdict in tags:
-            ElementTree.SubElement(case, tags[each.verdict], type=each.verdict, message=line(each))
+            ElementTree.SubElement(
+                case, tags[each.verdict], type=each.verdict, message=judgement_text(each)
+            )
         ElementTree.SubElement(case, "system-out").text = printable(
-            " ".join([*each.runs, line(each)])
+            " ".join([*each.runs, judgement_text(each)])
         )
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode").replace("\ufffe", "").replace("\uffff", "")

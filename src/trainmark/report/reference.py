@@ -1,4 +1,4 @@
-"""`docs/options.md`, from the options' declarations. `make docs` writes it."""
+"""The docs' page of options, from the options' declarations. `make docs` writes it."""
 
 from typing import Literal, get_args, get_origin
 

@@ -8,8 +8,8 @@ from rich.console import Console
 
 from trainmark.core.events import Listener
 from trainmark.core.result import Result
-from trainmark.report.progress import showing_progress
-from trainmark.report.rates import figure_heading, figure_text
+from trainmark.report.figures import figure_heading, figure_text
+from trainmark.report.progress import show_progress
 from trainmark.report.text import console, duration, printable, table
 from trainmark.spec.command_line import command_for
 from trainmark.suites.entries import Suite, brief
@@ -30,33 +30,31 @@ class SuiteProgress:
     def running(self, row: Row, repeats: int) -> Iterator[Listener]:
         self._announce(row)
         if row.results:
-            self._say(f"  A gate cannot yet decide, so {repeats} more processes run.")
-        with showing_progress(repeats) as show:
-            yield show
+            self._print(f"  A gate is inconclusive, so this is rerun with {repeats} more repeats.")
+        with show_progress(repeats) as listener:
+            yield listener
 
     def ended(self, row: Row, results: list[Result]) -> None:
         self._announce(row)
         lines = [f"skipped. {reason}" for reason in row.skipped]
-        lines += [
-            " ".join([*_point(result, row.results), f"{result.status}:"])
-            + f" {result.error or _figure(result)}"
-            + " (from before)" * row.resumed
-            for result in results
-        ]
+        origin = " (from the earlier command)" if row.resumed else ""
+        for result in results:
+            label = " ".join([*_point(result, row.results), result.status])
+            lines.append(f"{label}: {result.error or _figure(result)}{origin}")
         for line in filter(None, [*lines, row.error]):
-            self._say(f"  {line}")
+            self._print(f"  {line}")
 
     def warn(self, text: str) -> None:
-        self._say(f"trainmark: {text}")
+        self._print(f"trainmark: {text}")
 
     def _announce(self, row: Row) -> None:
         if row is not self._announced:
             elapsed = time.monotonic() - self._started
             after = f", after {duration(elapsed)}" if elapsed >= 1 else ""
-            self._say(f"[{row.number} of {self._total}{after}] {row.entry.title}", "bold")
+            self._print(f"[{row.number} of {self._total}{after}] {row.entry.title}", "bold")
         self._announced = row
 
-    def _say(self, text: str, style: str = "") -> None:
+    def _print(self, text: str, style: str = "") -> None:
         self._out.print(printable(text), style=style, soft_wrap=True)
 
 
@@ -64,7 +62,7 @@ def _figure(result: Result) -> str:
     return figure_text(result) or "no figure"
 
 
-def expansion(suite: Suite) -> list[dict[str, object]]:
+def dry_run_rows(suite: Suite) -> list[dict[str, object]]:
     return [
         {
             "title": entry.title,
@@ -78,9 +76,9 @@ def expansion(suite: Suite) -> list[dict[str, object]]:
     ]
 
 
-def expansion_text(suite: Suite) -> str:
+def dry_run_text(suite: Suite) -> str:
     lines = []
-    for number, row in enumerate(expansion(suite), 1):
+    for number, row in enumerate(dry_run_rows(suite), 1):
         only = f"; only {row['only']}" if row["only"] else ""
         skip = f"; skipped without --data {row['needs_data']}=DIR" if row["needs_data"] else ""
         lines += [f"# {number}. {row['title']}{only}{skip}".replace("\n", " "), row["command"]]
@@ -112,7 +110,7 @@ def print_rows(out: Console, rows: Sequence[Row]) -> None:
 
 
 def _point(result: Result, sweep: Sequence[Result]) -> list[str]:
-    """What tells it from the others of its sweep."""
+    """The options in which it differs from the others of its sweep."""
     return [
         f"{key}={brief(value)}"
         for key in POINT_OPTIONS

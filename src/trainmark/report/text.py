@@ -4,8 +4,8 @@ import math
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
@@ -97,12 +97,18 @@ def scale_of(value: float, unit: str) -> tuple[float, str]:
     return 1, f" {unit}".rstrip()
 
 
-def amount(value: float | None, unit: str, like: float | None = None) -> str:
-    """With its unit, which is the one that suits `like` if that is given."""
+def amount(value: float | None, unit: str, scale_for: float | None = None) -> str:
+    """With its unit, which is the one that suits `scale_for` if that is given."""
     if value is None:
         return UNKNOWN
-    factor, shown = scale_of(value if like is None else like, unit)
+    factor, shown = scale_of(value if scale_for is None else scale_for, unit)
     return number(value * factor) + shown
+
+
+def plural(count: int, noun: str) -> str:
+    """The count and its noun: 1 run, 2 runs, 3 processes."""
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def duration(seconds: float | None) -> str:
@@ -110,4 +116,27 @@ def duration(seconds: float | None) -> str:
 
 
 def size(count: float | None) -> str:
-    return amount(count, "bytes", like=max(count or 0, 2**20))
+    return amount(count, "bytes", scale_for=max(count or 0, 2**20))
+
+
+def print_facts(out: Console, title: str, facts: Mapping[str, Any]) -> None:
+    if facts:
+        out.print(f"\n{title}", style="bold")
+        for line in _lines(facts, 1):
+            out.print(printable(line), soft_wrap=True)
+
+
+def _lines(facts: Mapping[str, Any], depth: int) -> Iterator[str]:
+    for key, value in facts.items():
+        label = "  " * depth + key
+        if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+            value = ", ".join(UNKNOWN if item is None else str(item) for item in value) or None
+        elif isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, dict) and value:
+            yield label
+            yield from _lines(value, depth + 1)
+        elif key in ("memory", "memory_limit", "cache_bytes", "bytes") and isinstance(value, int):
+            yield f"{label:<28} {size(value)}"
+        else:
+            yield f"{label:<28} {UNKNOWN if value in (None, {}) else value}"

@@ -1,96 +1,139 @@
 """What a Result measured and where, in a line each."""
 
 import shlex
-from typing import Any
 
-from trainmark.core.result import Result
+from trainmark.core.result import Options, Result
 from trainmark.frameworks import FRAMEWORKS
-from trainmark.report.hardware import HARDWARE, hardware_work
+from trainmark.report.text import plural
 
-PRECISIONS = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
+HARDWARE_BENCHMARKS = ("bandwidth", "matmul", "stencil2d", "hpcg")
+
+_PRECISIONS: dict[object, str] = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
 
 
 def is_foreign(result: Result) -> bool:
-    """Whether another program did the work, so that any key may be missing from the spec."""
+    """Whether another program did the work, so that the spec holds only what its output said."""
     return "preset" not in result.spec
+
+
+def sizes(spec: Options) -> list[int]:
+    """--size. The store checks the types of only those options that Options declares."""
+    found = spec.get("size")
+    return [each for each in found if isinstance(each, int)] if isinstance(found, list) else []
+
+
+def _count(spec: Options, key: str) -> int:
+    """0 if the option was left open, or is not a number."""
+    return value if isinstance(value := spec.get(key), int) else 0
+
+
+def device_count(spec: Options) -> int:
+    """On all hosts."""
+    return (_count(spec, "devices") or 1) * (spec.hosts_count or 1)
+
+
+def device_name(result: Result) -> str | None:
+    gpu = result.machine.gpu
+    return (gpu.name if gpu else None) or result.machine.cpu_model
+
+
+def _join(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
 
 
 def subject(result: Result) -> str:
     """For a list of runs."""
     spec = result.spec
-    if result.benchmark == "train" and spec.get("model"):
-        return str(spec["model"])
-    own = spec["command"][0] if "command" in spec else spec.get("name") or spec.get("format")
-    return f"({result.benchmark}: {own})" if own else f"({result.benchmark})"
-
-
-def _foreign_work(result: Result) -> str:
-    spec = result.spec
-    parts = [
-        shlex.join(spec.get("command", [])) or spec.get("name") or result.benchmark,
-        spec.get("model"),
-        spec.get("batch_size") and f"batch {spec['batch_size']}",
-        spec.get("forward_only") and "forward only",
-        spec.get("format") and f"read as {spec['format']}",
-    ]
-    return ", ".join(map(str, filter(None, parts)))
+    if result.benchmark == "train" and spec.model:
+        return spec.model
+    name = spec.command[0] if spec.command else spec.name or spec.format
+    return f"({result.benchmark}: {name})" if name else f"({result.benchmark})"
 
 
 def work(result: Result, whole_sweep: bool = False) -> str:
     spec = result.spec
     if is_foreign(result):
-        return _foreign_work(result)
+        return _join(
+            shlex.join(spec.command) or spec.name or result.benchmark,
+            spec.model,
+            spec.batch_size and f"batch {spec.batch_size}",
+            spec.get("forward_only") and "forward only",
+            spec.format and f"read as {spec.format}",
+        )
     if result.benchmark == "allreduce":
-        tensors = f"{spec['size'][0]:,} bytes" if spec["size"] else f"{spec['model']}'s gradients"
-        way = "hierarchical copy" if spec["hierarchical_copy"] else spec["all_reduce_spec"]
+        tensors = f"{size[0]:,} bytes" if (size := sizes(spec)) else f"{spec.model}'s gradients"
+        way = "hierarchical copy" if spec.get("hierarchical_copy") else spec.get("all_reduce_spec")
         what = "all-reduce" if whole_sweep else f"all-reduce of {tensors}"
-        return f"{what}, {way or 'collective'}, {spec['transfer']}"
-    if result.benchmark in HARDWARE:
-        return hardware_work(result, whole_sweep)
-    if spec["data"]:
-        data = f"{spec['data']} ({spec['split'] or 'train'}{', cached' if spec['cache'] else ''})"
+        return _join(what, way or "collective", spec.get("transfer"))
+    if result.benchmark in HARDWARE_BENCHMARKS:
+        return _hardware_work(result, whole_sweep)
+    if spec.get("data"):
+        split = _join(spec.get("split") or "train", spec.get("cache") and "cached")
+        data = f"{spec['data']} ({split})"
     else:
-        data = f"synthetic {spec['dataset'] or 'data'}"
+        data = f"synthetic {spec.get('dataset') or 'data'}"
     if result.benchmark == "input":
-        parts = [f"{spec['loader']} loader on {data}", spec["model"] and f"feeding {spec['model']}"]
+        what = _join(
+            f"{spec.get('loader')} loader on {data}", spec.model and f"feeding {spec.model}"
+        )
     else:
-        mode = "evaluation" if spec["eval"] else "inference" if spec["forward_only"] else "training"
-        parts = [
-            f"{spec['model']} {mode} on {data}",
-            PRECISIONS.get(spec["precision"], spec["precision"]),
-        ]
-    workers = (spec.get("devices") if isinstance(spec.get("devices"), int) else 1) * spec.get(
-        "hosts_count", 1
-    )
-    batches = f" × {spec['accumulate']} accumulated" if spec.get("accumulate", 1) > 1 else ""
-    batches += f" × {workers} devices" if workers > 1 else ""
-    return ", ".join(
-        filter(None, [*parts, spec["batch_size"] and f"batch {spec['batch_size']}{batches}"])
-    )
+        mode = "inference" if spec.get("forward_only") else "training"
+        mode = "evaluation" if spec.get("eval") else mode
+        what = _join(
+            f"{spec.model} {mode} on {data}", _PRECISIONS.get(spec.precision, spec.precision)
+        )
+    batch = f"batch {spec.batch_size}"
+    if (accumulate := _count(spec, "accumulate")) > 1:
+        batch += f" × {accumulate} accumulated"
+    if (devices := device_count(spec)) > 1:
+        batch += f" × {devices} devices"
+    return _join(what, spec.batch_size and batch)
+
+
+def _hardware_work(result: Result, whole_sweep: bool) -> str:
+    spec = result.spec
+    size = 0 if whole_sweep else next(iter(sizes(spec)), 0)
+    if result.benchmark == "bandwidth":
+        kind = spec.get("memory") and f"host to device, {spec['memory']}"
+        kind = "STREAM triad" if spec.device == "cpu" else kind
+        return _join("bandwidth", kind, size and f"{size:,} bytes")
+    if result.benchmark == "hpcg":
+        grid = "×".join(map(str, sizes(spec)))
+        return _join("HPCG", grid and f"{grid} per rank")
+    if result.benchmark == "matmul":
+        return _join("matrix multiplication", spec.precision, size and f"{size}×{size}")
+    sweeps = f"{_count(spec, 'sweeps'):,} sweeps per pass"
+    return _join("Stencil2D", spec.precision, size and f"{size}×{size} per rank", sweeps)
 
 
 def where(result: Result) -> str:
-    spec, machine, software = result.spec, result.machine, result.software
+    spec, software = result.spec, result.software
     if is_foreign(result):
-        return str((machine.get("gpu") or {}).get("name") or machine.get("cpu_model") or "")
+        return device_name(result) or ""
     parts = []
-    if "framework" in software:
-        title = FRAMEWORKS[software["framework"]].title
-        style = spec["preset"] + (", compiled" if spec.get("compile") else "")
-        parts.append(f"{title} {software['framework_version']} ({style})")
-    count, hosts = spec.get("devices") or 1, spec.get("hosts_count", 1)
-    if machine.get("gpu"):
-        parts.append(f"{machine['gpu']['name']} ({count} of {len(machine['gpus']) or count} GPUs)")
-    elif machine:
-        threads = spec["threads"] or spec.get("loader_threads")
-        details: list[Any] = [
-            count != 1 and f"{count} ranks",
-            threads and f"{threads} CPU thread{'s' * (threads > 1)}",
-        ]
-        each = " of " if FRAMEWORKS[spec["framework"]].threads_per_device else " on "
-        parts.append(f"{machine['cpu_model']} ({each.join(filter(None, details)) or 'CPU'})")
-    extras: list[Any] = [hosts > 1 and f"on each of {hosts} hosts"]
-    if spec.get("strategy") and (count != 1 or hosts > 1 or spec["strategy"] != "allreduce"):
-        extras += [spec["strategy"], spec["servers"] and f"{spec['servers']} server(s)"]
-        extras += [mode for mode in ("asynchronous", "staged") if spec[mode]]
-    return ", ".join(filter(None, [" on ".join(parts), *extras]))
+    if name := software.framework:
+        title = FRAMEWORKS[name].title if name in FRAMEWORKS else name
+        style = _join(spec["preset"], spec.get("compile") and "compiled")
+        parts.append(f"{title} {software.framework_version} ({style})")
+    if result.machine:
+        parts.append(_devices_text(result))
+    is_distributed, hosts = (spec.devices or 1) != 1, spec.hosts_count or 1
+    extras: list[object] = [hosts > 1 and f"on each of {hosts} hosts"]
+    if (strategy := spec.get("strategy")) and (
+        is_distributed or hosts > 1 or strategy != "allreduce"
+    ):
+        extras += [strategy, spec.get("servers") and f"{spec['servers']} server(s)"]
+        extras += [mode for mode in ("asynchronous", "staged") if spec.get(mode)]
+    return _join(" on ".join(parts), *extras)
+
+
+def _devices_text(result: Result) -> str:
+    spec, machine, count = result.spec, result.machine, result.spec.devices or 1
+    if machine.gpu:
+        return f"{machine.gpu.name} ({count} of {len(machine.gpus) or count} GPUs)"
+    details = [f"{count} ranks"] if count != 1 else []
+    if threads := _count(spec, "threads") or _count(spec, "loader_threads"):
+        details.append(plural(threads, "CPU thread"))
+    framework = FRAMEWORKS.get(spec.framework or "")
+    joint = " of " if framework and framework.threads_per_device else " on "
+    return f"{machine.cpu_model} ({joint.join(details) or 'CPU'})"

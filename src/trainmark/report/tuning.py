@@ -23,12 +23,12 @@ def print_tuned(out: Console, found: Tuned, folder: Path) -> None:
     ]
     out.print(table(["Trial", unit, "Took", ""], rows, right=(unit, "Took")))
     result = found.result
-    line(f"\nMeasured afresh: {work(result)}", "bold")
+    line(f"\nFinal measurement: {work(result)}", "bold")
     line(where(result))
     out.print()
     line(headline(result) if result.status == "ok" else str(result.error), "bold", "  ")
-    for doubt in result.diagnosis["doubts"]:
-        line(doubt["text"], "yellow", "  - ")
+    for doubt in result.diagnosis.doubts:
+        line(doubt.text, "yellow", "  - ")
     print_stored(out, folder)
     out.print()
     if ratio := found.speedup:

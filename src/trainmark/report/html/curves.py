@@ -1,15 +1,16 @@
 """A run's events as curves over time, in bounded space."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.core.events import Event
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Block, Evaluation, Event, MonitorSeries, ProcessStarted
 from trainmark.report.text import printable
 from trainmark.results.monitors import MEASURE, WARMUP, Span
 from trainmark.results.process import Process
@@ -32,8 +33,6 @@ _MONITORED = {
 _STEP_TIME, _LOSS, _ACCURACY = "Step time (ms)", "Loss", "Accuracy (%)"
 PANELS = [_STEP_TIME, _LOSS, _ACCURACY, *dict.fromkeys(each[0] for each in _MONITORED.values())]
 
-_DECODER = msgspec.json.Decoder(dict)
-
 
 class Curve(NamedTuple):
     panel: str
@@ -45,22 +44,25 @@ class Curve(NamedTuple):
 
 def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
     """One for what trainmark timed, and one for what a log stated, whose clock is its own."""
-    by_repeat = _by(read_events(folder), "repeat")
+    by_repeat: dict[int, list[Event]] = defaultdict(list)
+    for event in read_events(folder):
+        by_repeat[event.repeat].append(event)
     timed: list[Curve] = []
     logged: list[Curve] = []
     spans: list[Span] = []
     logged_spans: list[Span] = []
     starts = []
     for events in by_repeat.values():
-        process, kinds = Process(events), _by(events, "event")
-        blocks = [block for block in kinds["block"] if block["steps"]]
-        starts += [event["time"] for event in kinds["start"]]
-        timed += _monitored(kinds["series"])
-        if kinds["start"] and not any(e.from_log for e in blocks[:1] + kinds["evaluation"]):
-            timed += [*_stepped(blocks), *_evaluated(kinds["evaluation"])]
+        process = Process(events)
+        blocks = [block for block in process.all(Block) if block.steps > 0]
+        evaluations, started = process.all(Evaluation), process.all(ProcessStarted)
+        starts += [event.time for event in started]
+        timed += _monitor_curves(process.all(MonitorSeries))
+        if started and not any(event.from_log for event in (*blocks[:1], *evaluations)):
+            timed += [*_step_curves(blocks), *_evaluation_curves(evaluations)]
             spans += process.spans()
         elif blocks:
-            logged += _logged(blocks, logged_spans)
+            logged += _log_curves(blocks, logged_spans)
     found = [
         ("Time since the start (s)", min(starts, default=0.0), timed, spans),
         ("Time of the logged steps (s)", 0.0, logged, logged_spans),
@@ -69,37 +71,35 @@ def timelines(folder: Path, most_points: int) -> list[dict[str, Any]]:
     return [_timeline(*parts, each) for parts in found if parts[2]]
 
 
-def _by(events: list[Event], key: str) -> defaultdict[Any, list[Event]]:
-    found = defaultdict(list)
-    for event in events:
-        found[event[key]].append(event)
-    return found
-
-
-def _stepped(blocks: list[Event]) -> Iterator[Curve]:
+def _step_curves(blocks: list[Block]) -> Iterator[Curve]:
     """A block that has no time for each step is one point, their mean."""
     if not blocks:
         return
-    table = np.array([[block[key] for block in blocks] for key in ("time", "seconds", "steps")])
-    laps = [block.get("step_ns") or [1e9 * block["seconds"] / block["steps"]] for block in blocks]
-    time, step = _places(table, list(map(len, laps)))
+    table = np.array([(block.time, block.seconds, block.steps) for block in blocks], float).T
+    step_ns: list[Sequence[float]] = [
+        block.step_ns or [1e9 * block.seconds / block.steps] for block in blocks
+    ]
+    time, step = _positions(table, list(map(len, step_ns)))
     name = "each step" if len(step) == step[-1] else "mean of each block of steps"
-    yield Curve(_STEP_TIME, name, time, _joined(laps) / 1e6, step)
-    if all(losses := [block.get("losses", []) for block in blocks]):
-        time, step = _places(table, list(map(len, losses)))
-        yield Curve(_LOSS, "training", time, _joined(losses), step)
-    if all("hits" in block for block in blocks):
-        time, step = _places(table, [1] * len(blocks))
-        shares = np.array([block["hits"][0] / block["work"] for block in blocks])
-        yield Curve(_ACCURACY, "training top-1", time, 100 * shares, step)
+    yield Curve(_STEP_TIME, name, time, _flatten(step_ns) / 1e6, step)
+    if all(losses := [block.losses or [] for block in blocks]):
+        time, step = _positions(table, list(map(len, losses)))
+        yield Curve(_LOSS, "training", time, _flatten(losses), step)
+    top_1 = [block.hits[0] / block.work for block in blocks if block.hits and block.work]
+    if len(top_1) == len(blocks):
+        time, step = _positions(table, [1] * len(blocks))
+        yield Curve(_ACCURACY, "training top-1", time, 100 * np.array(top_1), step)
 
 
-def _joined(lists: list[list[Any]]) -> Array:
+def _flatten(lists: Sequence[Sequence[float | None]]) -> Array:
     return np.array([value for own in lists for value in own], float)
 
 
-def _places(table: Array, points: list[int]) -> tuple[Array, Array]:
-    """The time and the step of so many points in each block, spread evenly over it."""
+def _positions(table: Array, points: list[int]) -> tuple[Array, Array]:
+    """The time and the step of so many points in each block, spread evenly over it.
+
+    The table's rows are the blocks' end times, seconds and steps.
+    """
     counts = np.array(points)
     sums = [table[2].cumsum(), counts.cumsum()]
     end, seconds, steps, last_step, last, count = np.vstack([table, *sums, counts]).repeat(
@@ -109,33 +109,37 @@ def _places(table: Array, points: list[int]) -> tuple[Array, Array]:
     return end - left * seconds, last_step - left * steps
 
 
-def _evaluated(passes: list[Event]) -> Iterator[Curve]:
-    for top in (1, 5) if passes else ():
-        rows = [(each["time"], each[f"top_{top}"], each["step"]) for each in passes]
-        time, share, step = np.array(rows, float).T
-        yield Curve(_ACCURACY, f"evaluation top-{top}", time, 100 * share, step)
+def _evaluation_curves(passes: list[Evaluation]) -> Iterator[Curve]:
+    if not passes:
+        return
+    rows = [(each.time, each.step, each.top_1, each.top_5) for each in passes]
+    time, step, top_1, top_5 = np.array(rows, float).T
+    yield Curve(_ACCURACY, "evaluation top-1", time, 100 * top_1, step)
+    yield Curve(_ACCURACY, "evaluation top-5", time, 100 * top_5, step)
 
 
-def _logged(blocks: list[Event], spans: list[Span]) -> Iterator[Curve]:
+def _log_curves(blocks: list[Block], spans: list[Span]) -> Iterator[Curve]:
     """Laid end to end, after the `spans` so far, to which it adds."""
-    clock, placed = spans[-1].end if spans else 0.0, []
+    clock, timed = spans[-1].end if spans else 0.0, []
     for block in blocks:
-        phase = MEASURE if block["phase"] == MEASURE else WARMUP
+        phase = MEASURE if block.phase == MEASURE else WARMUP
         since = spans.pop().start if spans and spans[-1].phase == phase else clock
-        clock += block["seconds"]
+        clock += block.seconds
         spans.append(Span(since, clock, phase))
-        placed.append(block | {"time": clock})
-    return _stepped(placed)
+        timed.append(dataclasses.replace(block, time=clock))
+    return _step_curves(timed)
 
 
-def _monitored(series: list[Event]) -> Iterator[Curve]:
-    for event in series:
-        time = np.array(event["end"])
-        for key, channel in event["channels"].items():
+def _monitor_curves(monitors: list[MonitorSeries]) -> Iterator[Curve]:
+    for series in monitors:
+        time = np.array(series.end)
+        for key, channel in series.channels.items():
             device, _, own = key.rpartition("/")
-            if (drawn := _MONITORED.get((event["monitor"], own))) and "mean" in channel:
+            if (drawn := _MONITORED.get((series.monitor, own))) and channel.mean:
                 panel, name, column, scale = drawn
-                values = scale * np.array(channel[column], float)
+                values = scale * np.array(getattr(channel, column), float)
+                if len(values) != len(time):
+                    raise UsageError(f"{key} has {len(values)} values for {len(time)} times.")
                 if len(known := np.flatnonzero(np.isfinite(values))):
                     yield Curve(panel, device[:_UUID_LETTERS] or name, time[known], values[known])
 
@@ -145,9 +149,9 @@ def kept_points(values: Array, most: int) -> Array:
     if len(values) <= most:
         return np.arange(len(values))
     width = -(-len(values) // (most // 2 - 1))
-    places = np.arange(-(-len(values) // width) * width).clip(max=len(values) - 1)
-    stretches = values[places].reshape(-1, width)
-    firsts = places[::width]
+    indices = np.arange(-(-len(values) // width) * width).clip(max=len(values) - 1)
+    stretches = values[indices].reshape(-1, width)
+    firsts = indices[::width]
     extremes = [firsts + stretches.argmin(1), firsts + stretches.argmax(1)]
     return np.unique(np.concatenate([*extremes, [0, len(values) - 1]]))
 
@@ -163,7 +167,7 @@ def _timeline(
                 "panel": curve.panel,
                 "name": printable(curve.name),
                 "time": (curve.time[kept] - origin).round(4).tolist(),
-                "value": _shortened(curve.value[kept]),
+                "value": _round_values(curve.value[kept]),
                 "step": None
                 if curve.step is None
                 else np.rint(curve.step[kept]).astype(int).tolist(),
@@ -177,9 +181,9 @@ def _timeline(
     return {"axis": axis, "curves": drawn, "phases": phases}
 
 
-def _shortened(values: Array) -> list[float]:
+def _round_values(values: Array) -> list[float]:
     """To four significant digits."""
     magnitude = np.floor(np.log10(np.abs(values).clip(1e-12)))
     scale = 10 ** (3 - magnitude).clip(0)
-    shortened: list[float] = (np.rint(values * scale) / scale).tolist()
-    return shortened
+    rounded: list[float] = (np.rint(values * scale) / scale).tolist()
+    return rounded

@@ -1,4 +1,4 @@
-// Like runs over time, and where their speed changed.
+// Comparable runs over time, and where their speed changed.
 
 function historyCard({ title, subtitle, unit, points, levels, changes, fewest_runs }) {
   const shown = points.filter((point) => state.shown.has(runs[point.run]));
@@ -48,7 +48,7 @@ function historyCard({ title, subtitle, unit, points, levels, changes, fewest_ru
 
 const overTime = () =>
   gallery(
-    "Valid runs of the same work and settings on like hardware. A hollow point is a run in doubt.",
+    "Valid runs with the same workload, settings and hardware. A hollow point is a run in doubt.",
     index.history.map(historyCard).filter(Boolean),
-    "This needs at least two like runs.",
+    "This needs at least two comparable runs.",
   );
