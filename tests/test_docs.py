@@ -15,10 +15,10 @@ import sshd
 import yaml
 from pages import PAGES, PROGRAMS, Page
 from support import COMMAND, cli, run_ok
+from trainmark.cli.sides import side_spec
 
 import trainmark
 from trainmark.cli.main import app
-from trainmark.cli.sides import side_spec
 from trainmark.core.result import Metric, Result
 from trainmark.gates.baselines import save_baseline
 from trainmark.gates.files import load_gates

@@ -7,6 +7,7 @@ import random
 import time
 
 import pytest
+from trainmark.report.diagnosis import diagnosis_lines
 
 from trainmark import Result
 from trainmark.diagnosis import diagnosed, revised
@@ -16,7 +17,6 @@ from trainmark.monitors import contention
 from trainmark.monitors.base import Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.track import Track
-from trainmark.report.diagnosis import diagnosis_lines
 from trainmark.results.finalize import build_result
 from trainmark.results.monitors import summarise
 from trainmark.runner.explain import explained
@@ -137,7 +137,7 @@ def test_what_is_unknown_is_not_called_compute_until_a_control_tells():
     result = diagnose(**PHOTOS, **GPU, framework="jax")
     unknown = [name for name, share in result.diagnosis["time"].items() if share is None]
     assert unknown == ["input_wait", "copy", "compute"]
-    assert "not told apart" in next(diagnosis_lines(result))[1]
+    assert "not measured separately" in next(diagnosis_lines(result))[1]
     for ratio, count in ((2.0, 1), (3.0, 1), (1.05, 0)):
         result = revised(result, controls=[{"name": "synthetic data", "ratio": ratio}])
         assert sum("`--cache`" in note for note in result.notes) == count

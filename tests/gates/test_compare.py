@@ -7,8 +7,8 @@ import sys
 import pytest
 import scipy.stats
 from support import cli
-
 from trainmark.cli.sides import side_spec
+
 from trainmark.compare.comparison import Question, compare_stored
 from trainmark.compare.fleet import compare_fleet, fleet_verdict
 from trainmark.compare.pairs import INTERIM_ANALYSES, INTERRUPTED, run_pairs
@@ -162,7 +162,7 @@ def test_a_fleet_s_slow_gpu_is_named(make):
         make(rate, machine={"hostname": f"h{rate}", "gpu": {"name": "H100"}})
     done = cli("compare", "--fleet", "model=resnet50")
     assert done.returncode == 1
-    assert "Standing out: h1 GPU-1." in done.stdout
+    assert "Outliers: h1 GPU-1." in done.stdout
 
 
 @pytest.mark.parametrize(

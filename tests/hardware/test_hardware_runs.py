@@ -1,11 +1,11 @@
 import pytest
 from support import TINY, cli, module_with, run_ok
+from trainmark.report.hardware import hardware_lines
 
 import trainmark
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.errors import UsageError
-from trainmark.report.hardware import hardware_lines
 from trainmark.report.titles import work
 from trainmark.spec import make_spec
 from trainmark.timing.communicator import SINGLE_PROCESS
@@ -28,7 +28,7 @@ def test_stencil2d(ranks):
     assert 0 < value("throughput_fp32_min") <= value("throughput_fp32")
     assert value("bandwidth") == pytest.approx(value("throughput") * 16 / 11)
     assert result.metrics["bandwidth_share"].value is None
-    assert work(result) == "Stencil2D, fp64, 40×40 a rank, 7 sweeps a pass"
+    assert work(result) == "Stencil2D, fp64, 40×40 per rank, 7 sweeps per pass"
     assert "framework" not in result.software
 
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 from cyclopts import App
+from trainmark.cli.import_logs import command
 
 from trainmark import UsageError
-from trainmark.cli.import_logs import command
 from trainmark.store import Store
 
 

@@ -125,7 +125,7 @@ def test_a_run_has_its_curves_on_one_axis_and_can_be_overlaid(open_report, add_r
     inside = [x for x in steps["x"] if any(each["x0"] <= x <= each["x1"] for each in shaded)]
     assert (len(inside), len(steps["x"])) == (5, 45)
     text = " ".join(page.inner_text("#view").split())
-    assert "copy + compute (not told apart) 62.0% input wait 38.0%" in text
+    assert "copy + compute (not measured separately) 62.0% input wait 38.0%" in text
     assert "--cache should help." in text
     assert page.inner_text("#command").startswith("trainmark run --model lenet --batch-size 4")
     assert first.software["numpy"] in page.text_content("#view")

@@ -22,11 +22,11 @@ from support import (
     start,
     wait_until,
 )
+from trainmark.report.sweep import print_sweep
 
 import trainmark
 from trainmark.core.version import trainmark_facts
 from trainmark.launchers import ssh
-from trainmark.report.sweep import print_sweep
 from trainmark.report.text import console
 from trainmark.runner.target_probe import survey
 

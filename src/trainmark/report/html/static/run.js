@@ -64,7 +64,7 @@ function breakdown({ time }) {
     .map(({ name, share, number }) => ({ name: words(name), share, colour: colourOf(number) }));
   const unknown = all.filter(({ share }) => share === null).map(({ name }) => words(name));
   if (unknown.length) {
-    const name = unknown.join(" + ") + (unknown.length > 1 ? " (not told apart)" : "");
+    const name = unknown.join(" + ") + (unknown.length > 1 ? " (not measured separately)" : "");
     const share = parts.reduce((rest, part) => rest - part.share, 1);
     parts.push({ name, share, colour: styleOf("--muted") });
   }
