@@ -23,5 +23,5 @@ def test_a_comparison_says_what_it_could_detect(add_run, rates, sentence):
     out = Console(file=io.StringIO(), width=300)
     print_comparison(out, compare_stored([a], [b], Question("throughput", 0.03, ())))
     text = out.file.getvalue()
-    assert "1.000 times A's speed (95% interval between processes: " in text
+    assert "1.000 times A's speed (interval between processes: " in text
     assert sentence in text

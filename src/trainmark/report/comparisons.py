@@ -17,7 +17,7 @@ def print_comparison(out: Console, found: Comparison) -> None:
             basis = (
                 "between processes" if found.interval == "between_runs" else "within each run only"
             )
-            speed += f" (95% interval {basis}: {number(ratio.low, 4)} to {number(ratio.high, 4)})"
+            speed += f" (interval {basis}: {number(ratio.low, 4)} to {number(ratio.high, 4)})"
         rows += [["A", _side(found, found.a)], ["B", _side(found, found.b)], ["B runs at", speed]]
     rows.append(["Verdict", f"{found.verdict}. {found.reason}"])
     if (least := found.smallest_detectable) is not None:
