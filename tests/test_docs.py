@@ -17,8 +17,8 @@ from pages import PAGES, PROGRAMS, Page
 from support import COMMAND, cli, run_ok
 
 import trainmark
+from trainmark.cli.compare import side_spec
 from trainmark.cli.main import app
-from trainmark.cli.sides import side_spec
 from trainmark.core.result import Metric, Result
 from trainmark.gates.baselines import save_baseline
 from trainmark.gates.files import load_gates

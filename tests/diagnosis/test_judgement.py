@@ -29,7 +29,7 @@ from trainmark.monitors import contention
 from trainmark.monitors.base import Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Track
-from trainmark.report.diagnosis import diagnosis_lines
+from trainmark.report.summary import diagnosis_lines
 from trainmark.results.finalize import finalize
 from trainmark.runner.explain import run_controls
 from trainmark.spec.plan import Plan
@@ -181,7 +181,7 @@ def test_what_is_unknown_is_not_called_compute_until_a_control_tells():
     result = diagnose(**options)
     unknown = [name for name, share in result.diagnosis.time.items() if share is None]
     assert unknown == ["input_wait", "copy", "compute"]
-    assert "not told apart" in next(diagnosis_lines(result))[1]
+    assert "not measured separately" in next(diagnosis_lines(result))[1]
     for ratio, count in ((2.0, 1), (3.0, 1), (1.05, 0)):
         assert sum("`--cache`" in note for note in with_control(ratio).notes) == count
     disturbed = with_control(17, level("contention", other_processes=4))

@@ -9,7 +9,7 @@ import shutil
 import pytest
 from faults.mutation import mutated, reshaped
 
-from trainmark.cli import check, export, report, results
+from trainmark.cli import check, report, results
 from trainmark.core.errors import UsageError
 from trainmark.gates.baselines import load_baseline, save_baseline
 from trainmark.store import new_id, read_result
@@ -56,7 +56,7 @@ def test_files_saved_on_windows_read_the_same(run, gates, tmp_path, capsys, enco
     result = read_result(run)
     repeats = [result.repeats[0] | {"throughput": result.value("throughput") + n} for n in range(5)]
     save_baseline(tmp_path / "base.json", [dataclasses.replace(result, repeats=repeats)])
-    export.command(output=tmp_path / "runs.json")
+    results.export_runs(output=tmp_path / "runs.json")
     gates.write_text(f"{gates.read_text()}- baseline: base.json\n")
 
     def outcomes():
@@ -83,8 +83,8 @@ def test_any_damage_gives_an_answer_or_a_message(run, gates, tmp_path):
     commands = [
         results.list_runs,
         results.show,
-        lambda: export.command(format="csv"),
-        lambda: export.command(format="perfkit"),
+        lambda: results.export_runs(format="csv"),
+        lambda: results.export_runs(format="perfkit"),
         lambda: report.command(format="markdown"),
         lambda: check.command(gates=gates),
     ]

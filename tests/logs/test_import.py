@@ -7,7 +7,7 @@ import pytest
 from cyclopts import App
 
 from trainmark import UsageError
-from trainmark.cli.import_logs import command
+from trainmark.cli.results import import_runs as command
 from trainmark.store import Store
 
 

@@ -65,7 +65,13 @@ def test_a_run_shows_its_main_figure_its_commit_and_its_peak(open_report, add_ru
     visit(page, f"run/{run.id}")
     text = page.text_content("#view")
     commit = "commit 0123456789ab on main with uncommitted changes"
-    for each in (commit, "47.9% to 51.1%", "80.0 GFLOP/s", "for the 40 steps", "cross-entropy"):
+    for each in (
+        commit,
+        "47.9% to 51.1%",
+        "80.0 GFLOP/s",
+        "covers only the 40 steps",
+        "cross-entropy",
+    ):
         assert each in text
 
 
@@ -119,7 +125,7 @@ def test_a_run_has_its_curves_on_one_axis_and_can_be_overlaid(open_report, add_r
     inside = [x for x in steps["x"] if any(each["x0"] <= x <= each["x1"] for each in shaded)]
     assert (len(inside), len(steps["x"])) == (5, 45)
     text = " ".join(page.inner_text("#view").split())
-    assert "copy + compute (not told apart) 62.0% input wait 38.0%" in text
+    assert "copy + compute (not measured separately) 62.0% input wait 38.0%" in text
     assert "--cache should help." in text
     assert page.inner_text("#command").startswith("trainmark run --model lenet --batch-size 4")
     assert first.software["numpy"] in page.text_content("#view")

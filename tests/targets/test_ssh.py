@@ -26,7 +26,7 @@ from support import (
 import trainmark
 from trainmark.core.version import trainmark_facts
 from trainmark.launchers import ssh
-from trainmark.report.sweep import print_sweep
+from trainmark.report.tables import print_sweep
 from trainmark.report.text import console
 from trainmark.runner.target_probe import probe_target
 

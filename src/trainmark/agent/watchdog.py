@@ -194,8 +194,8 @@ class Watchdog:
             graceful.ask(number)
             if graceful.awaited:
                 limit = "" if seconds == math.inf else f" up to {seconds:g} s"
-                how_to_kill = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
-                text = f"{failure.message} Waiting{limit} for {graceful.awaited}; {how_to_kill} kills it."
+                again = "Ctrl-C again" if seconds == math.inf else "Ctrl-C twice"
+                text = f"{failure.message} Waiting{limit} for {graceful.awaited}; {again} kills it."
 
                 def notice() -> None:
                     if self.graceful is graceful:

@@ -396,8 +396,8 @@ def of_type(kind: type[E], events: Iterable[Event]) -> list[E]:
 def encode(event: Event) -> str:
     """Fields that are None by default are left out while they are."""
     fields = dataclasses.fields(event)
-    unset = {f.name for f in fields if f.default is vars(event)[f.name] and not f.default}
-    data = {"event": event.kind} | {k: v for k, v in vars(event).items() if k not in unset}
+    values = ((f, getattr(event, f.name)) for f in fields)
+    data = {"event": event.kind} | {f.name: v for f, v in values if v or f.default is not v}
     data |= {"rank": event.rank, "repeat": event.repeat}
     try:
         return json.dumps(data, allow_nan=False, separators=(",", ":"), default=vars) + "\n"

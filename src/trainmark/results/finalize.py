@@ -89,6 +89,7 @@ def finalize(events: Sequence[Event]) -> Result:
     if spec.hosts_count in (None, 1) and (found := efficiency(monitors, metrics["throughput"])):
         metrics["samples_per_joule"] = found[0]
         notes.append(found[1])
+    each = [dict(metrics)] if len(each) == 1 else each
     for price in of_type(Price, events):
         metrics |= _cost(metrics["throughput"], price, is_valid=not failure)
     phases: dict[str, float] = defaultdict(float)

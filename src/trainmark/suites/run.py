@@ -11,7 +11,7 @@ from trainmark.core.events import Event, Listener, Progress
 from trainmark.core.result import Result, SuiteInfo
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Outcome
-from trainmark.launchers.ec2.provisioning import shape
+from trainmark.launchers.ec2.provisioning import reuse_key
 from trainmark.runner import Runner
 from trainmark.runner.cloud import AfterRunError, sharing_instances, upload
 from trainmark.store import SUPERSEDED, Store, read_result
@@ -101,7 +101,7 @@ class SuiteRun:
                 warn(event.text)
 
         done, dropped = continue_latest(suite, store, warn) if resume else ({}, {})
-        last_to_rent = {shape(e.spec): e for e in suite.entries if e.spec.ec2}
+        last_to_rent = {reuse_key(e.spec): e for e in suite.entries if e.spec.ec2}
         with sharing_instances(warn_of_progress) as instance_groups:
             for number, entry in enumerate(suite.entries, 1):
                 row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
@@ -114,7 +114,11 @@ class SuiteRun:
                 else:
                     self._run_entry(row, target_probe)
                 # A gate may yet ask for more processes on them.
-                if entry.spec.ec2 and not suite.gates and last_to_rent[shape(entry.spec)] is entry:
+                if (
+                    entry.spec.ec2
+                    and not suite.gates
+                    and last_to_rent[reuse_key(entry.spec)] is entry
+                ):
                     instance_groups.terminate(entry.spec)
             if suite.gates:
                 self.outcome = judge(self.results, suite.gates, store, warn, self._rerun)
