@@ -125,7 +125,7 @@ def _run_both(
 
     found = pairs.compare_setups(a, b, question, budget, store, log)
     _show(found, json)
-    return INTERRUPTED if found.reason == pairs.INTERRUPTED else VERDICT_STATUS[found.verdict]
+    return INTERRUPTED if found.was_interrupted else VERDICT_STATUS[found.verdict]
 
 
 def _show(found: "Comparison", json: bool) -> None:
