@@ -17,6 +17,7 @@ from trainmark import UsageError
 from trainmark.core.errors import RunError
 from trainmark.launchers.ec2 import provisioning
 from trainmark.launchers.ec2.inventory import find_instance_groups, known_regions
+from trainmark.runner import check_before_launch
 from trainmark.runner.cloud import provisioned, sharing_instances
 from trainmark.spec import make_spec
 
@@ -27,7 +28,8 @@ pytestmark = pytest.mark.usefixtures("ssh")
 def rented(ami):
     def rented(**options):
         usual = {"ec2": "c5.large", "ami": ami, "ssh_from": "203.0.113.7"}
-        return provisioned(make_spec("train", usual | options), lambda event: None)
+        check_before_launch(spec := make_spec("train", usual | options))
+        return provisioned(spec, lambda event: None)
 
     return rented
 

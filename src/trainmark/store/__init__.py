@@ -15,17 +15,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from trainmark.core.errors import DAMAGE, RunError, UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import Event, encode
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
-from trainmark.core.secrets import RECORDED_VARIABLES as RECORDED_VARIABLES
-from trainmark.core.secrets import Redactor as Redactor
-from trainmark.core.secrets import digest_of as digest_of
-from trainmark.core.secrets import hidden_arguments as hidden_arguments
 from trainmark.core.serialization import Section
-from trainmark.core.source import git_facts as git_facts
-from trainmark.spec.base import Spec as Spec
 from trainmark.store.commands import CommandLog
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
@@ -294,14 +288,6 @@ def read_verdicts(folder: Path) -> list[StoredVerdict]:
     with _reading(file := folder / VERDICTS_FILE) as decoding:
         found = decoding.parsed(file.read_bytes()) if file.exists() else []
         return [decoding.checked(StoredVerdict, each) for each in decoding.checked(list, found)]
-
-
-@contextlib.contextmanager
-def naming_damage(result: Result) -> Iterator[None]:  # TRANSITION
-    try:
-        yield
-    except DAMAGE as error:
-        raise UsageError(f"Run {result.id} is damaged: {error!r}") from None
 
 
 def cannot_store(store: Path, error: OSError) -> str:

@@ -128,7 +128,7 @@ class CommandLog:
             for each in _last_and_overlapping(outermost)
             if each.failed or each.is_unfinished or self._runs_of([each])
         ]
-        if len({each.started_by(None) for each in rivals}) > 1:
+        if len(rivals) > 1:
             raise RunError(
                 f"This shell or CI job has run nothing in {self._store}, and the last commands "
                 f"there overlapped. {NAME_THE_RUNS}"
@@ -220,8 +220,8 @@ def _with_siblings(
     chosen: list[Command], commands: list[Command], shell: str | None = None
 ) -> list[Command]:
     """What the user typed may be a script that started several processes, one after another."""
-    typed = {each.started_by(shell) for each in chosen}
-    return [each for each in commands if each.started_by(shell) in typed]
+    typed = {(each.caller.job, each.started_by(shell)) for each in chosen}
+    return [each for each in commands if (each.caller.job, each.started_by(shell)) in typed]
 
 
 def _with_children(chosen: list[Command], commands: Iterable[Command]) -> list[Command]:

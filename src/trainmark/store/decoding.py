@@ -1,5 +1,6 @@
 """Results, events and verdicts from JSON, checked against their types. Damage is a ValueError."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -9,7 +10,7 @@ from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from trainmark.core.events import EVENT_TYPES, Event
+from trainmark.core.events import EVENT_TYPES, Block, Event
 from trainmark.core.result import (
     Machine,
     Metric,
@@ -68,6 +69,9 @@ def checked_result(data: Any) -> Result:
 
 def checked_event(line: bytes) -> Event | None:
     """None for a kind that this process does not know."""
+    if line.startswith(b'{"event":"block",'):  # most lines, and twice as fast this way
+        with contextlib.suppress(msgspec.DecodeError):
+            return _BLOCK.decode(line)
     data = parsed(line)
     kind = EVENT_TYPES.get(checked(_Kind, data).event)
     return checked(kind, data) if kind else None
@@ -119,6 +123,7 @@ class _Rate(TypedDict, total=False):
 
 
 _BRIEF, _RATE = msgspec.json.Decoder(_Brief), msgspec.json.Decoder(_Rate)
+_BLOCK = msgspec.json.Decoder(Block)
 _METRICS = msgspec.json.Decoder(dict[str, Metric])
 _BLANK = Result(id="", started="", benchmark="", status="ok", spec=Options(), requested=Options())
 
