@@ -111,6 +111,11 @@ def test_splits_by_any_usual_name(tree, train, held_out):
     [
         ["train/x.jpg", "truck/x.jpg"],
         ["Train/images/x.jpg", "truck/images/x.jpg"],
+        ["mask/x.jpg", "no_mask/x.jpg"],
+        ["label_0/x.jpg", "label_1/x.jpg"],
+        ["cat_images/x.jpg", "dog_images/x.jpg"],
+        ["cat/cat/x.jpg", "cat/x.jpg", "dog/dog/x.jpg", "dog/cat/x.jpg"],
+        ["0/1/x.jpg", "0/2/x.jpg", "1/3/x.jpg", "2/4/x.jpg"],
         ["bullet_train/x.jpg", "test_tube/x.jpg"],
         ["freight train/x.jpg", "steam train/x.jpg"],
         ["cat/a/x.jpg", "cat/b/x.jpg", "trainer/c/x.jpg", "trainer/d/x.jpg"],
@@ -144,6 +149,13 @@ def test_tiny_imagenet(tree, write):
         (["Train/x.jpg", "test1/x.jpg", "masks/x.jpg"], "train", "folder for each class"),
         (under("train2014 train2017", "a", "b"), "train", "train2014, train2017 .* could each"),
         (under("train dev eval", "a", "b"), "val", "dev, eval .* could each"),
+        (under(". all", "a", "b"), "train", r"copy .*\(a, b\)\. Pass --data \S+/all "),
+        (under("train train/all val", "a", "b"), "train", r"copy .* --data \S+/train/all "),
+        (under("set data/set", "a", "b", "c"), "train", r"copy .* --data \S+/data/set "),
+        (under("train val", "images", "masks"), "val", r"val \(images, masks\) .* not classes"),
+        (under(".", "JPEGImages", "SegmentationClass"), "train", "not classes"),
+        (under(".", "train_images", "train_masks"), "train", "not classes"),
+        ([*under("images", "a", "b"), "plots/x.png"], "train", r"such as \S+/images\."),
         (under("lernen pruefen", "a", "b"), "train", "could be splits or classes"),
         ([*under("set/train set/val", "a", "b"), "figures/x.png"], "train", "seems to hold splits"),
         ([*under("train", "a", "b"), *under("val", "a", "B")], "val", "Rename .*B: .* has b"),
@@ -162,6 +174,13 @@ def test_the_class_count_settles_an_ambiguity_that_it_can(tree):
     shutil.rmtree(root / "bus")
     with pytest.raises(UsageError, match="could be a split"):
         open_dataset(root, classes=2)
+
+
+def test_classes_may_be_named_like_annotations(tree):
+    root = tree("gloves/x.jpg", "masks/x.jpg")
+    with pytest.raises(UsageError, match="pass --classes 2"):
+        open_dataset(root)
+    assert open_dataset(root, classes=2).class_names == ["gloves", "masks"]
 
 
 def test_no_image_is_left_out_silently(tree):

@@ -1,6 +1,7 @@
 """Rates that a log states, checked against the rest of that log."""
 
 import json
+import re
 
 import pytest
 
@@ -141,9 +142,70 @@ def test_a_capture_is_read_as_the_whole_number_or_refused(read, line, pattern, r
     assert outcome(read(f"{line}\n" * 3, pattern=pattern)) == ("ok" if rate else "invalid", rate)
 
 
-def test_iterations_are_not_called_samples(read):
-    (result,) = read("1.73it/s\n", pattern=r"([\d.]+)it/s")
-    assert result.metrics["throughput"].unit == "steps/s"
+@pytest.mark.parametrize(
+    ("line", "unit"),
+    [
+        ("{}it/s", "steps"),
+        ("  train_steps_per_second = {}", "steps"),
+        ("'train_samples_per_second': {}", "samples"),
+        ("step=4, CurrTokensPerSec={}", "tokens"),
+        ("throughput (tokens/s): {}", "tokens"),
+        ("speed: {} tok/s", "tokens"),
+        ("speed: {} tokens/s: 9000", "samples"),
+        ("Time: 0.2s, {}/s", "samples"),
+        ("took 3 seconds speed {}", "samples"),
+        ("5 it/s {} img/s", "samples"),
+        ("time per iteration (ms): {}", None),
+        ("step: 5, seconds: {}, loss: 2", None),
+        ("Time  {} ( 3.1)", None),
+        ("Time  3.1 ( {})", None),
+        ("step_time={}", None),
+        ("sec/step: {}", None),
+        ("TFLOP/s: {}", None),
+        ("{} MB/s", None),
+        ("{} samples/min", None),
+        ("Tokens/s/device: {}", None),
+        ("{} img/sec per GPU", None),
+        ("{} img/s (per GPU)", None),
+        ("per-GPU throughput: {}", None),
+    ],
+)
+def test_the_unit_is_read_on_either_side_of_the_number(read, line, unit):
+    pattern = r"([\d.]+)".join(map(re.escape, line.split("{}")))
+    (result,) = results = read(f"{line.format(12.5)}\n" * 3, pattern=pattern)
+    assert outcome(results) == (("ok", 12.5) if unit else ("invalid", None))
+    assert not unit or result.metrics["throughput"].unit == f"{unit}/s"
+
+
+def test_a_rate_per_device_counts_once_its_group_is_named(read):
+    text = "tokens/s/gpu: 50\n" * 4
+    assert outcome(read(text, pattern=r": (?P<rank_rate>\S+)", launched=2)) == ("ok", 100)
+    assert outcome(read(text, pattern=r": (?P<job_rate>\S+)")) == ("ok", 50)
+
+
+def test_tqdms_slow_lines_count(read):
+    text = speeds("1.00it/s", *["2.00it/s", "1.50s/it"] * 2, line="{n}/9 [00:01<00:09, {rate}]")
+    assert outcome(read(text, pattern=r"([\d.]+)it/s")) == ("ok", 1)
+    assert outcome(read(text, pattern=r"([\d.]+)s/it")) == ("invalid", None)
+
+
+@pytest.mark.parametrize(
+    ("line", "rate"),
+    [
+        ("epoch 0 val step {n} speed: {rate}", 100),
+        ("INFO:train:Test: [{n}/2] loss 0.3 speed: {rate}", 100),
+        ("loss 0.3 eval_speed: {rate}", 100),
+        ("speed: {rate} (validation)", 100),
+        ("loss 0.2 val_loss 0.3 speed: {rate}", 120),
+        ("test.py:7 interval speed: {rate}", 120),
+        ("total speed: {rate}", None),
+        ("speed: {rate} it/s", None),
+    ],
+)
+def test_other_kinds_of_line_are_not_averaged_in(read, line, rate):
+    text = speeds(10, *[100] * 4) + speeds(200, 200, line=line)
+    assert outcome(read(text, pattern=r"speed: (\S+)")) == ("ok" if rate else "invalid", rate)
+    assert outcome(read(speeds(200, 200, line=line), pattern=r"speed: (\S+)")) == ("ok", 200)
 
 
 EPOCH = [10, 100, 100, 100]

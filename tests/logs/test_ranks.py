@@ -75,6 +75,10 @@ def test_unlabelled_ranks(read):
     assert rate(read(text, pattern=PLAIN, launched=None)) is None
     assert rate(read(f"{TORCHRUN_BANNER}\n", text, pattern=PLAIN)) is None
     assert rate(read(printed(line="step {n} speed: {rate}"), pattern=PLAIN)) is None
+    assert rate(read(printed(line="{n}\tspeed: {rate}"), pattern=PLAIN)) is None
+    in_step = "".join(f"{n}\tspeed: {100 + n} loss {r}\n" for n in range(4) for r in (7, 8))
+    assert rate(read(in_step, pattern=PLAIN)) is None
+    assert rate(read("100 a/s\n101 a/s\n", pattern=r"(\d+) a/s", launched=2)) is None
     assert rate(read("speed: 5speed: 5\n\n", pattern=r"speed: (\d+)", launched=2)) is None
     assert rate(read("speed: 5\n", pattern=PLAIN, launched=2)) == 5
     assert rate(read(text, pattern=RANK)) is None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from trainmark.data.formats.folder_layout import (
     UNREADABLE,
     Layout,
     SplitFolder,
+    check_classes_are_not_annotations,
+    check_classes_are_not_copies,
     check_classes_are_not_splits,
     check_several_classes,
     format_names,
@@ -125,10 +127,13 @@ def _list_images(
         readable = _readable(path, found, request.skip_bad)
         skipped += len(found) - len(readable)
         by_class.append(np.array(sorted(map(os.fsencode, readable)), np.bytes_))
-        if not has_splits:
-            subfolders[name] = {file.partition("/")[0] for file in found if "/" in file}
+        subfolders[name] = {file.rpartition("/")[0] for file in found}
         counter.add()
-    check_classes_are_not_splits(request, subfolders)
+    within_split = replace(request, path=chosen.folder)
+    check_classes_are_not_copies(within_split, subfolders)
+    if not has_splits:
+        check_classes_are_not_splits(request, subfolders)
+    check_classes_are_not_annotations(within_split, subfolders)
     stored = np.repeat(np.arange(len(classes), dtype=np.int64), [len(part) for part in by_class])
     dataset = FolderDataset(
         format="folder",

@@ -1,6 +1,7 @@
 """Finding the image files of a data set, and telling its split folders from its class folders."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ _STRAY_PREFIXES = (".", "__MACOSX", "@eaDir", "lost+found")
 _WRAPPERS = ("images", "imgs", "data")
 _MAX_WRAPPERS = 8
 _MAX_SPLITS = 10  # as in ten-fold cross-validation
+# The folders of segmentation and detection sets. `mask` is a class, beside `no_mask`.
+_NOT_A_CLASS = re.compile(
+    r"(?:jpe?g|png|rgb|raw)?(?:image|img)s?|masks|labels|annotations?|gt|groundtruths?|segmentation.*"
+)
 _ANNOTATIONS = "val_annotations.txt"  # Tiny ImageNet's
 
 
@@ -111,8 +116,40 @@ def _are_splits(request: Request, splits: list[SplitFolder], others: list[str]) 
     return False
 
 
-def check_classes_are_not_splits(request: Request, subfolders: Mapping[str, set[str]]) -> None:
-    """For a set with no split that we know by name. `subfolders` are those of each class."""
+def check_classes_are_not_copies(request: Request, paths: Mapping[str, set[str]]) -> None:
+    """`paths` are those of the folders with images in each class, and "" for its own."""
+    known = {
+        (name, *path.split("/")) if path else (name,) for name in paths for path in paths[name]
+    }
+    for name, own in paths.items():
+        nested = (tuple(path.split("/")) for path in own if path)
+        copies = [
+            "/".join(parts)
+            for parts in nested
+            if any(parts[at:] in known and parts[at] != name for at in range(len(parts)))
+        ]
+        if len(copies) > 1:
+            folder = request.path / name
+            problem = f"{folder} seems to hold a copy of other folders ({format_names(copies)})."
+            inner = folder / os.path.commonpath(copies)
+            _refuse_unless_counted(request, problem, inner, len(paths), len(copies))
+
+
+def check_classes_are_not_annotations(request: Request, paths: Mapping[str, set[str]]) -> None:
+    odd = [name for name in paths if _NOT_A_CLASS.fullmatch("".join(without_split(name)))]
+    if odd and len(paths) <= _MAX_SPLITS and request.classes != len(paths):
+        nested = [request.path / name for name in odd if len(paths[name]) > 1]
+        raise UsageError(
+            f"The folders in {request.path} ({format_names(paths)}) seem to be images and their "
+            "masks or other files, not classes. Give --data a folder with one folder for each "
+            f"class{f', such as {nested[0]}' if nested else ''}. "
+            f"If these are the classes, pass --classes {len(paths)}."
+        )
+
+
+def check_classes_are_not_splits(request: Request, paths: Mapping[str, set[str]]) -> None:
+    """For a set with no split that we know by name."""
+    subfolders = {name: {path.partition("/")[0] for path in paths[name] if path} for name in paths}
     root, count = request.path, len(subfolders)
     for name, inner in subfolders.items():
         if _named_like_splits(inner):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainmark.interop.logs.line_kind import IS_A_TIME, LineKind, line_kind
 from trainmark.interop.logs.ranks import rank_label
 from trainmark.interop.logs.run import MAX_LINE_LENGTH, Match, first_and_last
 from trainmark.interop.logs.windows import OUTLIER, START_UP, WindowedRun, Windows
@@ -31,7 +32,8 @@ _PLAIN = re.compile(
 )
 _MULTIPLES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
 _TIME_UNIT = re.compile(r" ?(?:[mnuµ]?s|secs?|seconds?)\b(?![:=])")
-_STEP_UNIT = re.compile(r" ?(?:it|iters?|steps?|batch(?:es)?)/s")
+_TQDM_SLOW = re.compile(r"(?<![\d.])([1-9]\d*\.\d+)s/( ?\w+)(?=[,\]])")
+_BARE_STEP = re.compile(r" *(\d{1,9})[ \t](?!\d+:)")  # not a date or a Unix time
 _EPOCH = re.compile(r"epoch[\s:=#\[]*(\d{1,15})(?!\.?\d)", re.I)
 _STEP = re.compile(
     r"(?<![a-z/])(?:steps?|iter(?:ation)?|batch)[\s:=#\[]*(\d{1,15})(?!\.?\d)"
@@ -53,6 +55,8 @@ def _position(found: Match) -> Position:
     if "step" in found.re.groupindex:
         return Position(epoch, tuple(map(int, re.findall(r"\d{1,15}", found["step"] or ""))))
     steps = _STEP.findall(_EPOCH.sub("", line))
+    if not steps and (bare := _BARE_STEP.match(line)) and bare.span(1) not in found.regs[1:]:
+        return Position(epoch, (int(bare[1]),))
     return Position(epoch, tuple(int(named or counted) for named, counted in steps))
 
 
@@ -62,13 +66,16 @@ class Lines:
 
     windows: Windows = field(default_factory=lambda: Windows(long_start_up=True))
     first: list[tuple[Position, float]] = field(default_factory=list)
+    _endings: list[int] = field(default_factory=list)  # hashes of what follows `first`'s rates
     start_ups: int = 0  # of later epochs
-    _last: list[tuple[Match, float]] = field(default_factory=list)
+    last: list[tuple[Match, float]] = field(default_factory=list)
 
     def add(self, rows: list[tuple[Match, float]]) -> None:
-        self.first += [(_position(m), rate) for m, rate in rows[: _FIRST_LINES - len(self.first)]]
-        known, rows = len(self._last), self._last + rows
-        self._last = rows[-2:]
+        for found, rate in rows[: _FIRST_LINES - len(self.first)]:
+            self.first.append((_position(found), rate))
+            self._endings.append(hash(found.string[found.end(found.lastindex or 0) :]))
+        known, rows = len(self.last), self.last + rows
+        self.last = rows[-2:]
         rates = np.array([rate for _, rate in rows])
         halved = (rates[1:] * START_UP < rates[:-1]) & (rates[1:] > 0)
         slower: list[int] = (1 + np.flatnonzero(halved)).tolist()
@@ -81,14 +88,15 @@ class Lines:
     def always_advance(self) -> bool:
         """Which several ranks' lines cannot do."""
         if len(self.first) == 1:  # unless one wrote before the other had ended its line
-            found, _ = self._last[0]
+            found, _ = self.last[0]
             return len(found.re.findall(found.string)) == 1
         return all(a < b for (a, _), (b, _) in pairwise(self.first))
 
     @property
     def steps_repeat(self) -> bool:
-        """Two log handlers repeat steps too, but each time with the same, changing figure."""
-        pairs = [(a, b) for a, b in pairwise(self.first) if a[0].step and a[0] == b[0]]
+        """Two log handlers repeat steps too, but each time with the same, changing figures."""
+        lines = [(*line, ending) for line, ending in zip(self.first, self._endings, strict=True)]
+        pairs = [(a, b) for a, b in pairwise(lines) if a[0].step and a[0] == b[0]]
         copies = all(a == b for a, b in pairs) and len({rate for _, rate in self.first}) > 1
         return len(self.first) / 3 < len(pairs) < len(self.first) - 1 and not copies
 
@@ -125,14 +133,16 @@ class UserPattern(WindowedRun):
             (name for name in _RATE_GROUPS if name in names),
             2 if names.get("step") == 1 and pattern.groups > 1 else 1,
         )
-        self._lines: dict[str, Lines] = defaultdict(Lines)
+        self._kinds: dict[LineKind, dict[str, Lines]] = {}
+        self._lines: dict[str, Lines] = {}  # by rank, of the kind that is measured
         self._commas_group_digits = bool(re.search(r"\[(?!\^)[^\]]*,[^\]]*\]", pattern.pattern))
         self._ambiguous: str | None = None
         self.spec["pattern"] = pattern.pattern
 
     def find_rows(self, text: str, start: int, end: int) -> list[Match]:
         lines = [line[-MAX_LINE_LENGTH:] for line in text[start:end].split("\n") if line]
-        rows = [found for found in map(self._pattern.search, lines) if found and found[self._group]]
+        search = self._search_tqdm if re.search(r"\.\d+s/", text) else self._pattern.search
+        rows = [found for found in map(search, lines) if found and found[self._group]]
         if rows and rank_label(self._without_figures(rows[0])):
             # A pattern that picks one rank's lines does not make them the job's.
             wording = _wording(rows[0].string)
@@ -141,9 +151,20 @@ class UserPattern(WindowedRun):
                     self.ranks.record(line)
         return rows
 
+    def _search_tqdm(self, line: str) -> Match | None:
+        """Below 1 it/s, tqdm prints s/it, which a pattern for it/s would pass over."""
+        as_rate = _TQDM_SLOW.sub(lambda slow: f"{1 / float(slow[1]):.9f}{slow[2]}/s", line)
+        return self._pattern.search(as_rate) or self._pattern.search(line)
+
     def rows(self, rows: list[Match]) -> int:
-        if not self._lines and _STEP_UNIT.match(rows[0].string, rows[0].end(self._group)):
-            self.unit = "steps"
+        by_kind = defaultdict(list)
+        for found in rows:
+            by_kind[line_kind(found, self._group)].append(found)
+        for kind, own in by_kind.items():
+            self._add(own, self._kinds.setdefault(kind, defaultdict(Lines)))
+        return len(rows)
+
+    def _add(self, rows: list[Match], lines: dict[str, Lines]) -> None:
         by_rank = defaultdict(list)
         if self._group in ("job_rate", "rank_rate"):
             for found in rows:
@@ -154,8 +175,7 @@ class UserPattern(WindowedRun):
             for found in first_and_last(rows):
                 self.ranks.record(self._without_figures(found))
         for rank, own in by_rank.items():
-            self._lines[rank].add(own)
-        return len(rows)
+            lines[rank].add(own)
 
     def _without_figures(self, found: Match) -> str:
         """The line without its rate and any named step, so that neither is taken for a rank."""
@@ -194,7 +214,7 @@ class UserPattern(WindowedRun):
         if not number or (line[end:right].startswith(",") and ")," in source):
             raise ValueError(f"but {text[:40]!r} can be read in several ways. Print it as 1234.5")
         if _TIME_UNIT.match(line, right):
-            raise ValueError("which is a time. It must capture a rate, such as samples/s")
+            raise ValueError(IS_A_TIME)
         if re.fullmatch(r"\d{1,3} \d{3}[.,]\d", line[left : right + 6]):
             raise ValueError("which a space may have cut short. Print the rate as 1234.5")
         if not self._commas_group_digits and "," in text:
@@ -203,7 +223,33 @@ class UserPattern(WindowedRun):
             self._ambiguous = self._ambiguous or text
         return float(re.sub(r"[^\d.eE+-]", "", number[1])) * _MULTIPLES[number[2]]
 
+    def _choose_kind(self) -> None:
+        training = [kind for kind in self._kinds if not kind.is_evaluation]
+        if 0 < len(training) < len(self._kinds):
+            self.notes.append("Validation and test lines were left out.")
+        kind, *others = training or self._kinds
+        self.unit, self._lines = kind.unit, self._kinds[kind]
+        if kind.problem:
+            self.withhold_rate(f"--pattern captured {self._example(kind)}, {kind.problem}.")
+        elif others:
+            self.withhold_rate(
+                f"--pattern matches different kinds of figure: {self._example(kind)} and "
+                f"{self._example(others[0])}. Add words to it, so that it matches only one kind."
+            )
+        elif kind.per_device and self._group not in ("job_rate", "rank_rate"):
+            self.withhold_rate(
+                f"--pattern captured {self._example(kind)}, which is not the whole job's rate. "
+                r"Name its group (?P<rank_rate>[\d.]+) if it is one rank's whole rate, or "
+                r"(?P<job_rate>[\d.]+) if the job has one device. Otherwise print the job's rate."
+            )
+
+    def _example(self, kind: LineKind) -> str:
+        found, _ = next(iter(self._kinds[kind].values())).last[-1]
+        start = found.string.rfind(" ", 0, max(found.start(self._group) - 30, 0)) + 1
+        return repr(found.string[start : found.end()][-80:])
+
     def close(self) -> None:
+        self._choose_kind()
         for lines in self._lines.values():
             if len(lines.first) == 1:  # a total
                 lines.windows.start_up = np.zeros(3)
