@@ -1,5 +1,6 @@
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -52,6 +53,39 @@ def test_a_failure_stops_nothing_and_resuming_repeats_only_that(suite_file, stor
     # A command that is refused leaves no run, and the earlier ones must not pass for it.
     assert cli("suite", file, "--repeats", "many").returncode == 2
     assert cli("check", "--gates", file).returncode == 3
+
+
+def test_resuming_reruns_only_entries_whose_code_changed(suite_file, store, tmp_path, monkeypatch):
+    def resume():
+        done = cli("suite", file, "--resume")
+        lines = [line for line in done.stderr.splitlines() if "runs again" in line]
+        return done.returncode, len(stored(store)), " ".join(lines)
+
+    def commit():
+        for step in ("init -q", "add one.sh two.sh nightly.yaml", "commit -qm next"):
+            identity = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+            subprocess.run(["git", *identity, *step.split()], check=True)
+
+    monkeypatch.chdir(tmp_path)
+    file = suite_file("""
+        defaults: {no_monitors: true, pattern: 'rate (\\d+)'}
+        runs: [{name: one, command: sh one.sh --sort-key up}, {name: two, command: sh two.sh}]
+        gates: [{min: 40}]
+    """)
+    for name in ("one.sh", "two.sh"):
+        (tmp_path / name).write_text("echo rate 50")
+    commit()
+    assert resume() == (0, 2, "")
+    (tmp_path / "two.sh").write_text("echo rate 30")
+    file.write_text(file.read_text() + "# edited")
+    status, count, why = resume()
+    assert (status, count, "two runs again: its script has changed" in why) == (1, 3, True)
+    file.write_text(file.read_text().replace("key up", "key down"))
+    status, count, why = resume()
+    assert (count, "one runs again: its command has changed" in why) == (4, True)
+    commit()
+    status, count, why = resume()
+    assert (status, count, why.count("its commit has changed")) == (1, 6, 2)
 
 
 def test_a_mistake_in_the_last_run_is_found_before_the_first(suite_file, store):

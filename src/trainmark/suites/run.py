@@ -1,25 +1,37 @@
 """Running a suite's entries in turn, whatever becomes of each."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import Event, Listener, Progress
 from trainmark.core.result import Result, SuiteInfo
+from trainmark.core.source import code_digest, scripts_in
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Outcome
 from trainmark.launchers.ec2.provisioning import reuse_key
 from trainmark.runner import Runner
 from trainmark.runner.cloud import AfterRunError, sharing_instances, upload
+from trainmark.runner.recorder import _source
 from trainmark.store import SUPERSEDED, Store, read_result
 from trainmark.suites.conditions import TargetProbe
 from trainmark.suites.entries import Entry, Suite
 
 # Marks an entry's last run. Without it, a sweep may have been cut short.
 _FINISHED = "finished-in-suite"
+
+_SOURCE_NAMES = {
+    "script": "script",
+    "model_file": "model file",
+    "commit": "commit",
+    "hidden_arguments": "command",
+    "env": "environment",
+}
 
 ByKey = dict[str, list[Result]]
 
@@ -52,6 +64,7 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
         for entry in suite.entries
         if any(store.is_marked(result.id, _FINISHED) for result in by_key[entry.key])
         and all(result.status == "ok" for result in by_key[entry.key])
+        and _has_same_code(entry, by_key[entry.key], warn)
     }
     # What is run again, or has left the file, stays stored but is no longer this command's.
     for result in (result for results in by_key.values() for result in results):
@@ -61,6 +74,24 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
         if each.id not in dropped:
             store.commands.add_run(each.id)
     return done, by_key
+
+
+def _has_same_code(entry: Entry, results: list[Result], warn: Callable[[str], None]) -> bool:
+    """Not `dirty`, which an edit to the suite file or to another entry's script also sets."""
+    spec = entry.spec
+    model = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
+    command = getattr(spec, "command", None)
+    now = {
+        **_source(spec),
+        "model_file": code_digest([model]) if model.suffix == ".py" else None,
+        "script": code_digest(scripts_in(command)) if command else None,
+    }
+    for result, (key, name) in itertools.product(results, _SOURCE_NAMES.items()):
+        if (old := result.source.get(key)) != (new := now.get(key)):
+            change = "has changed" if old and new else "cannot be compared with the earlier run's"
+            warn(f"{entry.title} runs again: its {name} {change}.")
+            return False
+    return True
 
 
 @dataclass
