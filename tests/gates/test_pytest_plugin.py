@@ -3,6 +3,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from support import cli
 
 from trainmark.store import Store
 
@@ -92,6 +93,23 @@ def test_programs_are_read_and_gated(outcomes, gate_file):
     assert "is failed" in found["crash"]
     statuses = [run.status for run in Store().results(pytest.fail)]
     assert statuses == ["ok", "ok", "incomplete", "incomplete", "failed", "ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("tests", "status"),
+    [
+        ("def test_it(trainmark): assert False", 3),
+        ("def test_it(missing_fixture, trainmark): pass", 3),
+        ("import missing_module\ndef test_it(trainmark): pass", 3),
+        ("def test_a(trainmark): echo(trainmark, '7')\ndef test_b(trainmark): assert False", 3),
+        ("def test_it(trainmark): trainmark.check(echo(trainmark, '3'), min=5)", 1),
+        ("def test_unrelated(): assert False", 0),
+    ],
+)
+def test_check_does_not_pass_a_session_that_failed(outcomes, gate_file, tests, status):
+    assert cli("watch", "--no-monitors", "--pattern", r"(\d)", "--", "echo", "7").returncode == 0
+    assert any(outcomes(tests).values())
+    assert cli("check", "--gates", gate_file("min: 5")).returncode == status
 
 
 def test_images_come_from_the_command_line_too(outcomes, tmp_path):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations  # pytest 6 has none of the types
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import functools
+import re
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -16,6 +18,7 @@ _MARKERS = (
     "framework_version(name, versions): trainmark runs this framework, and skips other versions",
     "images(*names): trainmark runs in each of these container images",
 )
+_USES_FIXTURE = re.compile(rb"def \w+\((?:[^)]*,)?\s*trainmark\s*[,:)]")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,6 +53,28 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("trainmark_image", images)
 
 
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # to see the outcome after xfail
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any]:
+    report = (yield).get_result()
+    if report.failed and "trainmark" in getattr(item, "fixturenames", ()):
+        _session(item.config).record_failure(call.excinfo.value if call.excinfo else None)
+
+
+def pytest_exception_interact(node: pytest.Item | pytest.Collector) -> None:
+    """A file that cannot be imported has no tests to ask, so its text must tell."""
+    if isinstance(node, pytest.Module) and _USES_FIXTURE.search(node.fspath.read_binary()):
+        _session(node.config).record_failure(None)
+
+
+@functools.cache
+def _session(config: pytest.Config) -> Session:
+    from trainmark.pytest_plugin.bench import Session
+
+    return Session(config.getoption("trainmark_results"), config.invocation_params.dir)
+
+
 @pytest.fixture
 def trainmark_image() -> str | None:
     """The container image that this test runs in."""
@@ -58,13 +83,10 @@ def trainmark_image() -> str | None:
 
 @pytest.fixture(scope="session")
 def _trainmark_session(pytestconfig: pytest.Config) -> Iterator[Session]:
-    from trainmark.pytest_plugin.bench import Session
     from trainmark.runner.cloud import sharing_instances
 
     with sharing_instances():
-        yield Session(
-            pytestconfig.getoption("trainmark_results"), pytestconfig.invocation_params.dir
-        )
+        yield _session(pytestconfig)
 
 
 @pytest.fixture

@@ -32,6 +32,10 @@ _PLACEMENT = {each.key for each in options_of(InfoSpec) if each.kind == "placeme
 _ENVIRONMENT = _PLACEMENT - {"device", "label", "monitor", "upload"} | {"framework", "env"}
 
 
+class RunFailed(pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    """A failure that the stored runs show, so `trainmark check` can still judge them."""
+
+
 class Session:
     """All of a pytest session's runs count as one command's."""
 
@@ -39,6 +43,13 @@ class Session:
         # From where pytest started, since tests change folder.
         self.store, self.numbers = Store(start / Store(results).path), itertools.count(1)
         self._targets: dict[str, TargetInfo] = {}
+        with self.store.command():  # from now on, `trainmark check` ignores earlier commands
+            pass
+
+    def record_failure(self, error: BaseException | None) -> None:
+        """A failed test may have left runs undone, so `trainmark check` must not pass the rest."""
+        if not isinstance(error, RunFailed):
+            self.store.commands.mark_failed()
 
     def probe(self, spec: Spec) -> TargetInfo:
         """Asks the framework where it would run, since an image's name is no evidence."""
@@ -156,7 +167,7 @@ class Bench:
         ]
         self._test.user_properties += [("trainmark", text) for text in lines]
         if outcome.verdict != "pass":
-            pytest.fail("\n".join(lines))
+            raise RunFailed("\n".join(lines))
         return outcome
 
     def _spec(self, benchmark: str, options: Mapping[str, Any]) -> Spec:
@@ -178,7 +189,7 @@ class Bench:
         found = self._measure(runner.run)
         for result in found:
             if result.status != "ok":
-                pytest.fail(f"Run {result.id} is {result.status}. {result.error}")
+                raise RunFailed(f"Run {result.id} is {result.status}. {result.error}")
         if spec.is_sweep:
             return found
         self._runners[found[0].id] = runner
