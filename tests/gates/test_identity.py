@@ -1,5 +1,7 @@
 """Runs are alike by what they hold, not by what they are called."""
 
+import itertools
+import os
 import subprocess
 import sys
 
@@ -123,8 +125,8 @@ def test_a_script_s_digest_covers_what_it_imports_and_its_configuration(tmp_path
 
 @pytest.fixture
 def git(tmp_path, monkeypatch):
-    for name in ("GITHUB_SHA", "GITHUB_BASE_REF", "GITHUB_HEAD_REF", "GITHUB_REF_NAME"):
-        monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith(("GITHUB_", "CI_"))]:
+        monkeypatch.delenv(name)
 
     def git(*arguments):
         identity = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
@@ -160,6 +162,67 @@ def test_a_history_holds_only_ancestors(make, check, git, tmp_path, monkeypatch)
     monkeypatch.setenv("GITHUB_HEAD_REF", "pull-request")
     monkeypatch.setenv("GITHUB_BASE_REF", "main")
     assert check(runs([900], "shallow"), HISTORY).verdict == "fail"
+
+
+@pytest.fixture
+def ci_job(make, git, tmp_path, monkeypatch):
+    """Store the runs of a CI job, on a new commit in a shallow clone. Gives the last."""
+    git("clone", "-q", "--depth=1", f"file://{tmp_path}/repo", "../shallow")
+
+    def ci_job(rates, **variables):
+        git("-C", "../shallow", "checkout", "-q", "--orphan", name := f"b{next(numbers)}")
+        git("-C", "../shallow", "commit", "-qm", name)
+        git("-C", "../shallow", "checkout", "-q", "--detach")
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            source = git_facts(tmp_path / "shallow")
+        return [make(rate, fields={"source": source}) for rate in rates][-1]
+
+    numbers = itertools.count()
+    return ci_job
+
+
+def test_a_new_branch_in_a_shallow_clone_starts_no_new_history(ci_job, check, tmp_path):
+    ci_job(STEADY, GITHUB_REF_NAME="trunk")
+    for rates in ([600], [600] * 6):
+        (found,) = check(ci_job(rates, GITHUB_REF_NAME="v2"), HISTORY).judgements
+        assert (found.verdict, "fetch-depth: 0" in found.reason) == ("error", True)
+    assert check(ci_job([1000], GITHUB_REF_NAME="trunk"), HISTORY).verdict == "pass"
+    (event := tmp_path / "event.json").write_text('{"repository": {"default_branch": "trunk"}}')
+    for known in ({"GITHUB_EVENT_PATH": str(event)}, {"CI_DEFAULT_BRANCH": "trunk"}):
+        runs = [ci_job([rate], GITHUB_REF_NAME="v3", **known) for rate in (600, 1000)]
+        assert [check(run, HISTORY).verdict for run in runs] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("branch", "target", "number"),
+    [
+        ("GITHUB_HEAD_REF", "GITHUB_BASE_REF", "GITHUB_REF_NAME"),
+        ("CI_COMMIT_REF_NAME", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME", "CI_MERGE_REQUEST_IID"),
+    ],
+)
+def test_a_fork_s_main_sets_the_level_only_for_itself(ci_job, check, branch, target, number):
+    main, fork = {branch: "main"}, {branch: "main", target: "main", number: "4"}
+    ci_job(STEADY, **main)
+    ci_job([2 * rate for rate in STEADY], **fork)
+    runs = [ci_job([1000], **each) for each in (main, fork | {number: "5"}, fork)]
+    assert [check(run, HISTORY).verdict for run in runs] == ["pass", "pass", "fail"]
+
+
+def test_a_setting_that_changes_with_every_job_is_named(make, check):
+    def run(rate, value):
+        return make(rate, env={"LOGS": value}, fields={"source": {"env": {"LOGS": value}}})
+
+    runs = [run(rate, f"job{number}") for number, rate in enumerate(STEADY)]
+    found = [check(each, HISTORY).judgements[0] for each in runs]
+    assert [each.verdict for each in found] == ["inconclusive"] * 5 + ["error"]
+    for count in (2, 5):
+        assert f"{count} run(s) that differ in env.LOGS." in found[count].reason
+        assert "`may_differ: [env]`" in found[count].reason
+    assert check(run(1000, "job6"), f"{HISTORY}, may_differ: [env]").verdict == "pass"
+    # Values that come back are a sweep, whose histories do form.
+    assert [check(run(1000, v), HISTORY).verdict for v in ("job0", "new")] == ["inconclusive"] * 2
 
 
 def test_a_run_records_its_commit_and_git_ignores_its_store(git, tmp_path, monkeypatch):

@@ -122,7 +122,9 @@ class Source(Section):
 
     commit: str | None = None
     branch: str | None = None
-    target_branch: str | None = None
+    target_branch: str | None = None  # only in a pull or merge request
+    pull_request: str | None = None
+    default_branch: str | None = None
     dirty: bool | None = None
     directory: str | None = None
     model_file: str | None = None

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import json
 import os
 import re
 import subprocess
@@ -19,9 +20,14 @@ _BRANCH_VARIABLES = (
     *("CIRCLE_BRANCH", "CHANGE_BRANCH", "BRANCH_NAME"),
 )
 _TARGET_VARIABLES = (
-    *("GITHUB_BASE_REF", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME", "CI_DEFAULT_BRANCH"),
-    *("BUILDKITE_PULL_REQUEST_BASE_BRANCH", "CHANGE_TARGET"),
+    *("GITHUB_BASE_REF", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME", "CHANGE_TARGET"),
+    *("CI_EXTERNAL_PULL_REQUEST_TARGET_BRANCH_NAME", "BUILDKITE_PULL_REQUEST_BASE_BRANCH"),
 )
+_PULL_REQUEST_VARIABLES = (
+    *("CI_MERGE_REQUEST_IID", "CI_EXTERNAL_PULL_REQUEST_IID", "BUILDKITE_PULL_REQUEST"),
+    *("CHANGE_ID", "GITHUB_REF_NAME"),  # which is NUMBER/merge
+)
+_DEFAULT_BRANCH_VARIABLES = ("CI_DEFAULT_BRANCH", "BUILDKITE_PIPELINE_DEFAULT_BRANCH")
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
 
 
@@ -81,10 +87,13 @@ def git_facts(folder: Path) -> dict[str, Any]:
     commit, branch = headers.get("oid") or _first_set(_COMMIT_VARIABLES), headers.get("head")
     if not _COMMIT.fullmatch(commit or ""):
         return {}
+    target = _first_set(_TARGET_VARIABLES)
     return {
         "commit": commit,
         "branch": _first_set(_BRANCH_VARIABLES) if branch in (None, "(detached)") else branch,
-        "target_branch": _first_set(_TARGET_VARIABLES),
+        "target_branch": target,
+        "pull_request": target and _first_set(_PULL_REQUEST_VARIABLES),
+        "default_branch": _first_set(_DEFAULT_BRANCH_VARIABLES) or _github_default_branch(),
         "dirty": bool(re.search(r"^[^#]", status, re.M)) if status else None,
         "directory": str(folder.absolute()),
     }
@@ -97,6 +106,14 @@ def git_ancestors(commit: str, folders: Iterable[Path]) -> tuple[frozenset[str],
             is_whole = _git(folder, "rev-parse", "--is-shallow-repository") == "false"
             return frozenset(found.split()), is_whole
     return frozenset([commit]), False
+
+
+def _github_default_branch() -> str | None:
+    try:
+        event = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())
+        return str(event["repository"]["default_branch"])
+    except (OSError, ValueError, KeyError, TypeError):  # as in a container without the file
+        return None
 
 
 def _first_set(variables: Iterable[str]) -> str | None:

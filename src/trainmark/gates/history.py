@@ -1,6 +1,7 @@
 """The store's runs, read from the newest back and only as far as is needed."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -8,16 +9,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.core.result import Result
+from trainmark.core.result import Result, Source
 from trainmark.core.source import git_ancestors
-from trainmark.gates.model import Gate, Relative
-from trainmark.gates.rules import Pool
+from trainmark.gates.model import Gate, Pool, Relative
 from trainmark.results.comparable import (
+    HARDWARE,
     Key,
     belongs_in_history,
     comparison_key,
     conflicts,
     environment_key,
+    length_key,
     pooled,
 )
 from trainmark.stats.change_points import MAX_RUNS, MIN_RUNS
@@ -66,6 +68,20 @@ def _without_reruns(periods: list[list[int]]) -> list[int]:
     return longest if len(longest) >= MIN_RUNS > len(every) - len(longest) else every
 
 
+def _pull_request(source: Source) -> Hashable:
+    return source.target_branch and (source.target_branch, source.branch, source.pull_request)
+
+
+def _base_branch(source: Source) -> str | None:
+    return source.target_branch or source.default_branch
+
+
+def _never_repeats(values: Sequence[Hashable]) -> bool:
+    """Whether each value was replaced for good before it had a history."""
+    lengths = [len(list(same)) for _, same in itertools.groupby(values)]
+    return len(lengths) == len(set(values)) and max(lengths) < MIN_RUNS <= len(lengths)
+
+
 class History:
     def __init__(
         self,
@@ -78,16 +94,16 @@ class History:
         self._runs = {run.id: run for run in stored or ()}
         self._names = functools.cache(store.ids if stored is None else lambda: sorted(self._runs))
         self._judged = {result.id for result in judged}
-        self._keys: dict[tuple[str, ...], dict[str, Key | None]] = defaultdict(dict)
-        self._ancestors = functools.cache(git_ancestors)
+        self._keys: dict[Hashable, dict[str, Key | None]] = defaultdict(dict)
+        self._facts: dict[Hashable, dict[str, Hashable]] = {}
+        self._git_ancestors = functools.cache(git_ancestors)
         self._failures = functools.cache(self._failed_metrics)
 
     def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
         """Earlier comparable runs that the gate matches and that no gate failed, oldest first."""
         run, found = pool[0], list[Result]()
-        for name, old in self._comparable(run, rule):
-            is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
-            if is_beside or gate.unmet(old) or not self._is_ancestor(old, run):
+        for name, old in self._earlier(gate, rule, run):
+            if not self._is_ancestor(old, run):
                 continue
             if any(each.section == "settings" for each in conflicts(old, run, rule.may_differ)):
                 continue
@@ -100,35 +116,100 @@ class History:
         own: list[Pool] = [each for each in pools if environment_key(each[0]) in kept]
         return own if len(own) >= MIN_RUNS else list(pools)
 
+    def lost_to_shallow_clone(self, gate: Gate, rule: Relative, run: Result) -> int:
+        """How many runs may be the real history of a branch that started after them."""
+        now, base = run.source, _base_branch(run.source)
+        is_default = base and now.branch == base and not now.target_branch
+        if now.commit is None or is_default or self._ancestors(now)[1]:
+            return 0
+        unknown, of_base, is_oldest_unknown = 0, 0, False
+        for _, old in itertools.islice(self._earlier(gate, rule, run), MAX_RUNS):
+            if old.source.target_branch or (old.source.dirty and not now.dirty):
+                continue
+            is_oldest_unknown = not self._is_ancestor(old, run)
+            unknown += is_oldest_unknown
+            of_base += bool(base and old.source.branch == base)
+            if of_base == MIN_RUNS:
+                return 0
+        return unknown if is_oldest_unknown and unknown >= MIN_RUNS else 0
+
+    def left_out(self, gate: Gate, rule: Relative, run: Result, used: set[str]) -> tuple[str, bool]:
+        """Why similar runs are not in a short history, and whether it can never grow."""
+
+        def facts(result: Result) -> dict[str, Hashable]:
+            return self._compared_facts(result, gate.metric, rule.may_differ)
+
+        others = {
+            "command",
+            *HARDWARE,
+        }  # which tell apart benchmarks and machines that share a store
+        similar = dataclasses.replace(rule, may_differ=(*rule.may_differ, *sorted(others)))
+        groups, own = defaultdict(list), facts(run).items()
+        for _, old in itertools.islice(self._earlier(gate, similar, run, settings=False), MAX_RUNS):
+            if old.id not in used:
+                groups[tuple(sorted({name for name, _ in facts(old).items() ^ own}))].append(old)
+        why = ""
+        if count := sum(not self._is_ancestor(old, run) for old in groups.pop((), [])):
+            why = f" Left out: {count} run(s) of other branches, pull requests or uncommitted code."
+        if not groups:
+            return why, False
+        names = min(groups, key=lambda each: (len(others & {*each}), len(each), -len(groups[each])))
+        runs = groups[names]
+        why += f" Left out: {len(runs)} run(s) that differ in {', '.join(names)}."
+        commands = {old.invocation or old.id: tuple(map(facts(old).get, names)) for old in runs}
+        never = not (used or others & {*names}) and _never_repeats([*commands.values()])
+        if never:
+            why += " That changes every time, so a history can never form."
+        allowed = dict.fromkeys([*rule.may_differ, *(name.partition(".")[0] for name in names)])
+        return f"{why} To count them, give the gate `may_differ: [{', '.join(allowed)}]`.", never
+
+    def _compared_facts(
+        self, run: Result, metric: str, may_differ: tuple[str, ...]
+    ) -> dict[str, Hashable]:
+        """What must match within a history, with each variable under its own name."""
+        if (key := (run.id, metric, may_differ)) not in self._facts:
+            facts = dict(comparison_key(run, may_differ) + length_key(run, metric, may_differ))
+            if facts.pop("env", None):
+                variables = {**run.spec.get("env", {}), **run.source.env}
+                facts |= {f"env.{name}": value for name, value in variables.items()}
+            self._facts[key] = facts
+        return self._facts[key]
+
     def _is_ancestor(self, old: Result, run: Result) -> bool:
         """Whether the run's code descends from the old one's, as far as either records its own."""
         before, now = old.source, run.source
+        if _pull_request(before) not in (None, _pull_request(now)):  # a fork has its own `main`
+            return False
         if before.commit is None or now.commit is None:
             return True
         if before.dirty and not now.dirty:  # those edits may never be committed
             return False
-        folders = Path(now.directory or ""), Path()
-        ancestors, is_whole = self._ancestors(now.commit, folders)
-        branches = {now.branch, now.target_branch or now.branch}
-        return before.commit in ancestors or (not is_whole and before.branch in branches)
+        ancestors, is_whole = self._ancestors(now)
+        branches = {now.target_branch or now.branch, _base_branch(now) or now.branch}
+        is_related = bool(before.target_branch) or before.branch in branches
+        return before.commit in ancestors or (not is_whole and is_related)
 
-    def _comparable(self, run: Result, rule: Relative) -> Iterator[tuple[str, Result]]:
-        names, wanted = self._names(), comparison_key(run, rule.may_differ)
+    def _ancestors(self, source: Source) -> tuple[frozenset[str], bool]:
+        return self._git_ancestors(source.commit, (Path(source.directory or ""), Path()))
+
+    def _earlier(
+        self, gate: Gate, rule: Relative, run: Result, settings: bool = True
+    ) -> Iterator[tuple[str, Result]]:
+        """Newest first: the runs of earlier commands with this one's key, that the gate matches."""
+        key = functools.partial(comparison_key, may_differ=rule.may_differ, settings=settings)
+        names, wanted, keys = self._names(), key(run), self._keys[rule.may_differ, settings]
         span = slice(*(bisect.bisect_left(names, edge) for edge in (rule.since, run.id)))
-        keys = self._keys[rule.may_differ]
         for name in reversed(names[span]):
             if keys.get(name, wanted) != wanted:
                 continue
             old = self._runs.get(name) or _readable(self._store, name, self._warn)
             if name not in keys:
-                keys[name] = (
-                    comparison_key(old, rule.may_differ)
-                    if old and belongs_in_history(old)
-                    else None
-                )
+                keys[name] = key(old) if old and belongs_in_history(old) else None
             if old and keys[name] == wanted:
                 self._runs[name] = old  # holding the others too would cost more than reading
-                yield name, old
+                is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
+                if not is_beside and not gate.unmet(old):
+                    yield name, old
 
     def _failed_metrics(self, name: str) -> set[str]:
         verdicts = read_verdicts(self._store.path / name)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.gates.history import History
-from trainmark.gates.model import Gate, Judgement, Outcome, Relative
-from trainmark.gates.rules import Case, Pool, blank_judgement, make_case
+from trainmark.gates.model import Gate, Judgement, Outcome, Pool, Relative
+from trainmark.gates.rules import Case, blank_judgement, make_case
 from trainmark.results.comparable import pooled
 from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
@@ -42,7 +42,7 @@ def judge(
     history = History(store, stored, results, warn)
 
     def cases_of(index: int) -> list[Case]:
-        return [make_case(gate, pools[index], history.before) for gate in matched[index]]
+        return [make_case(gate, pools[index], history) for gate in matched[index]]
 
     # A suite's runs may have been rerun, whoever judges them now.
     alphas = [

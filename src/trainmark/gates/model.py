@@ -15,6 +15,7 @@ from trainmark.stats.estimates import ERROR_RATE, TOLERANCE, Verdict, worst
 from trainmark.store.selection import facts_named, has_fact
 
 Wanted = str | SpecifierSet | None
+Pool = Sequence[Result]  # a run, and its reruns with more repeats
 
 
 def in_range(version: object, versions: SpecifierSet) -> bool:

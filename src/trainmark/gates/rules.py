@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.core.result import Result
-from trainmark.gates.model import Gate, Judgement, Limit, Relative, in_range, version_that_ran
+from trainmark.gates.history import History
+from trainmark.gates.model import Gate, Judgement, Limit, Pool, Relative, in_range, version_that_ran
 from trainmark.results.comparable import (
     CONTENTS,
     Difference,
@@ -36,14 +37,10 @@ from trainmark.stats.estimates import (
     verdict_of,
 )
 
-Pool = Sequence[Result]  # a run, and its reruns with more repeats
-
 NO_ERROR = Estimate(0, 0, math.inf)
 _REPEATS_CANNOT_HELP = (
     "More repeats would not help: the reference runs are too noisy for this tolerance."
 )
-
-FindEarlier = Callable[[Gate, Relative, Pool], Sequence[Pool]]
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ def _subject(result: Result) -> str:
     return ", ".join(map(str, filter(None, parts)))
 
 
-def make_case(gate: Gate, pool: Pool, earlier: FindEarlier) -> Case:
+def make_case(gate: Gate, pool: Pool, history: History) -> Case:
     draft = blank_judgement(gate.name, gate.metric, pool)
     if draft.reason:
         return _final_case(draft, "error", draft.reason)
@@ -138,7 +135,7 @@ def make_case(gate: Gate, pool: Pool, earlier: FindEarlier) -> Case:
     if min(sample.values) <= 0:
         return _final_case(draft, "error", "A tolerance needs values above 0. Use min or max.")
     if rule.runs is None:
-        return _against_history(draft, gate, rule, pool, sample, earlier)
+        return _against_history(draft, gate, rule, pool, sample, history)
     return _against_baseline(draft, rule, gate.metric, pool[0], sample)
 
 
@@ -233,7 +230,7 @@ def _against_baseline(
 
 
 def _against_history(
-    draft: Judgement, gate: Gate, rule: Relative, pool: Pool, new: Sample, earlier: FindEarlier
+    draft: Judgement, gate: Gate, rule: Relative, pool: Pool, new: Sample, history: History
 ) -> Case:
     run, metric = pool[0], gate.metric
     chosen = {key: value for key, value in own_choices(run).items() if key not in rule.may_differ}
@@ -241,7 +238,15 @@ def _against_history(
     free = (*rule.may_differ, *chosen, *CONTENTS)
     if "device" in chosen:
         free += ("gpu",)
-    pools = earlier(gate, dataclasses.replace(rule, may_differ=free), pool)
+    widened = dataclasses.replace(rule, may_differ=free)
+    if count := history.lost_to_shallow_clone(gate, widened, run):
+        reason = (
+            f"This clone is shallow, so it is unknown whether {count} earlier runs on other "
+            "branches are of its ancestors. Check out with `fetch-depth: 0`, "
+            "or run `git fetch --unshallow`."
+        )
+        return _final_case(draft, "error", reason)
+    pools = history.before(gate, widened, pool)
     if changed := _changed_choices(run, chosen, pools):
         reason = f"An automatic choice differs from earlier runs: {listed(changed)}."
         return _final_case(draft, "error", f"{reason} Set that option, or set `since`.")
@@ -263,7 +268,9 @@ def _against_history(
     known = [each for each, has_failed in zip(known, failed, strict=True) if not has_failed]
     if len(known) < MIN_RUNS:
         reason = f"The history has {len(known)} comparable run(s), and needs {MIN_RUNS}."
-        return _final_case(draft, "inconclusive", reason)
+        why, never_forms = history.left_out(gate, rule, run, {old.id for old, _ in known})
+        verdict: Verdict = "error" if never_forms else "inconclusive"
+        return _final_case(draft, verdict, reason + why)
     found = predict(new, [sample for _, sample in known], sign, floor)
     last = known[found.reference[-1]][0]
     reference, details = f"{len(found.reference)} earlier runs", ""
