@@ -50,7 +50,7 @@ class Recorder:
             requested=Options.of(options),
             labels=options["label"],
         )
-        first = [created, Facts(source=_source(spec))]
+        first = [created, Facts(source=source_of(spec))]
         self.id, self.events = created.id, list[Event]()
         # If this process is killed, the run stays in the store as `incomplete`.
         self.folder = store.begin(finalize(first)) if store else None
@@ -122,7 +122,7 @@ class Recorder:
             self.folder.discard()
 
 
-def _source(spec: Spec) -> Source:
+def source_of(spec: Spec) -> Source:
     """The commit of the model's file, or else of this folder, and digests of hidden values."""
     file = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
     facts = git_facts(file.parent if file.suffix == ".py" else Path())

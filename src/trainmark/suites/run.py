@@ -17,7 +17,7 @@ from trainmark.gates.model import Outcome
 from trainmark.launchers.ec2.provisioning import reuse_key
 from trainmark.runner import Runner
 from trainmark.runner.cloud import AfterRunError, sharing_instances, upload
-from trainmark.runner.recorder import _source
+from trainmark.runner.recorder import source_of
 from trainmark.store import SUPERSEDED, Store, read_result
 from trainmark.suites.conditions import TargetProbe
 from trainmark.suites.entries import Entry, Suite
@@ -82,7 +82,7 @@ def _has_same_code(entry: Entry, results: list[Result], warn: Callable[[str], No
     model = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
     command = getattr(spec, "command", None)
     now = {
-        **_source(spec),
+        **source_of(spec),
         "model_file": code_digest([model]) if model.suffix == ".py" else None,
         "script": code_digest(scripts_in(command)) if command else None,
     }
