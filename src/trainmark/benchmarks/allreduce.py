@@ -1,12 +1,10 @@
 """The all-reduce benchmark."""
 
-import dataclasses
-
 import torch
 
-from trainmark.benchmarks.plans import loop_options, with_time_limits
-from trainmark.benchmarks.ranks import agree_and_report
-from trainmark.core.events import Reporter
+from trainmark.benchmarks.resolve import Resolution, RunLength
+from trainmark.core.errors import UsageError
+from trainmark.core.events import Reporter, Work
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.frameworks.torch.cuda import EventClock
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
@@ -14,7 +12,8 @@ from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
 from trainmark.models import Graph
 from trainmark.models.registry import find_model
-from trainmark.spec.hardware import AllReduceSpec
+from trainmark.spec.hardware import NEEDS_TWO_RANKS, AllReduceSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
 
@@ -24,17 +23,22 @@ PROBE_STRIDE = 4099
 COUNTED_RANKS = 128
 
 
-def run(spec: AllReduceSpec, report: Reporter, communicator: TorchCommunicator) -> None:
-    runtime, spec = start_runtime(spec, report, communicator)
-    shapes: dict[str, tuple[int, ...]]
-    if spec.size:
-        shapes = {"tensor": (spec.size[0] // 4,)}
-    else:
-        spec = dataclasses.replace(spec, model=spec.model or "resnet50")
-        graph = Graph(spec.graph) if spec.graph else find_model(str(spec.model)).graph()
-        shapes = {name: each.shape for name, each in graph.trainable.items()}
-    spec = with_time_limits(spec)
-    agree_and_report(spec, runtime.gpu, report, communicator)
+def run(spec: AllReduceSpec, plan: Plan, report: Reporter, communicator: TorchCommunicator) -> None:
+    if communicator.size == 1:
+        raise UsageError(NEEDS_TWO_RANKS)
+    with Resolution(spec, plan, report) as resolved:
+        runtime = start_runtime(spec, plan, report, communicator)
+        length = RunLength.of(spec).with_time_limits(runtime.device)
+        resolved.add(device=runtime.device, threads=runtime.threads(), **vars(length))
+        shapes: dict[str, tuple[int, ...]]
+        if plan.size:
+            shapes = {"tensor": (plan.size // 4,)}
+        else:
+            model = spec.model or "resnet50"
+            graph = Graph(spec.graph) if spec.graph else find_model(model).graph()
+            shapes = {name: each.shape for name, each in graph.trainable.items()}
+            resolved.add(model=model)
+        resolved.require_agreement(runtime.gpu, communicator)
     flat, reducer = Flat(shapes, communicator.device), Reducer(spec, communicator)
     own, wanted = _pattern(flat.buffer, communicator)
 
@@ -51,7 +55,7 @@ def run(spec: AllReduceSpec, report: Reporter, communicator: TorchCommunicator) 
 
     def check() -> Check:
         right = every_sum_right and torch.equal(probes, wanted)
-        return Check({}, None if right else f"Rank {communicator.rank} got wrong sums.")
+        return Check(error=None if right else f"Rank {communicator.rank} got wrong sums.")
 
     sent_share = TRANSFER_TYPES[spec.transfer].itemsize / 4
     factors = {
@@ -59,7 +63,7 @@ def run(spec: AllReduceSpec, report: Reporter, communicator: TorchCommunicator) 
         "bus_bandwidth": sent_share * 2 * (communicator.size - 1) / communicator.size,
     }
     report.metric("bytes", flat.buffer.nbytes, "bytes")
-    report.emit("work", unit="GB", multiples=factors)
+    report.emit(Work("GB", factors))
     workload = Workload(
         step=step,
         wait=torch.cuda.synchronize if runtime.gpu else lambda: None,
@@ -67,19 +71,19 @@ def run(spec: AllReduceSpec, report: Reporter, communicator: TorchCommunicator) 
         work_per_step=flat.buffer.nbytes / 1e9,
         clock=EventClock() if runtime.gpu else HostClock(),
     )
-    run_loop(workload, loop_options(spec), report, communicator=communicator)
+    run_loop(workload, length.loop_options(costly_ends=True), report, communicator=communicator)
 
 
 def _pattern(
-    like: torch.Tensor, communicator: TorchCommunicator
+    template: torch.Tensor, communicator: TorchCommunicator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's values, which vary by place and by rank, and their sums."""
     period = 251 * -(-communicator.size // COUNTED_RANKS)
     places, ranks = torch.arange(period), torch.arange(communicator.size)[:, None]
     takes_part = ranks // COUNTED_RANKS == places // 251
-    values = (takes_part * ((places * (ranks + 2) + ranks + 1) % 251 % 3)).to(like)
+    values = (takes_part * ((places * (ranks + 2) + ranks + 1) % 251 % 3)).to(template)
     own, total = (
-        each.repeat(-(-len(like) // period))[: len(like)]
+        each.repeat(-(-len(template) // period))[: len(template)]
         for each in (values[communicator.rank], values.sum(0))
     )
     return own, total

@@ -4,10 +4,12 @@ import importlib.metadata
 import importlib.util
 import os
 
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
+from trainmark.core.result import Software
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.spec.base import InfoSpec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 OPTIONAL = {
@@ -18,9 +20,9 @@ OPTIONAL = {
 }
 
 
-def run(spec: InfoSpec, report: Reporter) -> None:
+def run(spec: InfoSpec, plan: Plan, report: Reporter) -> None:
     os.environ.pop(GPU_EXPECTED_VARIABLE)  # here a GPU that cannot be used is a finding
-    versions = {}
+    versions: dict[str, str | None] = {}
     for module in dict.fromkeys([*OPTIONAL, spec.framework]):
         if importlib.util.find_spec(module):
             versions[module] = next(
@@ -28,10 +30,10 @@ def run(spec: InfoSpec, report: Reporter) -> None:
             )
         elif use := OPTIONAL.get(module):
             report.note(f"{module}, for {use}. Run `pip install {module}`.")
-    report.emit("facts", software={"installed": versions})
-    runtime, spec = start_runtime(spec, report)
+    report.emit(Facts(software=Software(installed=versions)))
+    runtime = start_runtime(spec, plan, report)
     if not runtime.gpu:
         report.note(
             f"A GPU that {FRAMEWORKS[spec.framework].title} can use: runs will be on the CPU."
         )
-    runtime.resolve(TrainSpec(framework=spec.framework, device=spec.device), report)
+    runtime.choose_compile(TrainSpec(framework=spec.framework), report)  # it notes what is missing

@@ -4,11 +4,12 @@ import os
 import platform
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.core.events import Reporter
+from trainmark.core.events import PeakUsed, Reporter
+from trainmark.core.result import Peak
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine import peaks
 from trainmark.machine.limits import allowed_cpus
-from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.base import Spec
 from trainmark.timing.communicator import Communicator
 
 COPY = "copy"  # in GB/s
@@ -22,11 +23,13 @@ def matmul(precision: object) -> str:
 class Peaks:
     """A GPU has its own, and a host's CPU ranks share theirs. Every rank makes each call."""
 
-    def __init__(self, spec: DistributedSpec, gpu: Gpu | None, communicator: Communicator) -> None:
-        # Only in a team is a device a process; otherwise this one has them all.
-        devices = spec.device_count if communicator.size == 1 else 1
+    def __init__(
+        self, spec: Spec, communicator: Communicator, *, gpu: Gpu | None, devices: int, threads: int
+    ) -> None:
+        # In a distributed job each rank has one device; otherwise this process has them all.
+        devices = devices if communicator.size == 1 else 1
         pools = devices if FRAMEWORKS[spec.framework].threads_per_device else 1
-        own = [platform.node(), sorted(allowed_cpus()), (spec.threads or 1) * pools]
+        own = [platform.node(), sorted(allowed_cpus()), threads * pools]
         everyone = communicator.exchange(own)
         self.ranks_here = [rank for rank, each in enumerate(everyone) if each[0] == own[0]]
         self.cpus = sorted({cpu for rank in self.ranks_here for cpu in everyone[rank][1]})
@@ -43,7 +46,7 @@ class Peaks:
             self._hardware = [peaks.cpu_hardware(self.cpus, threads)]
 
     def of_job(self, what: str, report: Reporter | None = None) -> float | None:
-        """None unless every device has one. `report` is told of it, with the oldest one's date."""
+        """None unless every device has one. It is reported with the oldest one's date."""
         own = [peaks.recall(what, each) for each in self._hardware if self._leads]
         everyone = self._communicator.exchange(
             [peak and [peak.rate, peak.measured] for peak in own]
@@ -54,7 +57,7 @@ class Peaks:
         rates, dates = zip(*found, strict=True)
         if report:
             unit = "GB/s" if what == COPY else "GFLOP/s"
-            report.emit("peak", peak={"value": sum(rates), "unit": unit, "measured": min(dates)})
+            report.emit(PeakUsed(Peak(value=sum(rates), unit=unit, measured=min(dates))))
         return float(sum(rates))
 
     def remember(self, what: str, rank_rates: list[float]) -> None:

@@ -3,26 +3,26 @@
 import dataclasses
 import importlib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
 from trainmark.core.paths import cache_dir
+from trainmark.core.result import DataInfo
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import supplying_packages
 from trainmark.spec.input import InputSpec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
-
-S = TypeVar("S", TrainSpec, InputSpec)
 
 RECORDED_CLASS_NAMES = 20
 
 
-def open_split(spec: TrainSpec | InputSpec, split: str, report: Reporter) -> Dataset:
-    assert spec.data
-    path, classes = Path(spec.data).expanduser(), spec.classes
+def open_split(spec: TrainSpec | InputSpec, plan: Plan, split: str, report: Reporter) -> Dataset:
+    path, classes = _data_path(plan), spec.classes
     report.progress(f"Counting the examples in {path}")
     dataset = supplying_packages(
         lambda: open_dataset(
@@ -35,41 +35,41 @@ def open_split(spec: TrainSpec | InputSpec, split: str, report: Reporter) -> Dat
 
 
 def open_held_out(
-    spec: TrainSpec | InputSpec, split: str | None, trained: Dataset, report: Reporter
+    spec: TrainSpec | InputSpec, plan: Plan, split: str | None, trained: Dataset, report: Reporter
 ) -> Dataset:
-    held_out = open_split(spec, split or "val", report)
+    held_out = open_split(spec, plan, split or "val", report)
     if split is None and held_out.split == trained.split:
         raise UsageError(f"The held-out split, {trained.split}, is the one being trained on.")
     return held_out
 
 
-def with_data_resolved(spec: S, dataset: Dataset, report: Reporter) -> S:
-    facts = {
-        "format": dataset.format,
-        "examples": dataset.size,
-        "channels": dataset.channels,
-        "bytes": dataset.file_bytes,
-        "classes": dataset.classes_found,
-        "class_names": dataset.class_names and dataset.class_names[:RECORDED_CLASS_NAMES],
-    }
-    report.emit("facts", data=facts)
-    assert spec.data
-    return dataclasses.replace(
-        spec,
-        data=str(Path(spec.data).expanduser().resolve()),
-        split=dataset.split,
+def report_dataset(plan: Plan, dataset: Dataset, resolved: Resolution, report: Reporter) -> None:
+    info = DataInfo(
+        format=dataset.format,
+        examples=dataset.size,
+        channels=dataset.channels,
+        bytes=dataset.file_bytes,
+        classes=dataset.classes_found,
+        class_names=dataset.class_names and dataset.class_names[:RECORDED_CLASS_NAMES],
     )
+    report.emit(Facts(data=info))
+    resolved.add(data=str(_data_path(plan).resolve()), split=dataset.split)
 
 
-def pipeline_options(spec: TrainSpec | InputSpec, **rest: Any) -> PipelineOptions:
-    assert spec.batch_size
-    assert spec.image_size
+def _data_path(plan: Plan) -> Path:
+    assert plan.paths.data
+    return Path(plan.paths.data).expanduser()
+
+
+def pipeline_options(
+    spec: TrainSpec | InputSpec, batch_size: int, image_size: int, threads: int | None, **rest: Any
+) -> PipelineOptions:
     options = PipelineOptions(
-        batch_size=spec.batch_size,
-        image_size=spec.image_size,
+        batch_size=batch_size,
+        image_size=image_size,
         training=True,
         seed=spec.seed,
-        threads=spec.loader_threads or usable_cores(),
+        threads=threads or usable_cores(),
         prefetch=spec.prefetch,
         distortions=spec.distortions and rest.get("training", True),
         resize=spec.resize,
@@ -104,11 +104,14 @@ def report_reading(
     report.metric("storage_bytes", sum(fetched) if fetched else None, "bytes")
     report.metric("skipped_examples", skipped, "examples")
     if parts[0].cache_resolution:
-        stored = {
-            "cache_resolution": parts[0].cache_resolution,
-            "cache_bytes": parts[0].cache_bytes,
-        }
-        report.emit("facts", data=stored)
+        first = parts[0]
+        report.emit(
+            Facts(
+                data=DataInfo(
+                    cache_resolution=first.cache_resolution, cache_bytes=first.cache_bytes
+                )
+            )
+        )
     if skipped:
         report.note(f"Skipped {skipped:,} damaged example(s).")
     if fetched and sum(fetched) < read / 2:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.feeds import Placed, synthetic_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import LayerErrors, Reporter
 from trainmark.models import Graph
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import VerifySpec
 
 SAMPLE_SIZE = 2**16
@@ -22,8 +24,9 @@ SMALLEST_SCALE = 0.01
 Samples = dict[str, NDArray[Any]]  # by "quantity/name", in the graph's order
 
 
-def run(spec: VerifySpec, report: Reporter) -> None:
-    job = prepare(spec, report, dropout=False)
+def run(spec: VerifySpec, plan: Plan, report: Reporter) -> None:
+    with Resolution(spec, plan, report) as resolved:
+        job = prepare(spec, plan, resolved, report, dropout=False)
     graph, trainer = job.model, job.trainer
     if not isinstance(graph, Graph):
         raise UsageError(f"{spec.model} is no layer graph, so only PyTorch can run it.")
@@ -39,8 +42,8 @@ def run(spec: VerifySpec, report: Reporter) -> None:
         ours: Any = _take_step(job, graph, batch)
         if spec.reference:
             np.savez(found, **ours)
-        errors = {} if spec.reference else dict(_errors(ours, dict(np.load(found))))
-        report.emit("comparison", step=step, loss=ours["loss/loss"].item(), errors=errors)
+        errors = [] if spec.reference else list(_errors(ours, dict(np.load(found))))
+        report.emit(LayerErrors(step=step, loss=ours["loss/loss"].item(), errors=dict(errors)))
 
 
 def _take_step(job: Job, graph: Graph, batch: Placed) -> Samples:
@@ -52,7 +55,7 @@ def _take_step(job: Job, graph: Graph, batch: Placed) -> Samples:
     # From zero, momentum's velocity is the gradient: so this checks the step that gets timed.
     for name, parameter in graph.trainable.items():
         trainer.assign(f"velocity/{name}", np.zeros(parameter.shape, np.float32))
-    loss, _ = trainer.train(batch.inputs, batch.labels, job.spec.learning_rate)
+    loss, _ = trainer.train(batch.inputs, batch.labels, job.learning_rate)
     found["loss/loss"] = trainer.read([loss]).ravel()
     # A wrong gradient spoils those of the layers before it, so the last layer comes first.
     for name in reversed(graph.trainable):

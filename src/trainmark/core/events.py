@@ -292,22 +292,6 @@ class CanSave(Event):
     pid: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class StepReport(Event):  # TRANSITION: it belongs with tf_cnn
-    kind, from_every_rank = "steps", True
-    first: int
-    resumed_at: int
-    times: list[float]
-    seconds: float
-    losses: Any = None
-    learning_rate: Any = None
-    step_hits: Any = None
-    hits: Any = None
-    penalties: Any = None
-    loss_scale: Any = None
-    skipped: Any = None
-
-
 # What an agent says.
 
 

@@ -8,24 +8,24 @@ from numpy.typing import NDArray
 
 from trainmark.models import Graph
 from trainmark.models.weights import initial_weights
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import Array, Arrays
-from trainmark.training.trainer import Trainer
-from trainmark.training.update import Updater, weight_name
+from trainmark.training.trainer import Trainer, make_updater
+from trainmark.training.update import weight_name
 
 
 class GraphTrainer(Trainer):
     # Whether convolution filters are kept as (height, width, inputs, outputs).
     filters_last = True
 
-    def __init__(self, spec: TrainSpec, graph: Graph, arrays: Arrays) -> None:
-        super().__init__(spec)
+    def __init__(self, config: TrainConfig, graph: Graph, arrays: Arrays) -> None:
+        super().__init__(config)
         self.graph = graph
         is_norm = {name: each.use == "norm" for name, each in graph.trainable.items()}
-        self.updater = Updater(arrays, spec, is_norm)
+        self.updater = make_updater(arrays, config, is_norm)
         self.variables = {}
-        for name, value in initial_weights(graph, spec.seed):
-            half = spec.fp16_variables and graph.parameters[name].use == "weight"
+        for name, value in initial_weights(graph, config.spec.seed):
+            half = config.spec.fp16_variables and graph.parameters[name].use == "weight"
             self._add(name, value.astype(np.float16) if half else value)
         for key, fill in self.updater.first_slots().items():
             self._add(key, np.full(graph.parameters[weight_name(key)].shape, fill, np.float32))

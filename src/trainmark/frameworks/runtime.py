@@ -6,30 +6,35 @@ import pkgutil
 import platform
 import sys
 from abc import ABC, abstractmethod
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from trainmark.accelerators.cuda import Gpu, first_cuda_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
+from trainmark.core.result import GpuInfo, Machine, Software
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.machine.limits import allowed_cpus
 from trainmark.models import Graph
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
+from trainmark.training.config import TrainConfig
 from trainmark.training.trainer import Trainer
-
-S = TypeVar("S", bound=Spec)
 
 
 class Runtime(ABC):
     gpu: Gpu | None = None
 
-    def __init__(self, spec: Spec, communicator: Communicator) -> None:
+    def __init__(self, spec: Spec, plan: Plan, communicator: Communicator) -> None:
         self.framework, self.communicator = FRAMEWORKS[spec.framework], communicator
-        self.device_count: int = getattr(spec, "device_count", 1)
+        self.device_count = plan.devices
+
+    @property
+    def device(self) -> Literal["cpu", "gpu"]:
+        return "gpu" if self.gpu else "cpu"
 
     @abstractmethod
     def versions(self) -> dict[str, Any]:
@@ -39,11 +44,14 @@ class Runtime(ABC):
     def sees_gpu(self) -> bool: ...
 
     @abstractmethod
-    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
-        """Choose `layout` and `compile` where the user did not, and refuse what cannot be done."""
+    def choose_layout(self, spec: TrainSpec) -> str: ...
 
     @abstractmethod
-    def trainer(self, spec: TrainSpec, graph: Graph) -> Trainer: ...
+    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+        """Refuses a --compile or --no-compile that cannot be honoured."""
+
+    @abstractmethod
+    def trainer(self, config: TrainConfig, graph: Graph) -> Trainer: ...
 
     def describe_gpu(self) -> Gpu:
         return first_cuda_device()
@@ -51,19 +59,19 @@ class Runtime(ABC):
     def threads(self) -> int:
         return threads_in(self.framework.thread_variables[0])
 
-    def only_layout(self, spec: TrainSpec, layout: Any) -> TrainSpec:
+    def only_layout(self, spec: TrainSpec, layout: str) -> str:
         if spec.layout not in ("auto", layout):
-            raise UsageError(f"{self.framework.title} runs with --layout {layout} alone.")
-        return dataclasses.replace(spec, layout=layout)
+            raise UsageError(f"{self.framework.title} supports only --layout {layout}.")
+        return layout
 
     def precisions(self) -> list[str]:
         """Those that it trains in on this device, the default first."""
-        offered = list(self.framework.precisions["gpu" if self.gpu else "cpu"])
+        offered = list(self.framework.precisions[self.device])
         if self.gpu and self.gpu.compute_capability < 8:
             return [each for each in offered if each not in ("tf32", "bf16")]
         return sorted(offered, key=lambda each: each != "bf16") if self.gpu else offered
 
-    def choose_precision(self, asked: str | None) -> Any:
+    def choose_precision(self, asked: str | None) -> str:
         offered = self.precisions()
         precision = asked or offered[0]
         if precision not in offered:
@@ -72,7 +80,7 @@ class Runtime(ABC):
                 f"{self.framework.title} has no {precision} on {where}. "
                 f"Use --precision {' or '.join(offered)}."
             )
-        _refuse_overrides(precision, "gpu" if self.gpu else "cpu")
+        _refuse_overrides(precision, self.device)
         return precision
 
 
@@ -91,27 +99,25 @@ def import_runtime(spec: Spec) -> type[Runtime]:
 
 
 def start_runtime(
-    spec: S, report: Reporter, communicator: Communicator = SINGLE_PROCESS
-) -> tuple[Runtime, S]:
+    spec: Spec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> Runtime:
     """Import the framework, choose the device, and report what was found."""
     framework = FRAMEWORKS[spec.framework]
     report.progress(f"Loading {framework.title}")
-    runtime = import_runtime(spec)(spec, communicator)
-    if spec.device != "cpu" and runtime.sees_gpu():
+    runtime = import_runtime(spec)(spec, plan, communicator)
+    if plan.device != "cpu" and runtime.sees_gpu():
         runtime.gpu = runtime.describe_gpu()
-    elif spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
-        wanted = "--device gpu was asked for" if spec.device == "gpu" else "This machine has a GPU"
+    elif plan.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
+        wanted = "--device gpu was asked for" if plan.device == "gpu" else "This machine has a GPU"
         raise UsageError(
             f"{wanted}, but {framework.title} finds no usable GPU. `trainmark info` shows what is "
             "missing; `--device cpu` measures the CPU."
         )
-    report.emit(
-        "facts",
-        software=python_facts() | {"framework": spec.framework} | runtime.versions(),
-        machine={"gpu": runtime.gpu._asdict() if runtime.gpu else None},
-    )
-    device: Any = "gpu" if runtime.gpu else "cpu"
-    return runtime, dataclasses.replace(spec, device=device, threads=runtime.threads())
+    software = python_facts().merged({"framework": spec.framework} | runtime.versions())
+    gpu = GpuInfo.of(runtime.gpu._asdict()) if runtime.gpu else None
+    report.emit(Facts(software=software, machine=Machine(gpu=gpu)))
+    dataclasses.replace(plan, device=runtime.device).check(spec)
+    return runtime
 
 
 def threads_in(variable: str) -> int:
@@ -120,8 +126,8 @@ def threads_in(variable: str) -> int:
     return (int(given) if given.isdigit() else 0) or len(allowed_cpus())
 
 
-def python_facts() -> dict[str, Any]:
-    return {"python": platform.python_version(), "numpy": np.__version__}
+def python_facts() -> Software:
+    return Software.of({"python": platform.python_version(), "numpy": np.__version__})
 
 
 def _refuse_overrides(precision: str, device: str) -> None:

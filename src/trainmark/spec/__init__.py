@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from trainmark.core.errors import unknown_name
 from trainmark.spec.base import Spec
+from trainmark.spec.options import Option, options_of
 
 
 class Benchmark(NamedTuple):
     spec: str  # import string of its Spec type
-    run: str  # import string of `run(spec, report)`, which a worker calls; empty if none does
+    run: str  # import string of `run(spec, plan, report)` for a worker; empty if none runs it
     listed: bool = True  # offered by `trainmark run`
+    extended: str = ""  # import string of a subclass of its Spec, with a front end's own options
 
 
 def _hardware(spec: str, module: str) -> Benchmark:
@@ -21,7 +23,11 @@ def _hardware(spec: str, module: str) -> Benchmark:
 
 
 BENCHMARKS = {
-    "train": Benchmark("trainmark.spec.train:TrainSpec", "trainmark.benchmarks.train:run"),
+    "train": Benchmark(
+        "trainmark.spec.train:TrainSpec",
+        "trainmark.benchmarks.train:run",
+        extended="trainmark.spec.tf_cnn:TfCnnSpec",
+    ),
     "input": Benchmark("trainmark.spec.input:InputSpec", "trainmark.benchmarks.input:run"),
     "allreduce": Benchmark(
         "trainmark.spec.hardware:AllReduceSpec", "trainmark.benchmarks.allreduce:run"
@@ -49,4 +55,18 @@ def spec_type(benchmark: str) -> type[Spec]:
 
 
 def make_spec(benchmark: str, options: Mapping[str, Any]) -> Spec:
-    return spec_type(benchmark).from_options(options)
+    base, extended = spec_type(benchmark), _extended_type(benchmark)
+    own_keys = {each.key for each in options_of(extended)} - {each.key for each in options_of(base)}
+    return (base if own_keys.isdisjoint(options) else extended).from_options(options)
+
+
+def recorded_options(benchmark: str) -> tuple[Option, ...]:
+    """Every option that one of this benchmark's Results may have been run with."""
+    return options_of(_extended_type(benchmark))
+
+
+def _extended_type(benchmark: str) -> type[Spec]:
+    found: type[Spec] = pkgutil.resolve_name(
+        BENCHMARKS[benchmark].extended or BENCHMARKS[benchmark].spec
+    )
+    return found

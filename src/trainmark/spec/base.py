@@ -205,6 +205,14 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
             found.append((name, value))
         return found + [("with", text) for text in self.with_ if secrets.is_secret("with", text)]
 
+    def is_distributed(self, ranks: int) -> bool:
+        """Whether so many run as ranks of torch.distributed, and not as one process."""
+        return False
+
+    def server_count(self, hosts: int) -> int:
+        """The parameter-server processes of a job on so many hosts."""
+        return 0
+
     @property
     def is_sweep(self) -> bool:
         """Whether it gives a list of Results, one for each point."""

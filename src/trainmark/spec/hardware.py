@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
-from trainmark.spec.distributed import DistributedSpec, ReductionOptions
+from trainmark.spec.distributed import DistributedSpec
 from trainmark.spec.notation import (
     NOTATION,
     listed,
@@ -16,10 +16,14 @@ from trainmark.spec.notation import (
     process_grid,
 )
 from trainmark.spec.options import Bounds, option, options_of
+from trainmark.spec.plan import Plan
+from trainmark.spec.tf_cnn_options import ReductionOptions
 
 _ITERATIONS = Bounds(at_least=1, at_most=100_000)
 _STENCIL_SIDES = Bounds(at_least=2, at_most=500_000)
 _LARGEST_FLOAT = {"fp32": 3.4e38, "fp64": 1.79e308}
+
+NEEDS_TWO_RANKS = "`run allreduce` needs at least two ranks. Use --devices 2."
 
 STENCIL_GROWTH = 1.05  # the sum of its weights
 HPCG_LEVELS = 4
@@ -35,21 +39,18 @@ class HardwareSpec(DistributedSpec):
             if each.key in self.meaningless and getattr(self, each.name) != each.default:
                 raise UsageError(f"`run {self.benchmark}` has no {each.flag}.")
 
-    @property
-    def is_distributed(self) -> bool:
-        return self.worker_count > 1
+    def is_distributed(self, ranks: int) -> bool:
+        return ranks > 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweptSpec(HardwareSpec):
     """Gives one Result for each size."""
 
+    records_largest_size: ClassVar[bool] = True
+
     if TYPE_CHECKING:  # each benchmark declares its own
         size: tuple[int, ...] = ()
-
-    largest_size: int | None = option(
-        None, "placement", "Of the sweep, which must fit before its first point runs.", hidden=True
-    )
 
     def check_together(self) -> None:
         if self.each_device and len(self.size) > 1:
@@ -90,8 +91,8 @@ class BandwidthSpec(BandwidthOptions, SweptSpec):
 
     benchmark: ClassVar[str] = "bandwidth"
 
-    def check_together(self) -> None:
-        if self.memory and self.device == "cpu":
+    def check_placement(self, plan: Plan) -> None:
+        if self.memory and plan.device == "cpu":
             raise UsageError("--memory is for a GPU's transfers, and this run is on the CPU.")
 
 
@@ -151,8 +152,10 @@ class Stencil2DSpec(StencilOptions, SweptSpec):
     def check_together(self) -> None:
         for side in self.sides:
             _STENCIL_SIDES.check("--size", side)
+
+    def check_placement(self, plan: Plan) -> None:
         # No cell starts above the count of all cells, and four are added before they are weighted.
-        start, narrowest = 4 * max(self.sides) ** 2 * self.worker_count, self.precisions[-1]
+        start, narrowest = 4 * max(self.sides) ** 2 * plan.worker_count, self.precisions[-1]
         most = int(math.log(_LARGEST_FLOAT[narrowest] / start, STENCIL_GROWTH))
         if self.sweeps > most:
             raise UsageError(
@@ -203,10 +206,12 @@ class HpcgSpec(HpcgOptions, HardwareSpec):
             raise UsageError("--size: HPCG allows no side to be over 8 times another.")
         if math.prod(self.size) > HPCG_MAX_ROWS:
             raise UsageError(f"--size: a rank's memory holds at most {HPCG_MAX_ROWS:,} points.")
-        grid = process_grid(self.worker_count, 3)
+
+    def check_placement(self, plan: Plan) -> None:
+        grid = process_grid(plan.worker_count, 3)
         if not self.each_device and max(grid) > 8 * min(grid):
             raise UsageError(
-                f"{self.worker_count} ranks make a grid of {'×'.join(map(str, grid))}, and HPCG "
+                f"{plan.worker_count} ranks make a grid of {'×'.join(map(str, grid))}, and HPCG "
                 "allows no side to be over 8 times another. Use another count."
             )
 
@@ -241,7 +246,7 @@ class AllReduceSpec(ReductionOptions, DistributedSpec, TensorOptions):
         if self.framework != "torch":
             raise UsageError("`run allreduce` needs --framework torch.")
         if self.each_device or (self.devices == 1 and self.hosts_count == 1):
-            raise UsageError("`run allreduce` needs at least two ranks. Use --devices 2.")
+            raise UsageError(NEEDS_TWO_RANKS)
 
     @property
     def sweep_sizes(self) -> tuple[int, ...]:

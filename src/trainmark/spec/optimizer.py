@@ -20,7 +20,7 @@ _DYNAMIC_SCALE = Needs(
 )
 
 
-def _one_of(option_name: str, *values: str) -> Needs:
+def one_of(option_name: str, *values: str) -> Needs:
     description = f"--{option_name} {' or '.join(values)}"
     return Needs(
         f"{description}, in training",
@@ -35,8 +35,8 @@ def parse_numbers(value: Any) -> tuple[float, ...]:
     return rates
 
 
-_ADAM = _one_of("optimizer", "adam", "adamw")
-_RMSPROP = _one_of("optimizer", "rmsprop")
+_ADAM = one_of("optimizer", "adam", "adamw")
+RMSPROP = one_of("optimizer", "rmsprop")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,10 @@ class OptimizerOptions:
         "momentum", "work", "The update rule.", needs=TRAINING
     )
     momentum: float = option(
-        0.9, "work", "μ.", FRACTION, needs=_one_of("optimizer", "momentum", "rmsprop", "lars")
+        0.9, "work", "μ.", FRACTION, needs=one_of("optimizer", "momentum", "rmsprop", "lars")
     )
     nesterov: bool = option(
-        False, "work", "Use Nesterov momentum.", needs=_one_of("optimizer", "momentum")
+        False, "work", "Use Nesterov momentum.", needs=one_of("optimizer", "momentum")
     )
     beta1: float = option(0.9, "work", "Adam's β1.", FRACTION, needs=_ADAM)
     beta2: float = option(0.999, "work", "Adam's β2.", FRACTION, needs=_ADAM)
@@ -59,24 +59,11 @@ class OptimizerOptions:
         "work",
         "ε.",
         NOT_NEGATIVE,
-        needs=_one_of("optimizer", "rmsprop", "adam", "adamw", "lars"),
+        needs=one_of("optimizer", "rmsprop", "adam", "adamw", "lars"),
     )
-    epsilon_placement: Literal["torch", "tensorflow"] = option(
-        "torch",
-        "work",
-        "Whose form of RMSProp or Adam to compute.",
-        needs=_one_of("optimizer", "rmsprop", "adam", "adamw"),
-    )
-    rmsprop_decay: float = option(0.9, "work", "RMSProp's decay.", FRACTION, needs=_RMSPROP)
-    rmsprop_initial: float = option(
-        0.0,
-        "work",
-        "RMSProp's first mean square; TensorFlow 1 used 1.",
-        NOT_NEGATIVE,
-        needs=_RMSPROP,
-    )
+    rmsprop_decay: float = option(0.9, "work", "RMSProp's decay.", FRACTION, needs=RMSPROP)
     lars_trust: float = option(
-        0.001, "work", "LARS's trust coefficient.", POSITIVE, needs=_one_of("optimizer", "lars")
+        0.001, "work", "LARS's trust coefficient.", POSITIVE, needs=one_of("optimizer", "lars")
     )
     weight_decay: float = option(
         0.0, "work", "λ; never on normalisation parameters.", NOT_NEGATIVE, needs=TRAINING
@@ -87,33 +74,12 @@ class OptimizerOptions:
     clip_value: float | None = option(
         None, "work", "Clip each gradient element to ± this.", POSITIVE, needs=TRAINING
     )
-    gradient_scale: float = option(
-        1.0,
-        "work",
-        "Multiply the gradient and λ by this, as summing over devices would.",
-        POSITIVE,
-        needs=TRAINING,
-    )
-    clip_decay: bool = option(
-        False,
-        "work",
-        "Add λw before clipping, as an L2 term in the loss would.",
-        needs=Needs(
-            "clipping, and an optimizer other than adamw or lars",
-            lambda spec: (
-                (spec.clip_norm or spec.clip_value) and spec.optimizer not in ("adamw", "lars")
-            ),
-        ),
-    )
     accumulate: int = option(
         1,
         "work",
         "Batches whose gradients are averaged in each step.",
         Bounds(at_least=1, at_most=4096),
         needs=TRAINING,
-    )
-    fp16_variables: bool = option(
-        False, "work", "Keep weights in fp16, with no fp32 master copy.", needs=FP16_TRAINING
     )
     loss_scale: float | None = option(
         None, "work", "A static loss scale. Default: dynamic.", POSITIVE, needs=FP16_TRAINING
@@ -162,14 +128,14 @@ class ScheduleOptions:
         "work",
         "Where a piecewise rate changes, as in 30epochs,60epochs.",
         parse=parse_spans,
-        needs=_one_of("schedule", "piecewise"),
+        needs=one_of("schedule", "piecewise"),
     )
     lr_values: tuple[float, ...] = option(
         (),
         "work",
         "The rate from each boundary on. Default: the last one times --lr-factor.",
         parse=parse_numbers,
-        needs=_one_of("schedule", "piecewise"),
+        needs=one_of("schedule", "piecewise"),
     )
     lr_factor: float = option(
         0.1,
@@ -187,17 +153,17 @@ class ScheduleOptions:
         "Steps or epochs between exponential drops, or until a polynomial or cosine decay "
         "ends (default: the run's end).",
         parse=parse_span,
-        needs=_one_of("schedule", "exponential", "polynomial", "cosine"),
+        needs=one_of("schedule", "exponential", "polynomial", "cosine"),
     )
     lr_final: float = option(
         0.0,
         "work",
         "The lowest rate of a decay.",
         NOT_NEGATIVE,
-        needs=_one_of("schedule", "exponential", "polynomial", "cosine"),
+        needs=one_of("schedule", "exponential", "polynomial", "cosine"),
     )
     lr_power: float = option(
-        2.0, "work", "The polynomial's power.", POSITIVE, needs=_one_of("schedule", "polynomial")
+        2.0, "work", "The polynomial's power.", POSITIVE, needs=one_of("schedule", "polynomial")
     )
 
     def check_together(self) -> None:

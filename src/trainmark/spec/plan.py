@@ -1,11 +1,21 @@
 """The Plan: where one Result's processes run. The Spec says what was asked, and never changes."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainmark.core import secrets
 from trainmark.spec.base import Spec
+from trainmark.spec.options import options_of
+
+_SHARED_PLACEMENT = ("device", "devices", "hosts_count", "server_hosts")
+_HOST_PATHS = ("data", "checkpoint_dir", "trace")  # all hosts have one, or none does
+_HOST_SETTINGS = ("env", "threads", "loader_threads", "timeout")
+_RECORDED = (
+    *("hosts_count", "host_rank", "server_hosts", "local_size", "local_rank"),
+    *("rendezvous", "device_index"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +49,8 @@ class Plan:
     deadline: float | None = None  # by which they must be done, in seconds since 1970
     hosts_count: int = 1  # under torchrun, srun or mpirun, each task counts as a host
     host_rank: int = 0
-    local_size: int = 1  # such tasks on this machine
+    server_hosts: int = 0  # the last ones, which run a parameter server or a controller alone
+    local_size: int = 1  # another launcher's tasks on this machine
     local_rank: int = 0
     rendezvous: str | None = None
     paths: Paths = Paths()
@@ -52,7 +63,7 @@ class Plan:
     @classmethod
     def for_spec(cls, spec: Spec) -> "Plan":
         """What follows from the Spec alone."""
-        keys = ("hosts_count", "host_rank", "rendezvous", "gpus")
+        keys = ("hosts_count", "host_rank", "server_hosts", "rendezvous", "gpus")
         return cls(
             repeats=spec.repeats,
             hosts=spec.host,
@@ -80,32 +91,55 @@ class Plan:
         }
         record |= {key: value for key, value in own.items() if key in record}
         if "hosts_count" in record:
-            keys = "hosts_count host_rank local_size local_rank rendezvous device_index".split()  # noqa: SIM905
-            record |= {key: getattr(self, key) for key in keys}
+            record |= {key: getattr(self, key) for key in _RECORDED}
+        if getattr(spec, "records_largest_size", False):
+            record["largest_size"] = max(spec.sweep_sizes) if self.size else None
         return record
 
     def check(self, spec: Spec) -> None:
-        """Refuse a Spec that cannot run as placed."""
-        placed_spec(spec, self, with_devices=False)
+        """Refuse a Spec that cannot run as placed. Any of its classes may have a check."""
+        asked = getattr(spec, "devices", None)
+        is_count = isinstance(asked, int) and not getattr(spec, "each_device", False)
+        plan = dataclasses.replace(self, devices=asked or 1) if is_count else self
+        for base in type(spec).__mro__:
+            if check := vars(base).get("check_placement"):
+                check(spec, plan)
+
+    @property
+    def worker_count(self) -> int:
+        """The devices of the whole job."""
+        return (self.hosts_count - self.server_hosts) * self.devices
+
+    @property
+    def is_server_host(self) -> bool:
+        return self.host_rank >= self.hosts_count - self.server_hosts
+
+    def server_count(self, spec: Spec) -> int:
+        return self.server_hosts or spec.server_count(self.hosts_count)
 
     def is_distributed(self, spec: Spec) -> bool:
         """Whether it runs as ranks of torch.distributed, and not as one process."""
-        return bool(getattr(placed_spec(spec, self), "is_distributed", False))
+        return spec.is_distributed(self.hosts_count * self.devices)
 
     def local_ranks(self, spec: Spec) -> list[int]:
-        """The ranks that this host's worker forks."""
-        placed: Any = placed_spec(spec, self)
-        return list(placed.local_ranks) if self.is_distributed(spec) else []
+        """The ranks that this host's worker forks. Servers follow the workers, round-robin."""
+        if not self.is_distributed(spec):
+            return []
+        if self.is_server_host:
+            return [self.worker_count + self.host_rank - (self.hosts_count - self.server_hosts)]
+        first, servers = self.host_rank * self.devices, self.server_count(spec) - self.server_hosts
+        own_servers = range(self.host_rank, servers, self.hosts_count)
+        return [*range(first, first + self.devices), *(self.worker_count + k for k in own_servers)]
 
-
-def placed_spec(spec: Spec, plan: Plan, with_devices: bool = True) -> Spec:  # TRANSITION
-    keys = "hosts_count host_rank local_size local_rank rendezvous device_index device gpus"
-    changes: dict[str, Any] = {key: getattr(plan, key) for key in keys.split()}
-    changes |= {
-        key: getattr(plan.paths, key) for key in ("model", "data", "checkpoint_dir", "trace")
-    }
-    changes |= {"devices": plan.devices} if with_devices else {}
-    changes |= {"repeats": plan.repeats}
-    if plan.size:
-        changes |= {"size": (plan.size,), "largest_size": max(getattr(spec, "size", ()))}
-    return dataclasses.replace(spec, **{k: v for k, v in changes.items() if hasattr(spec, k)})
+    def shared_options(self, spec: Spec, resolved: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """By flag, what every host must agree on: all but what may differ between machines."""
+        placement = {key: getattr(self, key) for key in _SHARED_PLACEMENT}
+        values = spec.to_options() | placement | {"repeats": self.repeats}
+        if self.size:
+            values["size"] = [self.size]
+        values |= resolved
+        keys = {each.key for each in options_of(type(spec)) if each.kind != "placement"}
+        keys = keys.difference(_HOST_SETTINGS).union(_SHARED_PLACEMENT, ["servers"])
+        shared = {key: values.get(key) for key in keys}
+        shared |= {key: bool(values.get(key)) for key in _HOST_PATHS}
+        return {"--" + key.replace("_", "-"): value for key, value in shared.items()}

@@ -5,21 +5,35 @@ from typing import Any, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
 from trainmark.spec.data import DataOptions
-from trainmark.spec.distributed import DistributedSpec, ReductionOptions, StrategyOptions
+from trainmark.spec.distributed import DistributedSpec
 from trainmark.spec.notation import Span, parse_span, parse_spans
-from trainmark.spec.optimizer import TRAINING, OptimizerOptions, ScheduleOptions, parse_numbers
+from trainmark.spec.optimizer import TRAINING, ScheduleOptions, parse_numbers
 from trainmark.spec.options import POSITIVE, Bounds, Needs, option
+from trainmark.spec.plan import Plan
+from trainmark.spec.tf_cnn_options import (
+    ParameterServerOptions,
+    ReductionOptions,
+    TfCnnOptimizerOptions,
+)
 
 BATCH_SIZES = Bounds(at_least=1, at_most=2**24)
+
+# TfCnnSpec's own options. Every training Result records them, so that all have the same keys.
+_TF_CNN_DEFAULTS = {
+    "loss": "cross_entropy",
+    "examples": None,
+    "report_every": None,
+    "steps_include_resumed": False,
+}
 
 _SAVING = Needs(
     "--checkpoint-dir, without --eval", lambda spec: spec.checkpoint_dir and not spec.eval
 )
-_SCORED_TRAINING = Needs(
+_EVALUATED_TRAINING = Needs(
     "training, and --data or --eval-batches",
     lambda spec: spec.trains and (spec.data or spec.eval_batches),
 )
-_SCORING = Needs("an evaluation", lambda spec: spec.eval or spec.scores_while_training)
+_EVALUATING = Needs("an evaluation", lambda spec: spec.eval or spec.evaluates_while_training)
 _MLPERF = Needs("--mlperf-log", lambda spec: spec.mlperf_log)
 
 
@@ -58,19 +72,6 @@ class ModelOptions:
         parse=parse_numbers,
     )
     pixel_std: float = option(127.5, "work", "What pixels are then divided by.", POSITIVE)
-    loss: Literal["cross_entropy", "mean_output"] = option(
-        "cross_entropy", "work", "A layer graph's loss.", hidden=True
-    )
-    examples: list[Any] | None = option(
-        None, "work", "[images, labels] to read in order, as data.", parse=list, hidden=True
-    )
-    report_every: int | None = option(
-        None,
-        "setting",
-        "Have each host report its steps, in detail for these.",
-        POSITIVE,
-        hidden=True,
-    )
     compile: bool | None = option(
         None, "setting", "Use torch.compile, XLA or hybridization. Default: by preset."
     )
@@ -103,9 +104,6 @@ class CheckpointOptions:
     )
     checkpoint_seconds: float | None = option(
         None, "setting", "Also save every so many seconds.", POSITIVE, needs=_SAVING
-    )
-    steps_include_resumed: bool = option(
-        False, "setting", "A checkpoint's steps count toward --steps.", hidden=True
     )
     checkpoint_keep: int = option(
         5, "setting", "Keep this many of the newest checkpoints.", POSITIVE, needs=_SAVING
@@ -140,24 +138,28 @@ class EvaluationOptions:
         "setting",
         "Score every so many steps (500) or epochs (1epoch), and at the end.",
         parse=parse_span,
-        needs=_SCORED_TRAINING,
+        needs=_EVALUATED_TRAINING,
     )
     eval_at: tuple[Span, ...] = option(
         (),
         "setting",
         "Or score at these steps or epochs, and at the end.",
         parse=parse_spans,
-        needs=_SCORED_TRAINING,
+        needs=_EVALUATED_TRAINING,
     )
     eval_batches: int | None = option(
-        None, "work", "Score this many batches, and not exactly one pass.", POSITIVE, needs=_SCORING
+        None,
+        "work",
+        "Score this many batches, and not exactly one pass.",
+        POSITIVE,
+        needs=_EVALUATING,
     )
     eval_batch_size: int | None = option(
         None,
         "setting",
         "The batch for scoring. Default: --batch-size.",
         BATCH_SIZES,
-        needs=_SCORING,
+        needs=_EVALUATING,
     )
     eval_split: str | None = option(
         None,
@@ -165,7 +167,7 @@ class EvaluationOptions:
         "The split to score during training. Default: the held-out one.",
         needs=Needs(
             "--data, and scoring during training",
-            lambda spec: spec.data and spec.scores_while_training,
+            lambda spec: spec.data and spec.evaluates_while_training,
         ),
     )
     target_accuracy: float | None = option(
@@ -173,7 +175,7 @@ class EvaluationOptions:
         "work",
         "Stop at this top-1 accuracy (0 to 1), and report the time to it.",
         Bounds(above=0, at_most=1),
-        needs=_SCORED_TRAINING,
+        needs=_EVALUATED_TRAINING,
     )
     train_accuracy: bool = option(
         False,
@@ -187,7 +189,7 @@ class EvaluationOptions:
         "Write MLPerf's log of the run to this file.",
         needs=Needs(
             "--data, and scoring during training",
-            lambda spec: spec.data and spec.scores_while_training,
+            lambda spec: spec.data and spec.evaluates_while_training,
         ),
     )
     mlperf_org: str = option("unnamed", "placement", "The submitter to log.", needs=_MLPERF)
@@ -199,7 +201,7 @@ class EvaluationOptions:
     )
 
     @property
-    def scores_while_training(self) -> bool:
+    def evaluates_while_training(self) -> bool:
         return bool(self.eval_every or self.eval_at or self.target_accuracy)
 
 
@@ -208,9 +210,9 @@ class TrainSpec(
     EvaluationOptions,
     CheckpointOptions,
     ScheduleOptions,
-    OptimizerOptions,
+    TfCnnOptimizerOptions,
     ReductionOptions,
-    StrategyOptions,
+    ParameterServerOptions,
     DistributedSpec,
     DataOptions,
     ModelOptions,
@@ -227,26 +229,18 @@ class TrainSpec(
     def trains(self) -> bool:
         return bool(TRAINING.holds(self))
 
-    @property
-    def server_count(self) -> int:
-        if self.server_hosts:
-            return self.server_hosts
-        if self.servers is not None or not self.has_servers:
-            return self.servers or 0
-        remote = self.hosts_count > 1 or self.asynchronous or self.strategy == "replicated_server"
-        return self.hosts_count if remote else 0
-
-    @property
-    def is_distributed(self) -> bool:
+    def is_distributed(self, ranks: int) -> bool:
         reduces = self.shapes_reduction or self.late_gradients or self.transfer != "fp32"
         plain = self.strategy in ("allreduce", "independent") and not reduces
-        return self.framework == "torch" and (self.hosts_count * self.device_count > 1 or not plain)
+        return self.framework == "torch" and (ranks > 1 or not plain)
 
-    @property
-    def global_batch(self) -> int:
-        """Samples in one batch of the whole job, once the batch size is resolved."""
-        assert self.batch_size
-        return self.batch_size * self.worker_count
+    def to_record(self) -> dict[str, Any]:
+        return _TF_CNN_DEFAULTS | super().to_record()
+
+    def check_placement(self, plan: Plan) -> None:
+        written = self.trace or self.mlperf_log or (not self.eval and self.checkpoint_dir)
+        if (plan.repeats > 1 or self.each_device) and written:
+            raise UsageError(f"With several runs, every process would write to {written}.")
 
     def _check_strategy(self) -> None:
         local_server = self.framework == "tensorflow" and self.strategy == "parameter_server"
@@ -274,9 +268,6 @@ class TrainSpec(
                 if getattr(self, name) and value is not None and value is not False:
                     flags = f"--{name} and --{other}".replace("_", "-")
                     raise UsageError(f"{flags} cannot be used together.")
-        written = self.trace or self.mlperf_log or (not self.eval and self.checkpoint_dir)
-        if (self.repeats > 1 or self.each_device) and written:
-            raise UsageError(f"With several runs, every process would write to {written}.")
         has_end = self.lr_period or self.steps or self.epochs or self.target_accuracy
         if self.schedule in ("polynomial", "cosine") and not has_end:
             raise UsageError(f"--schedule {self.schedule} needs --steps, --epochs or --lr-period.")

@@ -10,11 +10,11 @@ from typing import Any
 
 from trainmark import runner
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event, Listener
+from trainmark.core.events import Event, Listener, Note, Work
 from trainmark.core.result import Result
 from trainmark.models import Graph
 from trainmark.spec.base import Spec
-from trainmark.spec.train import TrainSpec
+from trainmark.spec.tf_cnn import TfCnnSpec
 from trainmark.store import Store
 from trainmark.tf_cnn import mlperf, rates, translate
 from trainmark.tf_cnn.cluster import Cluster, check_strategy, strategy_options
@@ -74,11 +74,9 @@ class BenchmarkCNN:
         translate.check_combinations(params)
         self.params, self.cluster = params, Cluster.of(params)
         self.num_workers, self.init_global_step = self.cluster.workers, 0
-        self._helps = params.job_name in (
-            "ps",
-            "controller",
-        )  # it has no devices, and reads no data
-        self.device = "cpu" if self._helps else translate.choose_device(params)
+        # Such a task has no devices, and reads no data.
+        self._is_server = params.job_name in ("ps", "controller")
+        self.device = "cpu" if self._is_server else translate.choose_device(params)
         self._trains = not (params.eval or params.forward_only)
         check_strategy(params)
         self.framework = translate.choose_framework(params, self.cluster, self.device, self._trains)
@@ -86,7 +84,7 @@ class BenchmarkCNN:
         self._strategy = strategy_options(params, self.cluster, self.framework, self._trains)
         self.result: Result | None = None
         subset = "validation" if params.eval else "train"
-        if dataset is None and self._helps and not Path(params.data_dir or "").exists():
+        if dataset is None and self._is_server and not Path(params.data_dir or "").exists():
             dataset = Dataset(params.data_name or "imagenet")
         self.dataset = dataset or create_dataset(params.data_dir, params.data_name, subset)
         self.model = model or get_model_config(params.model, self.dataset, params)
@@ -145,19 +143,20 @@ class BenchmarkCNN:
             opening = ["Generating training model", "Initializing graph", "Running warm up"]
             for line in ["Generating evaluation model"] if params.eval else opening:
                 log_fn(line)
-            mlperf.log_start(spec, graph, self.dataset)
-        heard = set()
+            mlperf.log_start(spec, graph, self.dataset, whole)
+        was_set_up = False
 
         def listen(event: Event) -> None:
-            heard.add(event["event"])
+            nonlocal was_set_up
+            was_set_up |= isinstance(event, Work)
             if not silent:
-                lines.hear(event)
+                lines.on_event(event)
 
         try:
             self.result = run_spec(spec, listen)
         except UsageError:
             # A worker announces its work once all else is in order, and then looks for weights.
-            if not (params.eval and "work" in heard) or _has_checkpoint(params.train_dir):
+            if not (params.eval and was_set_up) or _has_checkpoint(params.train_dir):
                 raise
             log_fn(f"Checkpoint not found in {params.train_dir}")
             return {}
@@ -175,12 +174,12 @@ class BenchmarkCNN:
             Path(self.params.graph_file).write_text(json.dumps(graph.data))
         return graph, loss
 
-    def _spec(self, graph: Graph, loss: str) -> TrainSpec:
+    def _spec(self, graph: Graph, loss: str) -> TfCnnSpec:
         params, model = self.params, self.model
         options = self.cluster.placement | self._strategy
         options |= {"framework": self.framework, "device": self.device, "devices": params.num_gpus}
-        if self._helps:
-            return TrainSpec.from_options(options)
+        if self._is_server:
+            return TfCnnSpec.from_options(options)
         if isinstance(model, BuiltInModel) and model.entry:
             options |= {"model": model.entry.name, "dataset": model.entry.dataset}
         else:
@@ -208,7 +207,7 @@ class BenchmarkCNN:
             options |= rates.optimizer_options(params, model)
             options |= rates.rate_options(params, model, self._per_epoch, last_step)
             options |= translate.during_training_options(params, self._per_epoch)
-        return TrainSpec.from_options(options)
+        return TfCnnSpec.from_options(options)
 
     def _conclude(self, lines: Lines, result: Result) -> dict[str, Any]:
         params, stats = self.params, dict[str, Any]()
@@ -234,19 +233,19 @@ def run_spec(spec: Spec, listen: Listener) -> Result:
     """Store an ordinary Result, and raise unless it is ok."""
     notes = []
 
-    def hear(event: Event) -> None:
-        if event["event"] == "note":
-            notes.append(event["text"])
+    def on_event(event: Event) -> None:
+        if isinstance(event, Note):
+            notes.append(event.text)
         listen(event)
 
-    (result,) = runner.run_spec(spec, Store(), hear)
+    (result,) = runner.run_spec(spec, Store(), on_event)
     if result.status == "interrupted":
         raise KeyboardInterrupt
     if result.status != "ok":
         raise RunError(f"{result.status}: {result.error}")
     # The Result's other notes concern trainmark's own flags and intervals, which are not shown.
-    doubts = result.diagnosis.get("doubts", [])
-    for text in dict.fromkeys(notes + [d["text"] for d in doubts if d["kind"] != "too_short"]):
+    doubts = [doubt.text for doubt in result.diagnosis.doubts if doubt.kind != "too_short"]
+    for text in dict.fromkeys(notes + doubts):
         note(text)
     return result
 

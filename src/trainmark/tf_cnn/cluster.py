@@ -32,8 +32,8 @@ class Cluster:
                 raise UsageError(
                     "Horovod runs one device in each process, so --num_gpus must be 1."
                 )
-            placement = launcher_options(os.environ, None)
-            return cls(placement.get("hosts_count", 1), placement)
+            # The runner places such tasks, as it does for any external launcher.
+            return cls(launcher_options(os.environ, None).get("hosts_count", 1), {})
         if not job:
             return cls(1, {})
         workers = _listed(params.worker_hosts)
@@ -97,7 +97,8 @@ def torch_only_flags(params: Any, cluster: Cluster, framework: str, trains: bool
     shared = {"gradient_scale", "strategy", "parameter_device"}
     local_server = options.get("strategy") == "parameter_server"
     mode = f"--variable_update={params.variable_update}"
-    if cluster.placement or options.keys() - shared or (local_server and framework != "tensorflow"):
+    is_cluster = cluster.placement or cluster.workers > 1
+    if is_cluster or options.keys() - shared or (local_server and framework != "tensorflow"):
         return f"This use of {mode}"
     if local_server and (params.xla or params.xla_compile):  # XLA cannot use remote variables
         return f"--xla with {mode} on several devices"
@@ -130,9 +131,9 @@ def check_strategy(params: Any) -> None:
         raise UsageError("--hierarchical_copy needs --num_gpus above 1.")
     if mode.endswith("all_reduce") and not params.all_reduce_spec:
         raise UsageError(f"--variable_update={mode} needs --all_reduce_spec.")
-    unused = [*_REPLICATED_ONLY] * (mode != "replicated") + ["all_reduce_spec"] * (
-        mode not in _REDUCING_MODES
-    )
+    unused = [] if mode == "replicated" else list(_REPLICATED_ONLY)
+    if mode not in _REDUCING_MODES:
+        unused.append("all_reduce_spec")
     for name in unused:
         if is_given(params, name):
             warn(f"--{name} has no effect with --variable_update={mode}.")

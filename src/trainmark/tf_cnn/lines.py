@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trainmark.core.events import Event
+from trainmark.core.events import Block, Evaluation, Event
+from trainmark.spec.tf_cnn import StepReport
 from trainmark.tf_cnn import mlperf
 from trainmark.tf_cnn.translate import scores_during_training
 from trainmark.timing.meter import COMPILE
@@ -36,44 +37,44 @@ class Lines:
         )
         self._log, self._digits = log, digits
         self._shows_accuracy = params.print_training_accuracy or params.forward_only
-        self._window: list[Event] = []
-        self._timed: list[Event] = []  # this evaluation's batches after compilation
+        self._window: list[Block] = []
+        self._timed: list[Block] = []  # this evaluation's batches after compilation
         self._eval_batches = self._scored_at = 0
 
     @property
     def images_per_second(self) -> float:
         return len(self.times) * self._job_batch / self.seconds
 
-    def hear(self, event: Event) -> None:
-        if event["event"] == "steps":
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, StepReport):
             self._steps(event)
-        elif event["event"] == "block" and self._params.eval:
+        elif isinstance(event, Block) and self._params.eval:
             self._evaluation_batch(event)
-        elif event["event"] == "evaluation":
+        elif isinstance(event, Evaluation):
             self._evaluation(event)
 
     def print_total(self, rate: float) -> None:
         for line in (RULE, f"total images/sec: {rate:.2f}", RULE):
             self._log(line)
 
-    def _steps(self, block: Event) -> None:
-        params, self.resumed_at = self._params, block["resumed_at"]
-        if block["first"] < 1:
+    def _steps(self, block: StepReport) -> None:
+        params, self.resumed_at = self._params, block.resumed_at
+        if block.first < 1:
             return
-        if block["first"] == 1:
+        if block.first == 1:
             self._log("Done warm up")
-            accuracies = "\ttop_1_accuracy\ttop_5_accuracy" * self._shows_accuracy
+            accuracies = "\ttop_1_accuracy\ttop_5_accuracy" if self._shows_accuracy else ""
             self._log(f"Step\tImg/sec\t{params.loss_type_to_report}{accuracies}")
-        self.seconds += block["seconds"]
-        penalties = block.get("penalties", {}) if params.loss_type_to_report == "total_loss" else {}
-        for index, seconds in enumerate(block["times"]):
+        self.seconds += block.seconds
+        penalties = block.penalties if params.loss_type_to_report == "total_loss" else {}
+        for index, seconds in enumerate(block.times):
             self.times.append(seconds)
-            step, loss = len(self.times), block["losses"][index] if "losses" in block else 0.0
+            step, loss = len(self.times), block.losses[index] if block.losses else 0.0
             penalty = penalties.get(str(step), 0.0)
             self.last_loss = float("nan") if loss is None or penalty is None else loss + penalty
             if step == 1 or step % params.display_every == 0:
-                hits = block["step_hits"][index] if self._shows_accuracy else []
-                figures = [self.last_loss, *(count / self._batch for count in hits)]
+                correct = block.step_hits[index] if block.step_hits else []
+                figures = [self.last_loss, *(count / self._batch for count in correct)]
                 self._log(
                     "\t".join(
                         [str(step), self._speed(), *(f"{x:.{self._digits}f}" for x in figures)]
@@ -88,34 +89,32 @@ class Lines:
         uncertainty = speeds.std() / len(times) ** 0.5
         return f"images/sec: {mean:.1f} +/- {uncertainty:.1f} (jitter = {jitter:.1f})"
 
-    def _evaluation_batch(self, block: Event) -> None:
+    def _evaluation_batch(self, block: Block) -> None:
         if not self._eval_batches:
             self._log(f"Successfully loaded model from {self._params.train_dir}.")
         self._eval_batches += 1
-        if block["phase"] != COMPILE:
+        if block.phase != COMPILE:
             self._window.append(block)
             self._timed.append(block)
         if self._eval_batches % self._params.display_every == 0 and self._window:
             self._log(f"{self._eval_batches}\t{_rate(self._window):.1f} examples/sec")
             self._window = []
 
-    def _evaluation(self, event: Event) -> None:
-        step, top_1, target = event["step"], event["top_1"], self._params.stop_at_top_1_accuracy
-        during = scores_during_training(self._params)
+    def _evaluation(self, event: Evaluation) -> None:
+        step, top_1, target = int(event.step or 0), event.top_1, self._params.stop_at_top_1_accuracy
+        top_5, during = event.top_5 or 0.0, scores_during_training(self._params)
         final = step >= self._last_step
         if during and final:
             self._log("Done with training")
         if during:
-            self._log(f"Running {'final ' * final}evaluation at global_step {step}")
-        scores = f"Accuracy @ 1 = {top_1:.4f} Accuracy @ 5 = {event['top_5']:.4f}"
-        self._log(f"{scores} [{event['examples']} examples]")
-        self.accuracies = {"top_1_accuracy": top_1, "top_5_accuracy": event["top_5"]}
+            self._log(f"Running {'final ' if final else ''}evaluation at global_step {step}")
+        scores = f"Accuracy @ 1 = {top_1:.4f} Accuracy @ 5 = {top_5:.4f}"
+        self._log(f"{scores} [{event.examples} examples]")
+        self.accuracies = {"top_1_accuracy": top_1, "top_5_accuracy": top_5}
         mlperf.log_evaluation(event, (step - self._scored_at) * self._job_batch, target)
         self._scored_at = step
         if not during:
-            self.print_total(
-                _rate(self._timed) if self._timed else event["examples"] / event["seconds"]
-            )
+            self.print_total(_rate(self._timed) if self._timed else event.examples / event.seconds)
             self._eval_batches, self._window, self._timed = 0, [], []
         elif not final and target and top_1 >= target:
             self._log(f"Stopping, as eval accuracy at least {target} was reached")
@@ -124,5 +123,5 @@ class Lines:
             self._log("Resuming training")
 
 
-def _rate(blocks: list[Event]) -> float:
-    return float(sum(block["work"] for block in blocks) / sum(block["seconds"] for block in blocks))
+def _rate(blocks: list[Block]) -> float:
+    return float(sum(block.work for block in blocks) / sum(block.seconds for block in blocks))

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event
+from trainmark.core.events import Evaluation
 from trainmark.data.images import crops
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.spec.tf_cnn import TfCnnSpec
 
 mlperf_log = SimpleNamespace(LOGGER=logging.getLogger("mlperf_compliance"))
 mlperf_log.LOGGER.setLevel(logging.DEBUG)
@@ -66,18 +66,19 @@ def mlperf_logger(use_mlperf_logger: bool, model: str) -> Iterator[None]:
         logger.enabled = before
 
 
-def log_start(spec: TrainSpec, graph: Graph, dataset: Any) -> None:
+def log_start(spec: TfCnnSpec, graph: Graph, dataset: Any, global_batch: int) -> None:
     if not logger.enabled:
         return
-    log, scores = logger.log, spec.eval or spec.scores_while_training
+    log, scores = logger.log, spec.eval or spec.evaluates_while_training
     log(tags.RUN_START)
-    log(tags.INPUT_BATCH_SIZE, spec.global_batch)
-    for training in [True] * (not spec.eval) + [False] * scores:
+    log(tags.INPUT_BATCH_SIZE, global_batch)
+    passes = [False] if spec.eval else [True, False] if scores else [True]
+    for training in passes:
         count = dataset.num_examples_per_epoch("train" if training else "validation")
         log(tags.PREPROC_NUM_TRAIN_EXAMPLES if training else tags.PREPROC_NUM_EVAL_EXAMPLES, count)
         log(tags.RUN_SET_RANDOM_SEED, spec.seed)
         if spec.data and dataset.name == "imagenet":
-            _log_photographs(spec, graph.input_shape[0], training)
+            _log_preprocessing(spec, graph.input_shape[0], training)
         _log_layers(graph)
     if not spec.trains:
         return
@@ -91,12 +92,12 @@ def log_start(spec: TrainSpec, graph: Graph, dataset: Any) -> None:
     if spec.optimizer == "momentum":
         log(tags.OPT_MOMENTUM, spec.momentum)
     log(tags.TRAIN_LOOP)
-    samples = ((spec.steps or 0) + (spec.warmup or 0)) * spec.global_batch
+    samples = ((spec.steps or 0) + (spec.warmup or 0)) * global_batch
     for epoch in range(math.ceil(samples / dataset.num_examples_per_epoch("train"))):
         log(tags.TRAIN_EPOCH, epoch)
 
 
-def _log_photographs(spec: TrainSpec, size: int, training: bool) -> None:
+def _log_preprocessing(spec: TfCnnSpec, size: int, training: bool) -> None:
     log = logger.log
     log(tags.INPUT_ORDER)
     if training:
@@ -130,13 +131,13 @@ def _log_layers(graph: Graph) -> None:
             logger.log(tags.MODEL_HP_INITIAL_MAX_POOL, shapes)
 
 
-def log_evaluation(event: Event, trained_on: int, target: float | None) -> None:
-    began = event["time"] - event["seconds"]
+def log_evaluation(event: Evaluation, trained_on: int, target: float | None) -> None:
+    began = event.time - event.seconds
     logger.log(tags.INPUT_SIZE, trained_on, began)
     logger.log(tags.EVAL_START, at=began)
-    logger.log(tags.EVAL_STOP, at=event["time"])
-    logger.log(tags.EVAL_SIZE, event["examples"])
-    logger.log(tags.EVAL_ACCURACY, {"epoch": int(event["epoch"] or 0), "value": event["top_1"]})
+    logger.log(tags.EVAL_STOP, at=event.time)
+    logger.log(tags.EVAL_SIZE, event.examples)
+    logger.log(tags.EVAL_ACCURACY, {"epoch": int(event.epoch or 0), "value": event.top_1})
     if target:
         logger.log(tags.EVAL_TARGET, target)
 

@@ -4,9 +4,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trainmark.core.events import Event
+
 
 class Communicator:
-    """A team of one. Every rank of a larger team must make the same calls in the same order."""
+    """A single process. With several ranks, all must make the same calls in the same order."""
 
     rank = 0
     size = 1
@@ -22,8 +24,8 @@ class Communicator:
         """Send each of those ranks its part of an array; the answer holds theirs in its place."""
         return outgoing
 
-    def tell_controller_ranks(self, value: Any) -> None:
-        """Pass rank 0's JSON value to any hosts that only watch. None is the last."""
+    def send_to_controllers(self, event: Event) -> None:
+        """Pass rank 0's event to any controller ranks, which report it as their own."""
 
     def share_arrays(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Rank 0's arrays."""

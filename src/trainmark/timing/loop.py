@@ -1,30 +1,67 @@
 """The one timing loop."""
 
+import dataclasses
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import numpy as np
 
 from trainmark.core import pauses
-from trainmark.core.events import Reporter
+from trainmark.core.events import Alive, Block, Failure, RateEstimate, Reporter, Stopped
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
 from trainmark.timing.stopping import LoopOptions, StoppingRule
 
-Seen = dict[str, Any]
-
-_WAITS = ("input_wait", "copy", "communication")  # the seconds among what a check sees
+C = TypeVar("C", bound="Check")
 
 
-class Check(NamedTuple):
-    """What a benchmark saw in the block just run, and what is wrong with it, if anything."""
+@dataclass(kw_only=True)
+class Check:
+    """What a benchmark found in the block just run. The figures are those of a `Block`."""
 
-    seen: Seen
-    fault: str | None = None
+    error: str | None = None  # it makes the run invalid
+    losses: list[float | None] | None = None
+    learning_rate: float | None = None
+    loss_scale: float | None = None
+    skipped: int | None = None
+    correct: list[int] | None = None
+    input_wait: float | None = None
+    copy: float | None = None
+    loader_cpu: float | None = None
+    communication: list[float] | None = None
+
+    # How the ranks' values are combined. The other fields take rank 0's.
+    REDUCTIONS: ClassVar[dict[str, Callable[..., Any]]] = {
+        **dict.fromkeys(("losses", "input_wait", "copy", "loader_cpu"), np.mean),
+        "correct": np.sum,
+        "skipped": np.max,
+        "communication": np.concatenate,
+    }
+
+    def leave_out_pause(self, paused: float) -> None:
+        """The pause fell within a wait that is about as long, or longer."""
+
+        def shortened(wait: float) -> float:
+            return max(0.0, wait - paused) if wait > paused / 2 else wait
+
+        self.input_wait = self.input_wait and shortened(self.input_wait)
+        self.copy = self.copy and shortened(self.copy)
+        self.communication = self.communication and list(map(shortened, self.communication))
+
+
+def merge_checks(ranks: Sequence[C]) -> C:
+    if len(ranks) == 1:
+        return ranks[0]
+    merged: dict[str, Any] = {}
+    for name, reduce in ranks[0].REDUCTIONS.items():
+        if None not in (values := [getattr(each, name) for each in ranks]):
+            merged[name] = reduce(values, 0).tolist()
+    return dataclasses.replace(ranks[0], **merged)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +71,8 @@ class Workload:
     check: Callable[[], Check]
     work_per_step: float  # of the whole job
     clock: Clock = field(default_factory=HostClock)
-    merge: Callable[[list[Seen]], Seen] = itemgetter(0)  # what the ranks saw, as one
-    # Called on every rank after a block, with what each rank saw, our laps and its seconds.
-    observe: Callable[[list[Seen], list[float], float], None] | None = None
+    # Called on every rank after a block, with each rank's check, our step times and its seconds.
+    observe: Callable[[list[Any], list[float], float], None] | None = None
     # Where nothing works on between blocks, the clock may stop for a costly check.
     untimed_check: bool = False
 
@@ -61,7 +97,7 @@ def run_loop(
     hooks: Sequence[Hook] = (),
     communicator: Communicator = SINGLE_PROCESS,
 ) -> str:
-    """Run and report blocks of steps until rank 0's plan says stop; the answer is the reason."""
+    """Run and report blocks of steps until rank 0's rule says stop; the answer is the reason."""
     stopping_rule = StoppingRule(options)
     step, mark = workload.step, workload.clock.mark
     reason: str | None = None
@@ -83,29 +119,33 @@ def run_loop(
         workload.wait()
         own = time.perf_counter() - start
         laps = workload.clock.laps() or ([own] if steps == 1 else [])
-        seen, fault = workload.check()
+        check = workload.check()
         if paused := pauses.between(start, start + own):
             own = _unpaused(own - paused, steps, recent)
             laps = [own / steps] * len(laps)
-            seen |= {key: _less(seen[key], paused) for key in _WAITS if key in seen}
-        ranks = communicator.exchange([own, seen, fault])
+            check.leave_out_pause(paused)
+        ranks = communicator.exchange([own, vars(check)])
+        rank_seconds = [each for each, _ in ranks]
+        checks = [type(check)(**fields) for _, fields in ranks]
         # Blocks touch: a loader works on during our bookkeeping, so that time must count.
         end = time.perf_counter()
         seconds, paused, start = end - start, pauses.between(start, end), end
         if workload.untimed_check:
-            seconds = max(each for each, *_ in ranks)
+            seconds = max(rank_seconds)
         elif paused:
             seconds = _unpaused(seconds - paused, steps, recent)
         if report.phase != COMPILE:
             recent.append(seconds / steps)
         if workload.observe:
-            workload.observe([seen for _, seen, _ in ranks], laps, seconds)
+            workload.observe(checks, laps, seconds)
         if communicator.rank == 0:
-            reason = _account(workload, stopping_rule, report, steps, seconds, laps, ranks)
+            work, merged = steps * workload.work_per_step, merge_checks(checks)
+            block = _block(work, steps, seconds, laps, merged, rank_seconds)
+            reason = _record(block, stopping_rule, report)
         else:
-            report.emit("alive")
-        if fault := next((fault for *_, fault in ranks if fault), None):
-            report.emit("failure", status="invalid", message=fault)
+            report.emit(Alive())
+        if error := next((each.error for each in checks if each.error), None):
+            report.emit(Failure("invalid", error))
             reason = "invalid"
             break
         decision = [reason, stopping_rule.next_length(), [hook.is_due() for hook in hooks]]
@@ -119,7 +159,7 @@ def run_loop(
             start = _start_together(workload, communicator)
     if stopping_rule.reading:
         stopping_rule.look()
-    report.emit("stop", reason=reason, warmup_steps=stopping_rule.warmup_steps)
+    report.emit(Stopped(reason, stopping_rule.warmup_steps))
     return reason
 
 
@@ -128,41 +168,46 @@ def _unpaused(seconds: float, steps: int, recent: Sequence[float]) -> float:
     return max(seconds, steps * statistics.median_low(recent or [0.0]))
 
 
-def _less(wait: Any, paused: float) -> Any:
-    """The pause fell within a wait that is about as long, or longer."""
-    if isinstance(wait, list):
-        return [_less(each, paused) for each in wait]
-    return max(0.0, wait - paused) if wait > paused / 2 else wait
-
-
 def _start_together(workload: Workload, communicator: Communicator) -> float:
     workload.wait()
     communicator.exchange(None)
     return time.perf_counter()
 
 
-def _account(
-    workload: Workload,
-    stopping_rule: StoppingRule,
-    report: Reporter,
+def _block(
+    work: float,
     steps: int,
     seconds: float,
-    laps: list[float],
-    ranks: list[Any],
-) -> str | None:
+    step_times: list[float],
+    check: Check,
+    rank_seconds: list[float],
+) -> Block:
+    return Block(
+        steps=steps,
+        work=work,
+        seconds=seconds,
+        step_ns=[int(each * 1e9) for each in step_times],
+        losses=check.losses,
+        learning_rate=check.learning_rate,
+        loss_scale=check.loss_scale,
+        skipped=check.skipped,
+        hits=check.correct,
+        input_wait=check.input_wait,
+        copy=check.copy,
+        loader_cpu=check.loader_cpu,
+        communication=check.communication,
+        rank_seconds=rank_seconds if len(rank_seconds) > 1 else None,
+    )
+
+
+def _record(block: Block, stopping_rule: StoppingRule, report: Reporter) -> str | None:
     """Report a block, and give the reason to stop, if there is one."""
-    rank_seconds, sights, _ = zip(*ranks, strict=True)
-    work, seen = steps * workload.work_per_step, workload.merge(list(sights))
-    if len(ranks) > 1:
-        seen["rank_seconds"] = rank_seconds
-    if "operators" in seen:  # TRANSITION
-        report.emit("operators", operators=seen["operators"])
-    nanoseconds = [int(lap * 1e9) for lap in laps]
-    report.emit("block", steps=steps, work=work, seconds=seconds, step_ns=nanoseconds, **seen)
-    shown = stopping_rule.reading
-    reason = stopping_rule.add(steps, work, seconds)
-    if stopping_rule.reading and stopping_rule.reading is not shown:
-        rate, margin = stopping_rule.reading.rate, stopping_rule.reading.margin
-        report.emit("estimate", rate=rate, margin=margin, last_step=stopping_rule.last_step)
+    report.emit(block)
+    before = stopping_rule.reading
+    reason = stopping_rule.add(block.steps, block.work, block.seconds)
+    if (now := stopping_rule.reading) and now is not before:
+        report.emit(
+            RateEstimate(rate=now.rate, margin=now.margin, last_step=stopping_rule.last_step)
+        )
     report.phase = stopping_rule.phase
     return reason

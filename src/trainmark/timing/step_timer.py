@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from trainmark.core import pauses
-from trainmark.core.events import Reporter
+from trainmark.core.events import Block, PhaseEnded, Reporter
 from trainmark.timing.meter import COMPILE, MEASURE, SETTLING, WARMUP
 
 TIMED_PHASES = ("train", "training", MEASURE)
@@ -85,14 +85,14 @@ class StepTimer:
             self._report.note("The steps around a pause are not in the rate.")
         else:
             since = began - self._paused - self._last_step  # other code may have run
-            self._report.emit(
-                "block",
+            block = Block(
                 time=time.time() - pauses.total() - since + pauses.between(began - since, began),
                 steps=len(self._laps),
                 work=self._work,
                 seconds=max(seconds - self._suspended, 1e-9),
                 step_ns=self._laps if keep_laps else [],
             )
+            self._report.emit(block)
         self._steps_done += len(self._laps)
         self._block_began = self._last_step = self._last_step + waited
         self._laps, self._work, self._suspended = [], 0, 0.0
@@ -113,7 +113,7 @@ class StepTimer:
         # With steps, the meter tells warm-up from measuring; without, the user's mark is all.
         if not was_timed or (self.phase and not self._steps_done and not self._laps):
             seconds = now - self._phase_began - pauses.between(self._phase_began, now)
-            self._report.emit("phase", name=self.phase or _UNMARKED, seconds=seconds)
+            self._report.emit(PhaseEnded(self.phase or _UNMARKED, seconds))
         if phase in TIMED_PHASES:
             self._timed.discard(None)  # whoever marks training means that the rest is not
         self.phase, self._phase_began = phase, now

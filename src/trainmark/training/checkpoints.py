@@ -38,6 +38,7 @@ class Header:
     step: int = 0
     examples: int = 0
     seconds: float = 0.0
+    class_names: str | None = None  # a digest, where the training data named its classes
 
 
 class CheckpointFolder:
@@ -67,12 +68,15 @@ class CheckpointFolder:
         return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
 
     def share_newest(
-        self, communicator: Communicator, seen: int | None = None
+        self, communicator: Communicator, last_step: int | None = None
     ) -> tuple[Header, State] | None:
-        """The newest checkpoint, unless it is of step `seen`. Only rank 0 needs the folder."""
+        """The newest checkpoint, unless it is of step `last_step`. Only rank 0 needs the folder."""
         header, state = None, State()
         while communicator.rank == 0 and header is None and (files := self.files()):
-            if seen is not None and files[-1] in (self.path, self.path / _file_name(seen)):
+            if last_step is not None and files[-1] in (
+                self.path,
+                self.path / _file_name(last_step),
+            ):
                 break
             with contextlib.suppress(FileNotFoundError):  # a trainer has just replaced it
                 header, state = self._read(files[-1], tensors=True)
@@ -84,7 +88,8 @@ class CheckpointFolder:
         broken = next((key for key in kept if not np.isfinite(state[key]).all()), None)
         if broken:
             raise FloatingPointError(f"{broken} is not finite at step {header.step}: not saved.")
-        metadata = {"trainmark": json.dumps(dataclasses.asdict(header))}
+        fields = {key: value for key, value in vars(header).items() if value is not None}
+        metadata = {"trainmark": json.dumps(fields)}
         try:
             self._write(_file_name(header.step), state, metadata)
         except (OSError, safetensors.SafetensorError) as error:
@@ -114,6 +119,13 @@ class CheckpointFolder:
                     raise UsageError(
                         f"{file} is of a different model: {header.model}, where this run has "
                         f"{self.ours.model}. Choose another --checkpoint-dir."
+                    )
+                digests = {header.class_names, self.ours.class_names}
+                if len(digests - {None}) > 1:
+                    raise UsageError(
+                        f"{file} was trained on other class names than this data has, so the "
+                        "labels would not match. Use data with the same class folders, or choose "
+                        "another --checkpoint-dir."
                     )
                 keys = opened.keys() if tensors else []
                 return header, {key: opened.get_tensor(key) for key in keys}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Block, Evaluation, Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
 from trainmark.training.position import Periodic, Position
@@ -44,7 +44,7 @@ class Evaluator:
             before, lap = lap, pauses.clock()
             if timed:
                 kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
-                report.emit("block", phase=kind, steps=1, work=int(counts[0]), seconds=lap - before)
+                report.emit(Block(phase=kind, steps=1, work=int(counts[0]), seconds=lap - before))
             self._batches_run += 1
             if lap - shown > 0.5:
                 shown = lap
@@ -54,13 +54,21 @@ class Evaluator:
         if self._size and examples < self._size:
             report.note(f"Accuracy leaves out {self._size - examples:,} damaged example(s).")
         top_1, top_5 = (totals[1:] / examples).tolist()
-        scores = {"top_1": top_1, "top_5": top_5, "examples": examples, "seconds": lap - start}
-        report.emit("evaluation", step=step, epoch=epoch, **scores)
+        report.emit(
+            Evaluation(
+                step=step,
+                epoch=epoch,
+                top_1=top_1,
+                top_5=top_5,
+                examples=examples,
+                seconds=lap - start,
+            )
+        )
         report.phase = phase
         return float(top_1)
 
     def _count_batches(self) -> Iterator[NDArray[np.int64]]:
-        """Examples, top-1 hits and top-5 hits, over all ranks, which must keep in step."""
+        """Examples, and correct top-1 and top-5 predictions, summed over the ranks in step."""
         trainer = self._trainer
         nothing = np.zeros((0, *self._shape[1:]), np.uint8), np.zeros(0, np.int64)
         with trainer.evaluating():

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trainmark.spec.optimizer import OptimizerOptions
+from trainmark.spec.tf_cnn_options import TfCnnOptimizerOptions
 
 Array = Any
 
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     """One parameter's update."""
 
     xp: Arrays
-    options: OptimizerOptions
+    options: TfCnnOptimizerOptions
     weight: Array
     gradient: Array
     decay: float

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import CanSave, Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.training.position import Periodic, Position
 from trainmark.training.trainer import State, Trainer
@@ -51,7 +51,7 @@ class StopOnSignal:
     def __enter__(self) -> "StopOnSignal":
         self._before = signal.signal(signal.SIGTERM, self._ask)
         signal.siginterrupt(signal.SIGTERM, False)  # frameworks' system calls go on
-        self._report.emit("can_save", pid=os.getpid())
+        self._report.emit(CanSave(os.getpid()))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -12,10 +12,11 @@ from trainmark.spec.optimizer import ScheduleOptions
 Schedule = Callable[[int], float]
 
 
-def make_schedule(options: ScheduleOptions, steps_per_epoch: float, last_step: int) -> Schedule:
-    """A function of the count of steps already taken."""
-    assert options.learning_rate is not None
-    base, final = options.learning_rate, options.lr_final
+def make_schedule(
+    options: ScheduleOptions, base: float, steps_per_epoch: float, last_step: int
+) -> Schedule:
+    """A function of the count of steps already taken. `base` is the resolved rate."""
+    final = options.lr_final
     if final > base:
         raise UsageError(f"--lr-final {final:g} is above the learning rate, {base:g}.")
 

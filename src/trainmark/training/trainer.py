@@ -1,7 +1,7 @@
 """What a framework supplies: a training step, a forward pass, a wait, and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, HostClock, NoClock
-from trainmark.training.rules import Array
+from trainmark.training.config import TrainConfig
+from trainmark.training.rules import Array, Arrays
+from trainmark.training.tf_cnn import TfCnnUpdater
 from trainmark.training.update import Updater
 
 State = dict[str, NDArray[Any]]
@@ -22,6 +23,11 @@ def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.in
     own = np.take_along_axis(logits, labels[..., None], axis=-1)
     rank = logits.shape[-1] - (logits < own).sum(axis=-1)
     return np.array([(rank <= 1).sum(), (rank <= 5).sum()])
+
+
+def make_updater(xp: Arrays, config: TrainConfig, is_norm: Mapping[str, bool]) -> Updater:
+    is_plain = config.spec.gradient_scale == 1 and not config.spec.clip_decay
+    return (Updater if is_plain else TfCnnUpdater)(xp, config, is_norm)
 
 
 class Trainer(ABC):
@@ -35,15 +41,15 @@ class Trainer(ABC):
     variables: dict[str, Array]
     updater: Updater
 
-    def __init__(self, spec: TrainSpec) -> None:
-        self.spec = spec
-        self.on_gpu = spec.device == "gpu"
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.spec = config, config.spec
+        self.on_gpu = config.device == "gpu"
         self.settings: dict[str, Any] = {}
         # Images reach the device as bytes, and become pixel * scale - shift there, by channel.
-        self.pixel_scale = 1 / spec.pixel_std
-        self.pixel_shift = (np.array(spec.pixel_mean or [127.5]) / spec.pixel_std).astype(
-            np.float32
-        )
+        self.pixel_scale = 1 / config.spec.pixel_std
+        self.pixel_shift = (
+            np.array(config.spec.pixel_mean or [127.5]) / config.spec.pixel_std
+        ).astype(np.float32)
         self.communication: Clock = NoClock()  # every other lap is a wait for other ranks
 
     @abstractmethod

@@ -8,7 +8,7 @@ Variables have one flat naming in every framework and in checkpoints: `conv_1.we
 
 from collections.abc import Callable, Iterator, Mapping
 
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import RULES, Array, Arrays, Step
 
 UPDATES = "counter/updates"
@@ -30,15 +30,19 @@ def weight_name(key: str) -> str:
 
 
 class Updater:
-    def __init__(self, xp: Arrays, spec: TrainSpec, is_norm: Mapping[str, bool]) -> None:
+    def __init__(self, xp: Arrays, config: TrainConfig, is_norm: Mapping[str, bool]) -> None:
         """`is_norm` names every trainable weight, and says whether it is a normalisation's."""
-        self.xp, self.spec, self.rule = xp, spec, RULES[spec.optimizer]
-        decay = 0.0 if spec.clip_decay else spec.weight_decay * spec.gradient_scale
-        self.decay = {name: 0.0 if norm else decay for name, norm in is_norm.items()}
+        self.xp, self.config, self.spec = xp, config, config.spec
+        self.rule = RULES[self.spec.optimizer]
+        self.decay = {
+            name: 0.0 if norm else self.spec.weight_decay for name, norm in is_norm.items()
+        }
+        self.loss_factor = 1 / self.spec.accumulate
+        self.clips = bool(self.spec.clip_norm or self.spec.clip_value)
         self.is_norm = is_norm
         # Where other processes hold the other weights, this adds their figure to ours.
         self.over_shards: Callable[[Array], Array] = lambda value: value
-        self.scales_loss = spec.precision == "fp16" and spec.trains
+        self.scales_loss = config.precision == "fp16" and config.spec.trains
 
     def slot_keys(self, name: str) -> list[str]:
         return [f"{slot}/{name}" for slot in self.rule.slots]
@@ -60,8 +64,7 @@ class Updater:
         """What to differentiate, for one of a step's batches."""
         if self.scales_loss:
             loss = loss * variables[LOSS_SCALE]
-        factor = self.spec.gradient_scale / self.spec.accumulate
-        return loss if factor == 1 else loss * factor
+        return loss if self.loss_factor == 1 else loss * self.loss_factor
 
     def unscale(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
         """The true gradients, and whether they are all finite (None without a loss scale)."""
@@ -73,12 +76,6 @@ class Updater:
 
     def clip(self, variables: Variables, gradients: Variables) -> Variables:
         xp, spec = self.xp, self.spec
-        if spec.clip_decay:
-            decay = spec.weight_decay * spec.gradient_scale
-            gradients = {
-                name: g if self.is_norm[name] else g + decay * xp.cast(variables[name], xp.float32)
-                for name, g in gradients.items()
-            }
         if bound := spec.clip_value:
             gradients = {name: xp.clip(g, -bound, bound) for name, g in gradients.items()}
         if spec.clip_norm:
@@ -89,7 +86,7 @@ class Updater:
 
     def prepare(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
         gradients, finite = self.unscale(variables, gradients)
-        return self.clip(variables, gradients), finite
+        return self.clip(variables, gradients) if self.clips else gradients, finite
 
     def changes(
         self, variables: Variables, gradients: Variables, rate: Array

@@ -1,16 +1,17 @@
 """Sharing the cores out among CPU ranks."""
 
 from trainmark.machine.limits import physical_cores, usable_physical_cores
-from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 
 
-def cores_of(spec: DistributedSpec, rank: int) -> set[int] | None:
+def cores_of(spec: Spec, plan: Plan, rank: int) -> set[int] | None:
     """A CPU rank's own cores, under the tuned preset and if there are enough to go round."""
-    if spec.device == "gpu" or spec.preset != "tuned" or spec.local_size > 1 or spec.threads:
+    if plan.device == "gpu" or spec.preset != "tuned" or plan.local_size > 1 or spec.threads:
         return None
-    if rank >= spec.worker_count or spec.device_count == 1:
+    if rank >= plan.worker_count or plan.devices == 1:
         return None
-    return share_of_cores(rank % spec.device_count, spec.device_count)
+    return share_of_cores(rank % plan.devices, plan.devices)
 
 
 def share_of_cores(index: int, count: int) -> set[int] | None:

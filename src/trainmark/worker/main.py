@@ -15,7 +15,6 @@ from trainmark.frameworks.runtime import import_runtime
 from trainmark.machine import linux
 from trainmark.spec import BENCHMARKS, make_spec
 from trainmark.spec.distributed import DistributedSpec
-from trainmark.spec.plan import placed_spec
 from trainmark.worker import WorkerRequest, exit_status
 
 
@@ -31,20 +30,22 @@ def main() -> None:
     own, *for_ranks = (EventWriter(os.fdopen(descriptor, "w")) for descriptor in request.channels)
     report = Reporter(own, request.repeat, None if for_ranks else 0)
     try:
-        spec = placed_spec(make_spec(request.benchmark, request.options), request.plan)
+        spec, plan = make_spec(request.benchmark, request.options), request.plan
+        plan.check(spec)
         run = pkgutil.resolve_name(BENCHMARKS[spec.benchmark].run)
-        if isinstance(spec, DistributedSpec) and spec.is_distributed:
+        if isinstance(spec, DistributedSpec) and plan.is_distributed(spec):
             report.progress("Loading PyTorch")
             import_runtime(spec)
             from trainmark.worker.ranks import RankSupervisor
 
             reporters = [
-                Reporter(c, request.repeat, r)
-                for c, r in zip(for_ranks, spec.local_ranks, strict=True)
+                Reporter(writer, request.repeat, rank)
+                for writer, rank in zip(for_ranks, plan.local_ranks(spec), strict=True)
             ]
-            failure = RankSupervisor(spec, run, reporters, Path(request.scratch)).supervise(report)
+            supervisor = RankSupervisor(spec, plan, run, reporters, Path(request.scratch))
+            failure = supervisor.supervise(report)
         else:
-            run(spec, report)
+            run(spec, plan, report)
             failure = None
     except BaseException as error:
         failure = exit_status.of_exception(error)

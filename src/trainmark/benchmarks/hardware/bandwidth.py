@@ -1,21 +1,14 @@
 """The bandwidth benchmark: STREAM on a CPU, and transfers on GPUs."""
 
-import dataclasses
-
 import numpy as np
 
 from trainmark.benchmarks.hardware.bench import Bench, open_bench
-from trainmark.benchmarks.hardware.figures import (
-    Figure,
-    Figures,
-    Task,
-    iteration_loop_options,
-    with_iterations,
-)
+from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
 from trainmark.benchmarks.peaks import COPY
-from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.core.events import Reporter
 from trainmark.spec.hardware import BandwidthSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 ITERATIONS = 30
@@ -25,29 +18,28 @@ MOST_COPIES, ITERATION_BYTES = 100, {"cpu": 2**29, "gpu": 2**32}
 TRIAD_FACTOR = 3.0
 
 
-def run(spec: BandwidthSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
-    bench, spec = open_bench(spec, report, communicator)
-    least = LEAST_DEFAULT // (1 if bench.gpu else len(bench.peaks.ranks_here))
-    past_caches = max(communicator.exchange(bench.past_caches()))
-    size = (
-        spec.size[0] if spec.size else max(communicator.exchange(max(least, past_caches))) // 8 * 8
-    )
-    largest, both = spec.largest_size or size, spec.memory is None
-    # PyTorch rounds pinned memory up to a power of two, and keeps it once it is freed.
-    bench.require_memory(on_host=3.5 * largest, on_gpu=(2 + (spec.device_count > 1)) * largest)
-    spec = dataclasses.replace(with_iterations(spec, ITERATIONS), size=(size,))
-    if bench.gpu:
-        spec = dataclasses.replace(spec, memory=spec.memory or "pinned")
-    agree_and_report(spec, bench.gpu, report, communicator, **{"the kinds of --memory": 1 + both})
-    figures = Figures(
-        "GB", iteration_loop_options(spec), report, communicator, bench.disturbances()
-    )
-    copies = min(MOST_COPIES, max(1, ITERATION_BYTES[spec.device] // size))
+def run(
+    spec: BandwidthSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> None:
+    with Resolution(spec, plan, report) as resolved:
+        bench = open_bench(spec, plan, resolved, report, communicator)
+        least = LEAST_DEFAULT // (1 if bench.gpu else len(bench.peaks.ranks_here))
+        past_caches = max(communicator.exchange(bench.past_caches()))
+        size = plan.size or max(communicator.exchange(max(least, past_caches))) // 8 * 8
+        largest = max(spec.size, default=size)  # it must fit before a sweep's first point runs
+        # PyTorch rounds pinned memory up to a power of two, and keeps it once it is freed.
+        bench.require_memory(on_host=3.5 * largest, on_gpu=(3 if plan.devices > 1 else 2) * largest)
+        options = bench.iteration_options(spec, ITERATIONS, resolved)
+        resolved.add(size=[size], memory=(spec.memory or "pinned") if bench.gpu else None)
+        kinds = 1 if spec.memory else 2
+        resolved.require_agreement(bench.gpu, communicator, {"the kinds of --memory": kinds})
+    figures = Figures("GB", options, report, communicator, bench.disturbances())
+    copies = min(MOST_COPIES, max(1, ITERATION_BYTES[bench.device] // size))
     report.metric("bytes", size, "bytes")
     if bench.gpu:
         from trainmark.benchmarks.hardware.transfers import measure_transfers
 
-        copy = measure_transfers(spec, both, copies, figures, bench)
+        copy = measure_transfers(size, spec.memory, plan.devices, copies, figures, bench)
     else:
         copy = _stream(size // 8, copies, figures, bench)
     if size >= (past_caches or least):

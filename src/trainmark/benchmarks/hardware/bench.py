@@ -5,24 +5,25 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware.disturbances import Disturbances
-from trainmark.benchmarks.hardware.figures import Figure
+from trainmark.benchmarks.hardware.figures import Figure, fixed_loop_options
 from trainmark.benchmarks.peaks import COPY, Peaks
+from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter
 from trainmark.core.paths import cache_dir
+from trainmark.core.result import Machine, Settings, Software
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
-from trainmark.frameworks.runtime import python_facts, start_runtime, threads_in
+from trainmark.frameworks.runtime import Runtime, python_facts, start_runtime, threads_in
 from trainmark.kernels.interface import Kernels
 from trainmark.machine.limits import available_memory, cache_bytes
 from trainmark.machine.packages import supplying_packages
-from trainmark.spec.hardware import HardwareSpec
+from trainmark.spec.hardware import HardwareSpec, SweptSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import Communicator
-
-S = TypeVar("S", bound=HardwareSpec)
+from trainmark.timing.stopping import LoopOptions
 
 CACHES_EXCEEDED = 4  # STREAM's rule for an array that is well past them
 
@@ -34,6 +35,24 @@ class Bench:
     gpu: Gpu | None
     threads: int
     peaks: Peaks
+    is_distributed: bool
+
+    @property
+    def device(self) -> str:
+        return "gpu" if self.gpu else "cpu"
+
+    def loop_options(self, length: RunLength) -> LoopOptions:
+        return length.loop_options(costly_ends=bool(self.gpu) or self.is_distributed)
+
+    def iteration_options(self, spec: SweptSpec, default: int, resolved: Resolution) -> LoopOptions:
+        """A count of iterations is the length, unless a limit on time is given instead."""
+        count = getattr(spec, "iterations", None) or spec.steps
+        if count is None and (spec.min_time is not None or spec.max_time is not None):
+            length = RunLength.of(spec).with_time_limits(self.device)
+            resolved.add(**vars(length))
+            return self.loop_options(length)
+        resolved.add(iterations=count or default, steps=None)
+        return fixed_loop_options(spec, count or default)
 
     def require_memory(self, on_host: float, on_gpu: float = 0) -> None:
         """For each rank. Ranks ask before they agree to start, so none has taken any yet."""
@@ -65,8 +84,10 @@ class Bench:
         os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
         numba = supplying_packages(lambda: importlib.import_module("numba"))
         numba.get_num_threads()  # starts them
-        settings = {"numba_threading": numba.threading_layer()}
-        self.report.emit("facts", software={"numba": numba.__version__}, settings=settings)
+        settings = Settings.of({"numba_threading": numba.threading_layer()})
+        self.report.emit(
+            Facts(software=Software.of({"numba": numba.__version__}), settings=settings)
+        )
 
     def kernels(self) -> Kernels:
         if not self.gpu:
@@ -82,7 +103,7 @@ class Bench:
 
         from trainmark.kernels.gpu import GpuKernels
 
-        self.report.emit("facts", software={"triton": triton.__version__})
+        self.report.emit(Facts(software=Software.of({"triton": triton.__version__})))
         return GpuKernels()
 
     def disturbances(self) -> Disturbances:
@@ -112,20 +133,24 @@ class Bench:
         self.report.metric(f"bandwidth_share{suffix}", peak and rate / peak, "fraction", "higher")
 
 
-def open_bench(spec: S, report: Reporter, communicator: Communicator) -> tuple[Bench, S]:
-    """Only a GPU needs PyTorch."""
-    gpu = None
-    if spec.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE):
-        runtime, spec = start_runtime(spec, report, communicator)
-        gpu = runtime.gpu
-    else:
-        report.emit("facts", software=python_facts(), machine={"gpu": None})
-        spec = dataclasses.replace(spec, device="cpu", threads=threads_in("OMP_NUM_THREADS"))
-    return bench_for(spec, gpu, report, communicator), spec
-
-
-def bench_for(
-    spec: HardwareSpec, gpu: Gpu | None, report: Reporter, communicator: Communicator
+def open_bench(
+    spec: HardwareSpec,
+    plan: Plan,
+    resolved: Resolution,
+    report: Reporter,
+    communicator: Communicator,
+    runtime: Runtime | None = None,
 ) -> Bench:
-    assert spec.threads
-    return Bench(report, communicator, gpu, spec.threads, Peaks(spec, gpu, communicator))
+    """Only a GPU needs PyTorch."""
+    if not runtime and (plan.device == "gpu" or os.environ.get(GPU_EXPECTED_VARIABLE)):
+        runtime = start_runtime(spec, plan, report, communicator)
+    if runtime:
+        gpu, threads = runtime.gpu, runtime.threads()
+    else:
+        report.emit(Facts(software=python_facts(), machine=Machine(gpu=None)))
+        dataclasses.replace(plan, device="cpu").check(spec)
+        gpu, threads = None, threads_in("OMP_NUM_THREADS")
+    peaks = Peaks(spec, communicator, gpu=gpu, devices=plan.devices, threads=threads)
+    bench = Bench(report, communicator, gpu, threads, peaks, plan.is_distributed(spec))
+    resolved.add(device=bench.device, threads=threads)
+    return bench

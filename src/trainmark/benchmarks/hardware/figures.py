@@ -1,22 +1,19 @@
 """Several figures from a run: each goes through the timing loop, and the first is the headline."""
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from trainmark.benchmarks.hardware.disturbances import Disturbances
-from trainmark.benchmarks.plans import loop_options, with_time_limits
-from trainmark.core.events import Event, Reporter
+from trainmark.core.events import Block, Event, Failure, Measurement, Reporter, Stopped, Work
+from trainmark.core.result import Direction
 from trainmark.machine.doubts import Doubt, timing_doubts
 from trainmark.spec.base import Spec
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.meter import Meter
 from trainmark.timing.stopping import LoopOptions
-
-S = TypeVar("S", bound=Spec)
 
 _SPREAD: dict[str, Callable[[list[float]], float]] = {
     "min": min,
@@ -42,20 +39,6 @@ class Figure(NamedTuple):
     doubts: list[Doubt]
 
 
-def with_iterations(spec: S, default: int) -> S:
-    """A count of iterations is the length, unless a limit on time is given instead."""
-    count = getattr(spec, "iterations", None) or spec.steps
-    if count is None and (spec.min_time is not None or spec.max_time is not None):
-        return with_time_limits(spec)
-    changes: dict[str, Any] = {"iterations": count or default, "steps": None}
-    return dataclasses.replace(spec, **changes)
-
-
-def iteration_loop_options(spec: Spec) -> LoopOptions:
-    count = getattr(spec, "iterations", None)
-    return fixed_loop_options(spec, count) if count else loop_options(spec)
-
-
 def fixed_loop_options(spec: Spec, count: int) -> LoopOptions:
     """Each step is a block of its own, and so is timed and checked by itself."""
     warmup = 1 if spec.warmup is None else spec.warmup
@@ -66,25 +49,30 @@ class Figures:
     def __init__(
         self,
         unit: str,
-        plan: LoopOptions,
+        options: LoopOptions,
         report: Reporter,
         communicator: Communicator,
         disturbances: Disturbances | None = None,
     ) -> None:
-        self._unit, self._plan, self._report, self._communicator = unit, plan, report, communicator
+        self._unit, self._options, self._report, self._communicator = (
+            unit,
+            options,
+            report,
+            communicator,
+        )
         self._disturbances = disturbances
         self.headline: Figure | None = None
 
     def measure(self, title: str, task: Task) -> Figure:
         """A wrong output raises FloatingPointError, which makes the run invalid."""
         if not self.headline:
-            self._report.emit("work", unit=self._unit)
-        listener = _Listener(self._report, title if self.headline else None)
+            self._report.emit(Work(self._unit))
+        collector = _BlockCollector(self._report, title if self.headline else None)
         sample = self._disturbances.sample if self._disturbances else lambda: None
 
         def check() -> Check:
             sample()
-            return Check({}, task.fault())
+            return Check(error=task.fault())
 
         workload = Workload(
             step=task.step,
@@ -94,12 +82,12 @@ class Figures:
             untimed_check=True,
         )
         sample()
-        run_loop(workload, self._plan, listener, communicator=self._communicator)
+        run_loop(workload, self._options, Reporter(collector), communicator=self._communicator)
         self._report.phase = "finish"
-        if listener.fault:
-            raise FloatingPointError(f"{title}: {listener.fault}")
+        if collector.error:
+            raise FloatingPointError(f"{title}: {collector.error}")
         figure = Figure(
-            *self._communicator.exchange(listener.figure() if listener.blocks else None)[0]
+            *self._communicator.exchange(collector.figure() if collector.blocks else None)[0]
         )
         disturbed = self._disturbances.during(len(figure.block_rates)) if self._disturbances else []
         figure = figure._replace(doubts=[*disturbed, *map(Doubt._make, figure.doubts)])
@@ -111,52 +99,50 @@ class Figures:
         figure = self.measure(name.replace("_", " "), task)
         self.report(name, figure.rate, figure.interval)
         for ending, summarise in _SPREAD.items():
-            better = "lower" if ending == "stddev" else "higher"
+            better: Direction = "lower" if ending == "stddev" else "higher"
             value = summarise(figure.block_rates)
             self._report.metric(f"{name}_{ending}", value, f"{self._unit}/s", better)
         return figure
 
     def report(self, name: str, rate: float, interval: list[float] | None) -> None:
-        unit = f"{self._unit}/s"
-        fields = {"value": rate, "unit": unit, "better": "higher", "interval": interval}
-        self._report.emit("metric", name=name, **fields)
+        bounds = tuple(interval) if interval else None
+        self._report.emit(Measurement(name, rate, f"{self._unit}/s", "higher", bounds))
 
 
-class _Listener(Reporter):
+class _BlockCollector:
     """Keeps a loop's blocks. A Result reads only the headline's, so the others become progress."""
 
     def __init__(self, report: Reporter, title: str | None) -> None:
-        self._report, self._title, self.phase = report, title, report.phase
-        self.blocks: list[Event] = []
-        self.fault: str | None = None
+        self._report, self._title = report, title
+        self.blocks: list[Block] = []
+        self.error: str | None = None
         self._warmup_steps = 0
 
-    def emit(self, event: str, **fields: Any) -> None:
-        if event == "block":
-            self.blocks.append(fields)
-        elif event == "stop":
-            self._warmup_steps = fields["warmup_steps"]
-        if event == "failure":
-            self.fault = fields["message"]
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Block):
+            self.blocks.append(event)
+        elif isinstance(event, Stopped):
+            self._warmup_steps = event.warmup_steps or 0
+        if isinstance(event, Failure):
+            self.error = event.message
         elif self._title:
             self._report.progress(f"Measuring {self._title}")
         else:
-            self._report.phase = self.phase
-            self._report.emit(event, **fields)
+            self._report.emit(event)
 
     def figure(self) -> Figure:
-        done = itertools.accumulate(block["steps"] for block in self.blocks)
+        done = itertools.accumulate(block.steps for block in self.blocks)
         blocks = self.blocks[sum(steps <= self._warmup_steps for steps in done) :]
         meter = Meter()
         for block in blocks:
-            meter.add(block["work"], block["seconds"])
+            meter.add(block.work, block.seconds)
         reading = meter.read(warmup=0)
         assert reading
-        times = [block.get("rank_seconds", [block["seconds"]]) for block in blocks]
+        times = [block.rank_seconds or [block.seconds] for block in blocks]
         return Figure(
             reading.rate,
             list(reading.interval) if reading.interval else None,
-            [block["work"] / block["seconds"] for block in blocks],
+            [block.work / block.seconds for block in blocks],
             [reading.work / len(times[0]) / sum(own) for own in zip(*times, strict=True)],
             list(timing_doubts(reading, needs_interval=True, has_warmup=self._warmup_steps > 0)),
         )

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from trainmark.benchmarks import peaks
-from trainmark.benchmarks.hardware.bench import bench_for
+from trainmark.benchmarks.hardware.bench import open_bench
 from trainmark.benchmarks.hardware.figures import Figures, Task
-from trainmark.benchmarks.plans import MIN_TIME, loop_options, with_time_limits
-from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.benchmarks.resolve import MIN_TIME, Resolution, RunLength
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.spec.hardware import MatmulSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
@@ -24,21 +24,26 @@ TRIAL_SIDE, CLEARLY_FASTER = 512, 1.1  # for the choice between two libraries
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
 
-def run(spec: MatmulSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
-    runtime, spec = start_runtime(spec, report, communicator)
+def run(
+    spec: MatmulSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> None:
+    with Resolution(spec, plan, report) as resolved:
+        runtime = start_runtime(spec, plan, report, communicator)
+        bench = open_bench(spec, plan, resolved, report, communicator, runtime)
+        precisions, sides = _precisions(spec, runtime, report), SIDES[bench.device]
+        needed = BYTES_PER_CELL * max(spec.size or sides) ** 2
+        bench.require_memory(on_host=0 if bench.gpu else needed, on_gpu=needed)
+        length = RunLength.of(spec)
+        if not (spec.steps or spec.max_time or spec.min_time):  # there are several to get through
+            length = dataclasses.replace(length, max_time=2 * MIN_TIME[bench.device])
+        length = length.with_time_limits(bench.device)
+        resolved.add(precision=precisions[0], **vars(length))
+        resolved.require_agreement(bench.gpu, communicator, {"the list of precisions": precisions})
     from trainmark.benchmarks.hardware import products  # once PyTorch is known to be here
 
-    bench = bench_for(spec, runtime.gpu, report, communicator)
-    precisions, sides = _precisions(spec, runtime, report), spec.size or SIDES[spec.device]
-    needed = BYTES_PER_CELL * (spec.largest_size or max(sides)) ** 2
-    bench.require_memory(on_host=0 if bench.gpu else needed, on_gpu=needed)
-    if not (spec.steps or spec.max_time or spec.min_time):  # there are several to get through
-        spec = dataclasses.replace(spec, max_time=2 * MIN_TIME[spec.device])
-    spec = dataclasses.replace(with_time_limits(spec), precision=precisions[0])
-    agree_and_report(
-        spec, bench.gpu, report, communicator, **{"the list of precisions": precisions}
+    figures = Figures(
+        "GFLOP", bench.loop_options(length), report, communicator, bench.disturbances()
     )
-    figures = Figures("GFLOP", loop_options(spec), report, communicator, bench.disturbances())
     device = "cuda" if bench.gpu else "cpu"
     found = {}
     for precision in precisions:
@@ -49,16 +54,16 @@ def run(spec: MatmulSpec, report: Reporter, communicator: Communicator = SINGLE_
         with_onednn = partial(task_for, onednn=True)
         # Every rank makes the trial or none does, even where hosts have different builds.
         can_choose = all(communicator.exchange(products.has_onednn_route(precision, device)))
-        trial_side = min(spec.size[0], TRIAL_SIDE) if spec.size else TRIAL_SIDE
+        trial_side = min(plan.size or TRIAL_SIDE, TRIAL_SIDE)
         if can_choose and _is_clearly_faster(
             with_onednn(trial_side), task_for(trial_side), communicator
         ):
             task_for = with_onednn
             report.note(f"{precision} uses oneDNN, which is faster here than `torch.mm`.")
-        side = spec.size[0] if spec.size else _fastest_side(sides, task_for, communicator)
+        side = plan.size or _fastest_side(sides, task_for, communicator)
         found[peaks.matmul(precision)] = figures.add(f"throughput_{precision}", task_for(side))
         report.metric(f"size_{precision}", side, "rows")
-    if not spec.size or spec.size[0] >= SIDES[spec.device][-1]:
+    if not plan.size or plan.size >= sides[-1]:
         bench.keep_peaks(found)
     else:
         report.note("Matrices this small may fall short of the peak, so `mfu` will not use it.")

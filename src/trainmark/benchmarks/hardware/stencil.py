@@ -1,24 +1,19 @@
 """SHOC's Stencil2D, on any device and any number of ranks."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.hardware.bench import open_bench
-from trainmark.benchmarks.hardware.figures import (
-    Figures,
-    Task,
-    iteration_loop_options,
-    with_iterations,
-)
+from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.hardware.halo import Box, Halo
 from trainmark.benchmarks.hardware.stencil_answer import Answer
-from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.core.events import Reporter
 from trainmark.kernels.interface import Kernels
 from trainmark.spec.hardware import Stencil2DSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 PASSES = 5
@@ -66,21 +61,19 @@ class Grid:
         return cells
 
 
-def run(spec: Stencil2DSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
-    bench, spec = open_bench(spec, report, communicator)
-    precisions: tuple[Any, ...] = spec.precisions
-    side = spec.sides[0]
-    largest = ((spec.largest_size or side) + _ROW_ALIGNMENT) ** 2 * _cell_bytes(precisions[0])
-    bench.require_memory(on_host=(2 if bench.gpu else 4) * largest, on_gpu=4 * largest)
-    spec = dataclasses.replace(with_iterations(spec, PASSES), size=(side,), precision=precisions[0])
-    agree_and_report(
-        spec, bench.gpu, report, communicator, **{"the list of precisions": precisions}
-    )
+def run(
+    spec: Stencil2DSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> None:
+    precisions, side = spec.precisions, plan.size or spec.sides[0]
+    with Resolution(spec, plan, report) as resolved:
+        bench = open_bench(spec, plan, resolved, report, communicator)
+        largest = (max(spec.sides) + _ROW_ALIGNMENT) ** 2 * _cell_bytes(precisions[0])
+        bench.require_memory(on_host=(2 if bench.gpu else 4) * largest, on_gpu=4 * largest)
+        options = bench.iteration_options(spec, PASSES, resolved)
+        resolved.add(size=[side], precision=precisions[0])
+        resolved.require_agreement(bench.gpu, communicator, {"the list of precisions": precisions})
     kernels, box = bench.kernels(), Box((side, side), communicator)
-    answer, figures = (
-        Answer(box, spec.sweeps),
-        Figures("GFLOP", iteration_loop_options(spec), report, communicator),
-    )
+    answer, figures = Answer(box, spec.sweeps), Figures("GFLOP", options, report, communicator)
 
     def task(precision: str) -> Task:
         grid = Grid(box, kernels, TYPES[precision], spec.sweeps)

@@ -7,7 +7,6 @@ import torch
 
 from trainmark.benchmarks.hardware.bench import Bench
 from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
-from trainmark.spec.hardware import BandwidthSpec
 from trainmark.timing.communicator import Communicator
 
 WITHIN = "device_to_device"
@@ -22,7 +21,7 @@ class Route(NamedTuple):
 
 
 def measure_transfers(
-    spec: BandwidthSpec, also_pageable: bool, copies: int, figures: Figures, bench: Bench
+    size: int, memory: str | None, devices: int, copies: int, figures: Figures, bench: Bench
 ) -> Figure:
     """The answer is the figure of the copy within each GPU."""
     own, communicator, found = (
@@ -30,12 +29,12 @@ def measure_transfers(
         bench.communicator,
         {},
     )
-    peer = torch.device("cuda", (own.index + 1) % spec.device_count)
+    peer = torch.device("cuda", (own.index + 1) % devices)
     if peer != own and not torch.cuda.can_device_access_peer(own, peer):
         bench.report.note("The GPUs have no peer access, so copies between them pass the host.")
-    for route in routes(own, peer, spec.memory == "pinned", also_pageable):
+    for route in routes(own, peer, memory != "pageable", also_pageable=memory is None):
         found[route.name] = at_once_and_alone(
-            route.name, transfer(route, spec.size[0], copies), figures, communicator
+            route.name, transfer(route, size, copies), figures, communicator
         )
     return found[WITHIN]
 

@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from trainmark.benchmarks import reading
-from trainmark.benchmarks.plans import loop_options, with_time_limits
+from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
+from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.feeds import real_feed
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Reporter, Work
 from trainmark.data import Batch, Dataset, Pipeline, PipelineOptions, PipelineStats
 from trainmark.frameworks.runtime import python_facts
 from trainmark.machine.limits import usable_cores
 from trainmark.models.registry import DATASETS
 from trainmark.spec.input import InputSpec
 from trainmark.spec.options import options_of
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.training.position import Position
@@ -34,22 +36,32 @@ PEER_LOADERS = {
 Load = Callable[[Dataset, PipelineOptions], Iterable[Batch]]
 
 
-def run(spec: InputSpec, report: Reporter) -> None:
-    job = prepare(_train_spec(spec), report) if spec.model else None
-    data = job.data if job and job.data else reading.open_split(spec, spec.split or "train", report)
-    spec = _resolved(spec, data, job, report)
-    report.emit("facts", spec=spec.to_record(), software=python_facts())
+def run(spec: InputSpec, plan: Plan, report: Reporter) -> None:
+    with Resolution(spec, plan, report) as resolved:
+        job = _prepare_model(spec, plan, resolved, report) if spec.model else None
+        if job and job.data:
+            data = job.data
+        else:
+            data = reading.open_split(spec, plan, spec.split or "train", report)
+            reading.report_dataset(plan, data, resolved, report)
+        threads, size = _loader_threads(spec), _image_size(spec, data, job)
+        device = job.config.device if job else "cpu"
+        length = RunLength.of(spec).with_time_limits(device)
+        resolved.add(loader_threads=threads, image_size=size, classes=data.classes, device=device)
+        resolved.add(**vars(length))
+    report.emit(Facts(software=python_facts()))
     ours = OurLoader(job, report)
-    load = ours.load if spec.loader == "trainmark" else _peer(spec)
-    options = reading.pipeline_options(spec, epochs=1 if spec.restart else None)
-    batches = _endless(load, data, options)
+    load = ours.load if spec.loader == "trainmark" else _peer(spec.loader, threads)
+    options = partial(reading.pipeline_options, spec, spec.batch_size, size, threads)
+    batches = _endless(load, data, options(epochs=1 if spec.restart else None))
     if spec.switch_every:
-        held_out = reading.open_held_out(spec, None, data, report)
-        validation = _endless(load, held_out, reading.pipeline_options(spec, training=False))
-        batches = _alternate([batches, validation], spec.switch_every)
-    workload = _feeding(job, spec, batches) if job else _alone(spec, data, batches)
-    report.emit("work", unit="images")
-    run_loop(workload, loop_options(spec, job.trainer.compile_steps if job else 1), report)
+        held_out = reading.open_held_out(spec, plan, None, data, report)
+        others = _endless(load, held_out, options(training=False))
+        batches = _alternate([batches, others], spec.switch_every)
+    workload = _with_model(job, spec, batches) if job else _alone(spec, size, data, batches)
+    report.emit(Work("images"))
+    compile_steps = job.trainer.compile_steps if job else 1
+    run_loop(workload, length.loop_options(device == "gpu", compile_steps), report)
     if spec.loader == "trainmark":
         reading.report_reading(report, ours.stats())
 
@@ -71,35 +83,38 @@ class OurLoader:
         return [*self._ended, self._current.stats()] if self._current else []
 
 
-def _train_spec(spec: InputSpec) -> TrainSpec:
-    shared = {each.key for each in options_of(TrainSpec)}
-    return TrainSpec.from_options({k: v for k, v in spec.to_options().items() if k in shared})
+def _prepare_model(spec: InputSpec, plan: Plan, resolved: Resolution, report: Reporter) -> Job:
+    """The Result records the training options too, since they shape what is measured."""
+    keys, own = {each.key for each in options_of(TrainSpec)}, spec.to_options()
+    training = TrainSpec.from_options({key: own[key] for key in own.keys() & keys})
+    resolved.add(**{key: v for key, v in plan.record(training).items() if key not in own})
+    resolved.add(devices=plan.devices)
+    job = prepare(training, plan, resolved, report)
+    if spec.model and ":" not in spec.model:
+        resolved.add(model=spec.model)  # recorded as it was asked for, even by an alias
+    return job
 
 
-def _resolved(spec: InputSpec, data: Dataset, job: Job | None, report: Reporter) -> InputSpec:
-    threaded = spec.loader not in ("slicing", "generator")
+def _loader_threads(spec: InputSpec) -> int | None:
     if spec.loader_threads == 0 and spec.loader != "dataloader":
-        raise UsageError("--loader-threads 0 is for --loader dataloader alone.")
-    if spec.loader_threads is None and threaded:
-        spec = dataclasses.replace(spec, loader_threads=usable_cores())
+        raise UsageError("--loader-threads 0 works only with --loader dataloader.")
+    if spec.loader_threads is None and spec.loader not in ("slicing", "generator"):
+        return usable_cores()
+    return spec.loader_threads
+
+
+def _image_size(spec: InputSpec, data: Dataset, job: Job | None) -> int:
     size = spec.image_size or data.image_size or DATASETS["imagenet"].size
     if data.image_size not in (None, size):
         raise UsageError(f"The images in {spec.data} have size {data.image_size}, not {size}.")
-    spec = dataclasses.replace(
-        reading.with_data_resolved(spec, data, report),
-        image_size=job.spec.image_size if job else size,
-        classes=data.classes,
-        device=job.spec.device if job else "cpu",
-        threads=job.spec.threads if job else spec.threads,
-    )
-    return with_time_limits(spec)
+    return job.examples.size if job else size
 
 
-def _peer(spec: InputSpec) -> Load:
+def _peer(loader: str, threads: int | None) -> Load:
     try:
-        return partial(pkgutil.resolve_name(PEER_LOADERS[spec.loader]), workers=spec.loader_threads)
+        return partial(pkgutil.resolve_name(PEER_LOADERS[loader]), workers=threads)
     except ModuleNotFoundError as error:
-        message = f"--loader {spec.loader} needs {error.name}. Run `pip install {error.name}`."
+        message = f"--loader {loader} needs {error.name}. Run `pip install {error.name}`."
         raise UsageError(message) from None
 
 
@@ -121,8 +136,8 @@ def _alternate(sources: list[Iterator[Batch]], every: int) -> Iterator[Batch]:
         yield from itertools.islice(source, every)
 
 
-def _alone(spec: InputSpec, data: Dataset, batches: Iterator[Batch]) -> Workload:
-    wanted = (spec.batch_size, spec.image_size, spec.image_size, data.channels)
+def _alone(spec: InputSpec, size: int, data: Dataset, batches: Iterator[Batch]) -> Workload:
+    wanted = (spec.batch_size, size, size, data.channels)
     last: list[Batch] = []
 
     def step() -> None:
@@ -131,18 +146,20 @@ def _alone(spec: InputSpec, data: Dataset, batches: Iterator[Batch]) -> Workload
     def check() -> Check:
         images, labels = last[0]
         right = images.shape == wanted and 0 <= labels.min() <= labels.max() < data.classes
-        return Check({}, None if right else f"A batch has shape {images.shape}, or a wrong label.")
+        return Check(
+            error=None if right else f"A batch has shape {images.shape}, or a wrong label."
+        )
 
     return Workload(step=step, wait=lambda: None, check=check, work_per_step=spec.batch_size)
 
 
-def _feeding(job: Job, spec: InputSpec, batches: Iterator[Batch]) -> Workload:
-    trainer, rate = job.trainer, job.spec.learning_rate or 0.0
+def _with_model(job: Job, spec: InputSpec, batches: Iterator[Batch]) -> Workload:
+    trainer = job.trainer
     waits = trainer.new_clock()
     feed = real_feed(trainer, batches, waits)
     if spec.copy_back:
         feed = (batch for batch in feed if trainer.read([batch.inputs]).size)
-    steps = Steps(job, feed, lambda step: rate, Position(), waits)
+    steps = Steps(job, feed, lambda step: job.learning_rate, Position(), waits)
     if spec.switch_every is None:
         return steps.workload()
     every = spec.switch_every

@@ -2,95 +2,150 @@
 
 import contextlib
 import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainmark.benchmarks import reading
-from trainmark.benchmarks.plans import loop_options, with_time_limits
+from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
+from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.feeds import real_feed, synthetic_feed
-from trainmark.benchmarks.train.job import Job, prepare
+from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
+from trainmark.benchmarks.train.profiling import with_profiler, write_trace
 from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
-from trainmark.benchmarks.train.step_reports import StepReports
 from trainmark.benchmarks.train.steps import Steps
-from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.benchmarks.train.tf_cnn import ReportedSteps, remaining_length
 from trainmark.benchmarks.train.utilisation import Utilisation
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import INTERRUPTION, Reporter
-from trainmark.core.files import replacing
+from trainmark.core.events import INTERRUPTION, Facts, Progress, Reporter, Work
+from trainmark.core.files import replacing as replacing
+from trainmark.core.result import DataInfo
+from trainmark.data import Dataset
 from trainmark.spec.notation import Span, span_steps, whole_steps
+from trainmark.spec.plan import Plan
+from trainmark.spec.tf_cnn import TfCnnSpec
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
-from trainmark.timing.loop import Workload, run_loop
+from trainmark.timing.loop import Workload as Workload
+from trainmark.timing.loop import run_loop
 from trainmark.timing.stopping import SETTLING_STEPS, LoopOptions
 from trainmark.training.evaluation import Scorer
 from trainmark.training.position import Position
 from trainmark.training.saving import Saver, StopOnSignal, resume
 from trainmark.training.schedule import Schedule, make_schedule
 
-TRACED_STEPS = 3
 EPOCHS_TO_REACH_TARGET = 100.0
+ASYNCHRONOUS_BLOCK_SECONDS = 2.0  # such workers drift apart only within a block
 
 
-def run(spec: TrainSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
-    job = prepare(spec, report, communicator)
-    if spec.eval:
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """A job that is ready for its first step."""
+
+    job: Job
+    position: Position
+    length: RunLength
+    loop: LoopOptions
+    schedule: Schedule
+    saver: Saver | None
+    scorer: Scorer | None
+
+
+def run(
+    spec: TrainSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> None:
+    with Resolution(spec, plan, report) as resolved:
+        job = prepare(spec, plan, resolved, report, communicator)
+        training = None if spec.eval else _set_up(job, resolved, report)
+    if training:
+        _train(training, report)
+    else:
         score_checkpoints(job, report)
-        return
-    job = dataclasses.replace(job, spec=_with_length_resolved(job))
-    spec, trainer = job.spec, job.trainer
-    report.emit("facts", spec=spec.to_record())
 
-    position, saver, scorer, pipeline = Position(), None, None, None
+
+def _set_up(job: Job, resolved: Resolution, report: Reporter) -> Training:
+    spec, epochs, eval_every = job.spec, job.spec.epochs, job.spec.eval_every
+    if spec.target_accuracy is not None:
+        epochs = spec.epochs if spec.steps or spec.epochs else EPOCHS_TO_REACH_TARGET
+        eval_every = eval_every or (None if spec.eval_at else "1epochs")
+    length = RunLength.of(spec)
+    if spec.steps and spec.warmup is None and (spec.checkpoint_dir or spec.schedule != "constant"):
+        # Here the count of all steps shapes the weights, so timing must not change it.
+        length = dataclasses.replace(length, warmup=job.trainer.compile_steps + SETTLING_STEPS)
+    if not epochs:
+        length = length.with_time_limits(job.config.device)
+    resolved.add(epochs=epochs, eval_every=eval_every, **vars(length))
+    per_epoch = _steps_per_epoch(job, epochs, eval_every)
+
+    position, saver, scorer = Position(), None, None
     if spec.checkpoint_dir:
         folder = checkpoint_folder(job)
-        if resumed := resume(folder, trainer, communicator, report):
-            position = resumed
-            saver = Saver(
-                folder, trainer, communicator, position, _steps_in(spec.checkpoint_every, job)
-            )
-    if spec.steps and spec.steps_include_resumed:
-        if position.step >= spec.steps:
-            raise UsageError(
-                f"The checkpoint has had {position.step} steps, so none of {spec.steps} is left."
-            )
-        spec = dataclasses.replace(spec, steps=spec.steps - position.step)
-        job = dataclasses.replace(job, spec=spec)
-    if spec.scores_while_training:
-        scorer = _scorer(job, position, report)
-    plan = _plan(job, position)
-    last_step = position.step + (plan.total_steps or (plan.warmup or 0) + (plan.steps or 0))
-    schedule = _schedule(job, last_step)
-    if spec.schedule in ("polynomial", "cosine"):
-        report.emit("facts", spec={"lr_period": spec.lr_period or last_step})
+        if resumed := resume(folder, job.trainer, job.communicator, report):
+            position, period = resumed, _steps_in(spec.checkpoint_every, per_epoch)
+            saver = Saver(folder, job.trainer, job.communicator, position, period)
+    if isinstance(spec, TfCnnSpec):
+        length = remaining_length(spec, length, position)
+    if spec.evaluates_while_training:
+        evaluator = evaluator_for(job, _validation_data(job, resolved, report), report)
+        at = [whole_steps(span_steps(span, per_epoch)) for span in spec.eval_at]
+        period, size = _steps_in(eval_every, per_epoch), job.examples.per_epoch
+        scorer = Scorer(evaluator, position, period, at, size, spec.target_accuracy)
 
-    epoch = position.examples / job.data.size if job.data else None
-    report.emit("work", unit=job.unit, epoch=epoch)
-    utilisation = Utilisation(job, report)
-    waits, batches_done = trainer.new_clock(), position.examples // spec.global_batch
+    remaining = _remaining_steps(job, position, epochs, per_epoch) if epochs else None
+    loop = _loop_options(job, length, remaining)
+    last_step = position.step + (remaining or (length.warmup or 0) + (length.steps or 0))
+    if spec.schedule in ("polynomial", "cosine"):
+        resolved.add(lr_period=spec.lr_period or last_step)
+    return Training(
+        job=job,
+        position=position,
+        length=length,
+        loop=loop,
+        schedule=make_schedule(spec, job.learning_rate, per_epoch, last_step),
+        saver=saver,
+        scorer=scorer,
+    )
+
+
+def _train(training: Training, report: Reporter) -> None:
+    job, position, saver, scorer = training.job, training.position, training.saver, training.scorer
+    spec, trainer, communicator = job.spec, job.trainer, job.communicator
+    report.emit(Work(job.unit, epoch=position.examples / job.data.size if job.data else None))
+    utilisation, pipeline = Utilisation(job, report), None
+    waits, batches_done = trainer.new_clock(), position.examples // job.config.global_batch
     if job.data:
-        shares = {
-            "batch_size": job.own_batch,
-            "rank": communicator.rank,
-            "ranks": communicator.size,
-        }
-        options = reading.pipeline_options(spec, start=batches_done, **shares)
+        options = reading.pipeline_options(
+            spec,
+            job.own_batch,
+            job.examples.size,
+            job.loader_threads,
+            start=batches_done,
+            rank=communicator.rank,
+            ranks=communicator.size,
+        )
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
     feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
-    workload = Steps(job, feed, schedule, position, waits).workload()
-    if spec.report_every:
-        workload = dataclasses.replace(workload, observe=StepReports(job, position, report))
+    parts = job, feed, training.schedule, position, waits
+    if isinstance(spec, TfCnnSpec) and (period := spec.report_every):
+        workload = ReportedSteps(
+            *parts, period=period, length=training.length, report=report
+        ).workload()
+    else:
+        workload = Steps(*parts).workload()
+    if spec.profile:
+        workload = with_profiler(workload, job, report)
+
     position.began = pauses.clock()
     with StopOnSignal(report) if saver else contextlib.nullcontext() as stop:
         hooks = [hook for hook in (saver, scorer, stop) if hook]
-        reason = run_loop(workload, plan, report, hooks, communicator)
-        valid = reason != "invalid"
+        valid = run_loop(workload, training.loop, report, hooks, communicator) != "invalid"
         report.phase = "finish"
         if saver:
             saver.finish(report, save=valid)
         # A signal may also have come during that last save.
         if stop and valid and any(communicator.exchange(stop.is_due())):
             saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
-            report.emit("progress", text=saved, done=None, total=None, lasting=True)
+            report.emit(Progress(saved, lasting=True))
             report.note(saved)
             report.emit(INTERRUPTION)
             valid = False
@@ -98,80 +153,50 @@ def run(spec: TrainSpec, report: Reporter, communicator: Communicator = SINGLE_P
         reading.report_reading(report, [pipeline.stats()], communicator)
     if scorer and valid:
         scorer.finish(report)
-    if spec.trace and valid:
-        _trace(job, workload, Path(spec.trace).expanduser(), report)
+    if (trace := job.config.plan.paths.trace) and valid:
+        write_trace(job, workload, Path(trace).expanduser(), report)
     if valid:
         utilisation.finish()
     trainer.finish()
-    communicator.tell_controller_ranks(None)
 
 
-def _with_length_resolved(job: Job) -> TrainSpec:
+def _loop_options(job: Job, length: RunLength, total_steps: int | None) -> LoopOptions:
+    costly_ends = job.config.device == "gpu" or job.config.plan.is_distributed(job.spec)
+    options = length.loop_options(costly_ends, job.trainer.compile_steps, total_steps)
+    if job.spec.asynchronous:
+        return dataclasses.replace(options, block_seconds=ASYNCHRONOUS_BLOCK_SECONDS)
+    return options
+
+
+def _steps_per_epoch(job: Job, epochs: float | None, eval_every: Span | None) -> float:
+    """0 for data that has no epochs."""
     spec = job.spec
-    if spec.target_accuracy is not None:
-        open_ended = not (spec.steps or spec.epochs)
-        epochs = EPOCHS_TO_REACH_TARGET if open_ended else spec.epochs
-        spec = dataclasses.replace(
-            spec, epochs=epochs, eval_every=spec.eval_every or (None if spec.eval_at else "1epoch")
-        )
-    if spec.steps and spec.warmup is None and (spec.checkpoint_dir or spec.schedule != "constant"):
-        # Here the count of all steps shapes the weights, so timing must not change it.
-        spec = dataclasses.replace(spec, warmup=job.trainer.compile_steps + SETTLING_STEPS)
-    return spec if spec.epochs else with_time_limits(spec)
-
-
-def _steps_per_epoch(job: Job) -> float:
-    spec = job.spec
-    spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, spec.eval_every]
+    spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, eval_every]
     spans += [*spec.lr_boundaries, *spec.eval_at]
     count = None if job.example_batch else job.examples.per_epoch
-    if count is None and (spec.epochs or any(isinstance(span, str) for span in spans)):
+    if count is None and (epochs or any(isinstance(span, str) for span in spans)):
         raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
-    return (count or 0) / (spec.global_batch * spec.accumulate)
+    return (count or 0) / (job.config.global_batch * spec.accumulate)
 
 
-def _steps_in(span: Span | None, job: Job) -> float | None:
-    return None if span is None else span_steps(span, _steps_per_epoch(job))
+def _steps_in(span: Span | None, per_epoch: float) -> float | None:
+    return None if span is None else span_steps(span, per_epoch)
 
 
-def _plan(job: Job, position: Position) -> LoopOptions:
-    spec, remaining = job.spec, None
-    if spec.epochs:
-        done = position.examples / (spec.global_batch * spec.accumulate)
-        left = spec.epochs * _steps_per_epoch(job) - done
-        if round(left, 6) <= 0:
-            raise UsageError(f"The checkpoint has had its {spec.epochs:g} epochs. Raise --epochs.")
-        remaining = whole_steps(left)
-        if remaining <= (spec.warmup or 0):
-            raise UsageError(
-                f"--warmup {spec.warmup} leaves none of the {remaining} steps to time."
-            )
-    return loop_options(spec, job.trainer.compile_steps, remaining)
+def _remaining_steps(job: Job, position: Position, epochs: float, per_epoch: float) -> int:
+    spec = job.spec
+    left = epochs * per_epoch - position.examples / (job.config.global_batch * spec.accumulate)
+    if round(left, 6) <= 0:
+        raise UsageError(f"The checkpoint has had its {epochs:g} epochs. Raise --epochs.")
+    if (remaining := whole_steps(left)) <= (spec.warmup or 0):
+        raise UsageError(f"--warmup {spec.warmup} leaves none of the {remaining} steps to time.")
+    return remaining
 
 
-def _schedule(job: Job, last_step: int) -> Schedule:
-    if not job.spec.trains:
-        return lambda step: 0.0
-    return make_schedule(job.spec, _steps_per_epoch(job), last_step)
-
-
-def _scorer(job: Job, position: Position, report: Reporter) -> Scorer:
-    spec, held_out = job.spec, None
-    if job.data:
-        held_out = reading.open_held_out(spec, spec.eval_split, job.data, report)
-        report.emit(
-            "facts", spec={"eval_split": held_out.split}, data={"eval_examples": held_out.size}
-        )
-    at = [whole_steps(span_steps(span, _steps_per_epoch(job))) for span in spec.eval_at]
-    evaluator, period = evaluator_for(job, held_out, report), _steps_in(spec.eval_every, job)
-    return Scorer(evaluator, position, period, at, job.examples.per_epoch, spec.target_accuracy)
-
-
-def _trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
-    report.progress(f"Tracing {TRACED_STEPS} more steps")
-    with contextlib.ExitStack() as stack:
-        if job.communicator.rank == 0:
-            stack.enter_context(job.trainer.tracing(stack.enter_context(replacing(path))))
-        for _ in range(TRACED_STEPS):
-            workload.step()
-        workload.wait()
+def _validation_data(job: Job, resolved: Resolution, report: Reporter) -> Dataset | None:
+    if not job.data:
+        return None
+    data = reading.open_held_out(job.spec, job.config.plan, job.spec.eval_split, job.data, report)
+    resolved.add(eval_split=data.split)
+    report.emit(Facts(data=DataInfo(eval_examples=data.size)))
+    return data

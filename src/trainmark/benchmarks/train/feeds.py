@@ -1,7 +1,6 @@
 """Endless batches on the device."""
 
 import itertools
-import math
 import sys
 import threading
 import time
@@ -13,7 +12,9 @@ from numpy.typing import NDArray
 
 from trainmark.benchmarks.train.job import Job
 from trainmark.data import Batch
+from trainmark.spec.tf_cnn import TfCnnSpec
 from trainmark.timing.clocks import Clock
+from trainmark.training.tf_cnn import ordered_batches
 from trainmark.training.trainer import Trainer
 
 # With fixed labels the model would learn its one batch, and then train on vanishing gradients.
@@ -29,15 +30,10 @@ class Placed(NamedTuple):
 def synthetic_batches(job: Job, count: int) -> list[Batch]:
     """This process's rows of the whole job's batches, which are the same at any rank count."""
     size, channels, classes, _ = job.examples
-    if job.spec.examples:
-        images, labels = (
-            np.array(each, kind) for each, kind in zip(job.spec.examples, "Bq", strict=True)
-        )
-        whole = count * job.communicator.size
-        rows = np.arange(math.lcm(len(labels), whole)).reshape(
-            -1, job.communicator.size, count
-        ) % len(labels)
-        return [Batch(images[own], labels[own]) for own in rows[:, job.communicator.rank]]
+    if isinstance(job.spec, TfCnnSpec) and job.spec.examples:
+        return [
+            Batch(*each) for each in ordered_batches(job.spec.examples, count, job.communicator)
+        ]
 
     def draw(stream: int, words: int) -> NDArray[np.uint64]:
         bits = np.random.PCG64([job.spec.seed, 2**31, stream])
@@ -69,14 +65,25 @@ def synthetic_feed(job: Job, start: int = 0) -> Iterator[Placed]:
 
 
 def real_feed(trainer: Trainer, batches: Iterator[Batch], waits: Clock) -> Iterator[Placed]:
-    """The laps of `waits` come in threes: the wait for input, its copy, and the rest."""
+    """`input_times` reads what this marks on `waits`."""
     while True:
         waits.mark()
         images, labels = next(batches)
         waits.mark()
-        placed = Placed(trainer.place_inputs(images), trainer.place_labels(labels), labels)
+        on_device = Placed(trainer.place_inputs(images), trainer.place_labels(labels), labels)
         waits.mark()
-        yield placed
+        yield on_device
+
+
+class InputTimes(NamedTuple):
+    wait: float
+    copy: float
+
+
+def input_times(waits: Clock) -> InputTimes | None:
+    """Totals since the last call. Each batch has three intervals: its wait, its copy, the rest."""
+    intervals = waits.laps()
+    return InputTimes(wait=sum(intervals[::3]), copy=sum(intervals[1::3])) if intervals else None
 
 
 class LoaderClock:

@@ -1,44 +1,58 @@
 """Resolve every automatic choice of a training run, and build its trainer."""
 
 import dataclasses
+import hashlib
+import importlib
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.benchmarks.ranks import agree_and_report
-from trainmark.benchmarks.reading import open_split, with_data_resolved
+from trainmark.benchmarks.reading import open_split, report_dataset
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.models import Chosen, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Block, Facts, Reporter
+from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
-from trainmark.frameworks.runtime import Runtime, start_runtime
+from trainmark.frameworks.runtime import start_runtime
 from trainmark.machine.limits import usable_cores
+from trainmark.machine.packages import supplying_packages
 from trainmark.models import Graph
 from trainmark.models.registry import InputShape
+from trainmark.spec.plan import Plan
+from trainmark.spec.tf_cnn import TfCnnSpec
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import RULES
 from trainmark.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from trainmark.frameworks.torch.user_models import UserModel
+    from trainmark.training.checkpoints import CheckpointFolder
 
 LARGE_GPU_MEMORY = 38 * 2**30
 
 
 @dataclass(frozen=True)
 class Job:
-    spec: TrainSpec
+    config: TrainConfig
     model: "Graph | UserModel"
     trainer: Trainer
     communicator: Communicator
     examples: InputShape
     data: Dataset | None
     gpu: Gpu | None
+    learning_rate: float  # the base rate; 0 without training
+    loader_threads: int | None
     example_batch: Any = None  # a user's own inputs and targets, on the device
+
+    @property
+    def spec(self) -> TrainSpec:
+        return self.config.spec
 
     @property
     def unit(self) -> str:
@@ -46,128 +60,200 @@ class Job:
 
     @property
     def work_per_batch(self) -> int:
-        return self.spec.global_batch * (self.examples.size if self.unit == "tokens" else 1)
+        return self.config.global_batch * (self.examples.size if self.unit == "tokens" else 1)
 
     @property
     def own_batch(self) -> int:
         """This process's share of a batch: one device's, or all of them outside PyTorch."""
-        return self.spec.global_batch // self.communicator.size
+        return self.config.global_batch // self.communicator.size
 
 
 def prepare(
     spec: TrainSpec,
+    plan: Plan,
+    resolved: Resolution,
     report: Reporter,
     communicator: Communicator = SINGLE_PROCESS,
     *,
     dropout: bool = True,
 ) -> Job:
-    asked, data = spec, None
+    data = None
     if spec.data:
-        data = open_split(spec, spec.split or ("val" if spec.eval else "train"), report)
-        spec = with_data_resolved(spec, data, report)
-    runtime, spec = start_runtime(spec, report, communicator)
-    if data and not spec.loader_threads:
-        spec = dataclasses.replace(
-            spec, loader_threads=spec.threads if communicator.size > 1 else usable_cores()
-        )
-    spec = dataclasses.replace(spec, precision=runtime.choose_precision(spec.precision))
-    spec = runtime.resolve(spec, report)
+        data = open_split(spec, plan, spec.split or ("val" if spec.eval else "train"), report)
+        report_dataset(plan, data, resolved, report)
+    runtime = start_runtime(spec, plan, report, communicator)
+    config = TrainConfig(
+        spec=spec,
+        plan=plan,
+        device=runtime.device,
+        threads=runtime.threads(),
+        precision=runtime.choose_precision(spec.precision),
+        layout=runtime.choose_layout(spec),
+        compile=runtime.choose_compile(spec, report),
+        loss=spec.loss if isinstance(spec, TfCnnSpec) else "cross_entropy",
+    )
+    loader_threads = spec.loader_threads
+    if data and not loader_threads:
+        loader_threads = config.threads if communicator.size > 1 else usable_cores()
+    resolved.add(loader_threads=loader_threads, **_compute_options(config))
+
     report.progress(f"Building {spec.model}")
-    chosen = choose_model(spec, data)
-    refuse_unused_options(asked, chosen)
+    chosen = choose_model(spec, plan, data)
+    refuse_unused_options(spec, chosen)
     model, example_batch = chosen.model, None
     if not isinstance(model, Graph):
-        spec, chosen = _probed(spec, asked, chosen, data, report)
-        runtime.choose_precision(spec.precision)  # the module may have brought its own
-    spec = _with_model_resolved(spec, chosen, runtime)
+        resolved.add(batch_size=spec.batch_size or model.built_for)  # a trial may run out of memory
+        config, chosen = _probe(config, chosen, data, resolved, report)
+        runtime.choose_precision(config.precision)  # the module may have brought its own
+    if not chosen.has_own_batch:
+        batch_size = spec.batch_size or _default_batch(config, chosen, runtime.gpu)
+        config = dataclasses.replace(config, batch_size=batch_size)
+    learning_rate = _learning_rate(config, chosen)
+    resolved.add(learning_rate=learning_rate, **_compute_options(config))
+    resolved.add(**_model_options(config, chosen))
+    if len(spec.pixel_mean) not in (0, 1, channels := chosen.examples.channels):
+        raise UsageError(f"--pixel-mean needs one number, or one for each of {channels} channels.")
     terms = {"the count of examples": data and data.size, "the model": model.fingerprint}
-    agree_and_report(spec, runtime.gpu, report, communicator, **terms)
+    resolved.require_agreement(runtime.gpu, communicator, dict(terms))
+
     if isinstance(model, Graph):
         model = model if dropout else model.without_dropout()
-        _check_batch_norm(model, spec)
-        trainer = runtime.trainer(spec, model)
+        _check_batch_norm(model, config)
+        trainer = runtime.trainer(config, model)
         report.metric("flops_per_sample", model.flops // model.samples_per_input, "FLOPs")
     else:
         from trainmark.frameworks.torch.user_models import UserTrainer
 
-        trainer = UserTrainer(spec, communicator, model)
+        trainer = UserTrainer(config, communicator, model)
         example_batch = trainer.example_batch() if chosen.has_own_batch else None
-    job = Job(spec, model, trainer, communicator, chosen.examples, data, runtime.gpu, example_batch)
+    job = Job(
+        config=config,
+        model=model,
+        trainer=trainer,
+        communicator=communicator,
+        examples=chosen.examples,
+        data=data,
+        gpu=runtime.gpu,
+        learning_rate=learning_rate or 0.0,
+        loader_threads=loader_threads,
+        example_batch=example_batch,
+    )
     report.metric("parameters", model.parameter_count, "parameters")
-    report.emit("facts", spec=spec.to_record(), settings=trainer.settings)
     _report_model(job, report)
     return job
 
 
-def _probed(
-    spec: TrainSpec, asked: TrainSpec, chosen: Chosen, data: Dataset | None, report: Reporter
-) -> tuple[TrainSpec, Chosen]:
+def _compute_options(config: TrainConfig) -> dict[str, Any]:
+    keys = ("device", "threads", "precision", "layout", "compile")
+    return {key: getattr(config, key) for key in keys}
+
+
+def _model_options(config: TrainConfig, chosen: Chosen) -> dict[str, Any]:
+    examples = chosen.examples
+    options: dict[str, Any] = {"batch_size": config.batch_size}
+    if chosen.defaults.name:
+        options["model"] = chosen.defaults.name
+    if not chosen.has_own_batch:
+        size = "image_size" if examples.channels else "sequence_length"
+        options |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
+    if config.spec.has_servers:
+        options["servers"] = config.server_count
+    return options
+
+
+def _probe(
+    config: TrainConfig,
+    chosen: Chosen,
+    data: Dataset | None,
+    resolved: Resolution,
+    report: Reporter,
+) -> tuple[TrainConfig, Chosen]:
     from trainmark.frameworks.torch.probing import probe
 
-    assert not isinstance(chosen.model, Graph)
-    known = {"batch_size": spec.batch_size or chosen.model.built_for}
-    report.emit("facts", spec=spec.to_record() | known)  # should a trial run out of memory
-    start = pauses.clock()
-    spec = probe(chosen.model, spec, asked, chosen.examples, report)
-    report.emit("block", phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start)
-    if asked.classes not in (None, spec.classes) and not chosen.passed & {"classes", "num_classes"}:
+    spec, model, start = config.spec, chosen.model, pauses.clock()
+    assert not isinstance(model, Graph)
+    try:
+        config = probe(model, config, chosen.examples, report)
+    finally:
+        if model.axes:
+            resolved.add(batch_size=spec.batch_size or model.axes.size)
+    report.emit(Block(phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start))
+    classes = model.classes or spec.classes
+    if spec.classes not in (None, classes) and not chosen.passed & {"classes", "num_classes"}:
         raise UsageError(
-            f"--classes has no effect on {spec.model}: it has {spec.classes} outputs, and its "
+            f"--classes has no effect on {spec.model}: it has {classes} outputs, and its "
             "function has no `classes` parameter."
         )
-    if data and spec.classes and spec.classes < data.classes:
-        raise UsageError(f"{spec.model} has {spec.classes} outputs for {data.classes} classes.")
-    examples = chosen.examples._replace(classes=spec.classes or chosen.examples.classes)
-    return spec, chosen._replace(examples=examples)
+    if data and classes and classes < data.classes:
+        raise UsageError(f"{spec.model} has {classes} outputs for {data.classes} classes.")
+    examples = chosen.examples._replace(classes=classes or chosen.examples.classes)
+    return config, chosen._replace(examples=examples)
 
 
 def _report_model(job: Job, report: Reporter) -> None:
-    spec, model, (size, channels, *_) = job.spec, job.model, job.examples
-    count = spec.batch_size or 0
+    model, count, (size, channels, *_) = job.model, job.config.batch_size, job.examples
     shapes = {"images": [count, channels, size, size]} if channels else {"tokens": [count, size]}
-    in_nats = spec.loss == "cross_entropy"
+    in_nats = job.config.loss == "cross_entropy"
     loss = "cross-entropy" if in_nats else "mean of the output"
     if not isinstance(model, Graph):
         shapes = model.input_shapes(count) if job.example_batch else shapes
         if model.objective:
             loss, in_nats = model.objective.description, model.objective.in_nats
-    facts = {"input_shapes": shapes, "loss": loss if spec.trains else None}
-    report.emit("facts", model=facts, loss_unit="nats" if in_nats else "unitless")
+    facts = Facts(
+        settings=Settings.of(job.trainer.settings),
+        model=ModelInfo(input_shapes=shapes, loss=loss if job.spec.trains else None),
+        loss_unit="nats" if in_nats else "unitless",
+    )
+    report.emit(facts)
 
 
-def _with_model_resolved(spec: TrainSpec, chosen: Chosen, runtime: Runtime) -> TrainSpec:
-    examples = chosen.examples
-    batch = spec.batch_size or _suitable_batch(spec, chosen, runtime)
-    changes: dict[str, Any] = {"batch_size": batch, "model": chosen.defaults.name or spec.model}
-    if not chosen.has_own_batch:
-        size = "image_size" if examples.channels else "sequence_length"
-        changes |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
-    if len(spec.pixel_mean) not in (0, 1, examples.channels):
-        raise UsageError(
-            f"--pixel-mean needs one number, or one for each of {examples.channels} channels."
-        )
-    if spec.has_servers:
-        changes["servers"] = spec.server_count
-    if spec.trains and spec.learning_rate is None:
-        # Small batches give noisy gradients, which a full rate would blow up.
-        gentler = min(1, batch * spec.worker_count * spec.accumulate / 32)
-        own = RULES[spec.optimizer].default_rate
-        changes["learning_rate"] = own or chosen.defaults.learning_rate * gentler
-    return dataclasses.replace(spec, **changes)
+def _learning_rate(config: TrainConfig, chosen: Chosen) -> float | None:
+    spec = config.spec
+    if not spec.trains or spec.learning_rate is not None:
+        return spec.learning_rate
+    # Small batches give noisy gradients, which a full rate would blow up.
+    factor = min(1, config.global_batch * spec.accumulate / 32)
+    return RULES[spec.optimizer].default_rate or chosen.defaults.learning_rate * factor
 
 
-def _suitable_batch(spec: TrainSpec, chosen: Chosen, runtime: Runtime) -> int:
+def _default_batch(config: TrainConfig, chosen: Chosen, gpu: Gpu | None) -> int:
     defaults = chosen.defaults
-    if runtime.gpu:
-        bytes_each = 2 if spec.precision in ("bf16", "fp16") else 4
-        batch = defaults.gpu_batch * min(1, runtime.gpu.memory / LARGE_GPU_MEMORY) * 2 / bytes_each
+    if gpu:
+        bytes_each = 2 if config.precision in ("bf16", "fp16") else 4
+        batch = defaults.gpu_batch * min(1, gpu.memory / LARGE_GPU_MEMORY) * 2 / bytes_each
     else:
-        batch = min(defaults.cpu_batch * max(1, (spec.threads or 1) / 4), defaults.gpu_batch)
+        batch = min(defaults.cpu_batch * max(1, config.threads / 4), defaults.gpu_batch)
     batch /= max(1, chosen.examples.size / defaults.examples.size) ** 2
     return int(2 ** max(0, math.floor(math.log2(batch))))
 
 
-def _check_batch_norm(graph: Graph, spec: TrainSpec) -> None:
-    for layer in graph.layers if spec.trains and spec.batch_size == 1 else []:
+def _check_batch_norm(graph: Graph, config: TrainConfig) -> None:
+    for layer in graph.layers if config.spec.trains and config.batch_size == 1 else []:
         if layer.kind == "batch_norm" and math.prod(layer.shape[:-1]) == 1:
             raise UsageError(f"{layer.name} would see one value per channel. Raise --batch-size.")
+
+
+def checkpoint_folder(job: Job) -> "CheckpointFolder":
+    """safetensors is imported only for a run that has checkpoints."""
+    supplying_packages(lambda: importlib.import_module("safetensors"))
+    from trainmark.training.checkpoints import CheckpointFolder, Header
+
+    spec, path, (size, channels, classes, _) = job.spec, job.config.plan.paths, job.examples
+    assert path.checkpoint_dir
+    form = "/tensorflow" if spec.epsilon_placement != "torch" else ""
+    ours = Header(
+        model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
+        fingerprint=job.model.fingerprint,
+        optimizer="none" if spec.forward_only else spec.optimizer + form,
+        seed=spec.seed,
+        batch_size=job.config.global_batch,
+        class_names=_class_names_digest(job.data),
+    )
+    return CheckpointFolder(path.checkpoint_dir, ours)
+
+
+def _class_names_digest(data: Dataset | None) -> str | None:
+    """Only an image folder numbers its classes by their names."""
+    if not (data and data.format == "folder" and data.class_names):
+        return None
+    return hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:16]

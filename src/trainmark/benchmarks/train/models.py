@@ -1,6 +1,5 @@
 """From `--model` to a layer graph or a PyTorch module, shaped to fit the data."""
 
-import dataclasses
 import importlib.util
 import inspect
 import sys
@@ -13,6 +12,7 @@ from trainmark.data import Dataset
 from trainmark.models import Graph, Node
 from trainmark.models.registry import DATASETS, InputShape, Model, find_model
 from trainmark.spec.options import options_of
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Chosen(NamedTuple):
         return not isinstance(self.model, Graph) and self.model.batch is not None
 
 
-def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
+def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> Chosen:
     dataset: str | None = spec.dataset
     if data and data.image_size:
         found = "mnist" if data.channels == 1 else "cifar10"
@@ -45,7 +45,7 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
         dataset = found
     if spec.graph is not None:
         return _own_graph(Graph(spec.graph), spec, data, dataset)
-    source, colon, name = spec.model.rpartition(":")
+    source, colon, name = (plan.paths.model or spec.model).rpartition(":")
     if not colon:
         if name.endswith(".py"):
             raise UsageError(f"Name the function too, as in --model {name}:build.")
@@ -57,8 +57,8 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
         return Chosen(entry.graph(examples), examples, dataset or entry.dataset, entry)
     # A function may take both sizes, as for images with captions.
     reads_text = spec.sequence_length and source not in LIBRARIES
-    sized = dataclasses.replace(spec, image_size=None) if reads_text else spec
-    examples = _fit(DATASETS[dataset or ("text" if reads_text else "imagenet")], sized, data)
+    default = DATASETS[dataset or ("text" if reads_text else "imagenet")]
+    examples = _fit(default, spec, data, ignore_image_size=bool(reads_text))
     if source in LIBRARIES:
         if not examples.channels:
             raise UsageError(f"{spec.model} cannot train on {dataset}.")
@@ -113,14 +113,17 @@ def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
             raise UsageError(f"{each.flag} has no effect on {asked.model}: {reasons[each.name]}.")
 
 
-def _fit(examples: InputShape, spec: TrainSpec, data: Dataset | None) -> InputShape:
+def _fit(
+    examples: InputShape, spec: TrainSpec, data: Dataset | None, ignore_image_size: bool = False
+) -> InputShape:
     """The data's own shape comes first, then the options, then the defaults."""
+    image_size = None if ignore_image_size else spec.image_size
     if examples.channels is None:
-        if data or spec.image_size:
+        if data or image_size:
             raise UsageError(f"{spec.model} reads tokens, so it takes no --data or --image-size.")
     elif spec.sequence_length:
         raise UsageError(f"{spec.model} reads images, so it takes no --sequence-length.")
-    size = spec.image_size or spec.sequence_length or examples.size
+    size = image_size or spec.sequence_length or examples.size
     if data:
         return InputShape(size, data.channels, data.classes, data.size)
     return examples._replace(size=size, classes=spec.classes or examples.classes)

@@ -1,37 +1,36 @@
-"""The costliest operators of a step, for `--explain`."""
+"""Where a step's time goes: a trace, the costliest operators, and model FLOP/s utilisation."""
 
 import contextlib
 import dataclasses
 import itertools
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from trainmark.benchmarks.train.job import Job
+from trainmark.core.events import OperatorProfile, Reporter
+from trainmark.core.files import replacing
+from trainmark.core.result import Operator
 from trainmark.frameworks.profiles import operator_totals
-from trainmark.timing.loop import Check, Workload
+from trainmark.timing.loop import Workload
 
+TRACED_STEPS = 3
 PROFILED_STEPS, OPERATORS = 3, 10
 
 
-def profiled(workload: Workload, job: Job) -> Workload:
+def with_profiler(workload: Workload, job: Job, report: Reporter) -> Workload:
     """Its first timed step is several under the profiler, so its rate means nothing."""
-    counts, seen = itertools.count(), dict[str, Any]()
+    counts = itertools.count()
 
     def step() -> None:
         if next(counts) == job.spec.warmup:
-            seen["operators"] = _costliest(workload, job)
+            report.emit(OperatorProfile(_costliest(workload, job)))
         else:
             workload.step()
 
-    def check() -> Check:
-        found = workload.check()
-        return Check(found.seen | seen, found.fault)
-
-    return dataclasses.replace(workload, step=step, check=check)
+    return dataclasses.replace(workload, step=step)
 
 
-def _costliest(workload: Workload, job: Job) -> list[dict[str, Any]]:
+def _costliest(workload: Workload, job: Job) -> list[Operator]:
     """Of rank 0. The others only keep in step with it."""
     with tempfile.TemporaryDirectory() as folder:
         path, leads = Path(folder, "profile"), job.communicator.rank == 0
@@ -43,12 +42,22 @@ def _costliest(workload: Workload, job: Job) -> list[dict[str, Any]]:
     whole = sum(seconds for seconds, _ in totals.values())
     ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
     return [
-        {
-            "name": name,
-            "share": seconds / whole,
-            "seconds": seconds / PROFILED_STEPS,
-            "calls": round(calls / PROFILED_STEPS, 1),
-        }
+        Operator(
+            name=name,
+            share=seconds / whole,
+            seconds=seconds / PROFILED_STEPS,
+            calls=round(calls / PROFILED_STEPS, 1),
+        )
         for name, (seconds, calls) in ranked[:OPERATORS]
         if seconds
     ]
+
+
+def write_trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
+    report.progress(f"Tracing {TRACED_STEPS} more steps")
+    with contextlib.ExitStack() as stack:
+        if job.communicator.rank == 0:
+            stack.enter_context(job.trainer.tracing(stack.enter_context(replacing(path))))
+        for _ in range(TRACED_STEPS):
+            workload.step()
+        workload.wait()

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
 from trainmark.benchmarks.train.feeds import synthetic_batches
-from trainmark.benchmarks.train.job import Job
-from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.benchmarks.train.job import Job, checkpoint_folder
 from trainmark.core import pauses
 from trainmark.core.errors import NO_CHECKPOINT, UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Reporter, Work
 from trainmark.data import Batch, Dataset
 from trainmark.training.evaluation import Evaluator
 
@@ -21,13 +20,24 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
     spec, communicator, (size, channels, *_) = job.spec, job.communicator, job.examples
     if not channels or job.example_batch:
         raise UsageError(f"{spec.model} is no image classifier, so it cannot be scored.")
-    count = (spec.eval_batch_size or spec.batch_size or 1) * spec.worker_count // communicator.size
+    count = (
+        (spec.eval_batch_size or job.config.batch_size)
+        * job.config.plan.worker_count
+        // communicator.size
+    )
     # Independent ranks hold different models, and rank 0's is the job's.
     ranks = 1 if spec.strategy == "independent" else communicator.size
 
     def passes(data: Dataset) -> Iterator[Batch]:
-        shares = {"batch_size": count, "rank": communicator.rank, "ranks": ranks}
-        options = pipeline_options(spec, training=False, **shares)
+        options = pipeline_options(
+            spec,
+            count,
+            size,
+            job.loader_threads,
+            training=False,
+            rank=communicator.rank,
+            ranks=ranks,
+        )
         while True:
             with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
                 yield from pipeline
@@ -48,7 +58,7 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
 def score_checkpoints(job: Job, report: Reporter) -> None:
     """Score the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
-    report.emit("work", unit=job.unit)
+    report.emit(Work(job.unit))
     timeout, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
     while True:
         if newest := folder.share_newest(job.communicator, scored):

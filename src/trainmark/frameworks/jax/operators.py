@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from trainmark.models.graph import Layer
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 Array = Any
 
@@ -18,11 +18,11 @@ DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 class Operators:
     """For one pass, whose new running statistics it collects."""
 
-    def __init__(self, spec: TrainSpec, training: bool, key: Array = None) -> None:
+    def __init__(self, config: TrainConfig, training: bool, key: Array = None) -> None:
         self.statistics: dict[str, Array] = {}
-        self._spec, self._training, self._key = spec, training, key
-        self._tuned_for_cpu = spec.preset == "tuned" and spec.device == "cpu"
-        self._dtype = DTYPES.get(spec.precision or "", jnp.float32)
+        self.config, self._training, self._key = config, training, key
+        self._tuned_for_cpu = config.spec.preset == "tuned" and config.device == "cpu"
+        self._dtype = DTYPES.get(config.precision or "", jnp.float32)
 
     def input(self, layer: Layer, x: Array) -> Array:
         return x if layer.options["tokens"] else x.astype(self._dtype)
@@ -134,7 +134,7 @@ class Operators:
         fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and self._dtype != jnp.float32
         capability = getattr(jax.devices()[0], "compute_capability", "0")
         fused = (
-            self._spec.device == "gpu"
+            self.config.device == "gpu"
             and fits
             and capability[0].isdigit()
             and float(capability) >= 8

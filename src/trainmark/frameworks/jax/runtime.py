@@ -1,6 +1,5 @@
 """JAX's versions, device and presets."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,13 +11,15 @@ from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 
 
 class JaxRuntime(Runtime):
-    def __init__(self, spec: Spec, communicator: Communicator) -> None:
-        super().__init__(spec, communicator)
+    def __init__(self, spec: Spec, plan: Plan, communicator: Communicator) -> None:
+        super().__init__(spec, plan, communicator)
         if self.device_count > 1:
             jax.config.update("jax_num_cpu_devices", self.device_count)  # type: ignore[no-untyped-call]
 
@@ -33,9 +34,11 @@ class JaxRuntime(Runtime):
     def sees_gpu(self) -> bool:
         return jax.default_backend() == "gpu"
 
-    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
-        spec = self.only_layout(spec, "channels_last")
-        return dataclasses.replace(spec, compile=spec.compile is not False)
+    def choose_layout(self, spec: TrainSpec) -> str:
+        return self.only_layout(spec, "channels_last")
 
-    def trainer(self, spec: TrainSpec, graph: Graph) -> JaxTrainer:
-        return (SpreadTrainer if self.device_count > 1 else JaxTrainer)(spec, graph)
+    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+        return spec.compile is not False
+
+    def trainer(self, config: TrainConfig, graph: Graph) -> JaxTrainer:
+        return (SpreadTrainer if self.device_count > 1 else JaxTrainer)(config, graph)

@@ -14,20 +14,20 @@ from trainmark.core.errors import UsageError
 from trainmark.frameworks.jax.operators import Array
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.update import Variables
 
 AXIS = "devices"
 
 
 class SpreadTrainer(JaxTrainer):
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
-        self._count = spec.device_count
+    def __init__(self, config: TrainConfig, graph: Graph) -> None:
+        self._count = config.device_count
         if jax.device_count() < self._count:
             raise UsageError(f"JAX finds {jax.device_count()} device(s), not {self._count}.")
         self._mesh = Mesh(jax.devices()[: self._count], (AXIS,))
         self._split = PartitionSpec(AXIS)  # type: ignore[no-untyped-call]
-        super().__init__(spec, graph)
+        super().__init__(config, graph)
 
     def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         def on_one(*arguments: Any) -> Any:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.jax.operators import Array, Operators
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import Arrays
 from trainmark.training.update import UPDATES, Variables
 
@@ -23,13 +23,13 @@ ARRAYS = Arrays(jnp.sqrt, jnp.sum, jnp.clip, jnp.where, jnp.isfinite, jnp.astype
 
 
 class JaxTrainer(GraphTrainer):
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
+    def __init__(self, config: TrainConfig, graph: Graph) -> None:
         # JAX's default lets a GPU round fp32 to TF32.
-        precision = {"fp32": "highest", "tf32": "tensorfloat32"}.get(spec.precision or "")
-        on_gpu = spec.device == "gpu"
+        precision = {"fp32": "highest", "tf32": "tensorfloat32"}.get(config.precision or "")
+        on_gpu = config.device == "gpu"
         if precision and on_gpu:
             jax.config.update("jax_default_matmul_precision", precision)  # type: ignore[no-untyped-call]
-        super().__init__(spec, graph, ARRAYS)
+        super().__init__(config, graph, ARRAYS)
         self.settings |= {"matmul_precision": precision} if precision and on_gpu else {}
         self._carried: Variables | None = None
         self._batch_in_step = 0
@@ -42,7 +42,7 @@ class JaxTrainer(GraphTrainer):
         )
 
     def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return jax.jit(function, **options) if self.spec.compile else function
+        return jax.jit(function, **options) if self.config.compile else function
 
     def _replica(self) -> Array:
         return 0
@@ -51,10 +51,10 @@ class JaxTrainer(GraphTrainer):
         return gradients
 
     def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
-        return self.graph.evaluate(Operators(self.spec, training=False), weights, inputs)
+        return self.graph.evaluate(Operators(self.config, training=False), weights, inputs)
 
     def _compute_outputs(self, weights: Variables, inputs: Array) -> list[Array]:
-        return self.graph.all_outputs(Operators(self.spec, training=True), weights, inputs)
+        return self.graph.all_outputs(Operators(self.config, training=True), weights, inputs)
 
     def _compute_step(
         self,
@@ -71,11 +71,13 @@ class JaxTrainer(GraphTrainer):
             key = jax.random.fold_in(key, batch_in_step + self._replica() * self.spec.accumulate)
 
         def objective(trainable: dict[str, Array]) -> tuple[Array, Any]:
-            operators = Operators(self.spec, training=True, key=key)
+            operators = Operators(self.config, training=True, key=key)
             logits = self.graph.evaluate(operators, variables | trainable, inputs)
             likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
             loss = -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean()
-            loss = loss if self.spec.loss == "cross_entropy" else logits.astype(jnp.float32).mean()
+            loss = (
+                loss if self.config.loss == "cross_entropy" else logits.astype(jnp.float32).mean()
+            )
             return self.updater.objective(variables, loss), (loss, logits, operators.statistics)
 
         trainable = {name: variables[name] for name in self.graph.trainable}

@@ -10,18 +10,20 @@ from numpy.typing import NDArray
 
 from trainmark.frameworks.mxnet.trainer import Array, MXNetTrainer
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 
 class KVStoreTrainer(MXNetTrainer):
     """It is itself the first device's trainer."""
 
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
-        super().__init__(spec, graph)
-        self._others = [MXNetTrainer(spec, graph, index) for index in range(1, spec.device_count)]
+    def __init__(self, config: TrainConfig, graph: Graph) -> None:
+        super().__init__(config, graph)
+        self._others = [
+            MXNetTrainer(config, graph, index) for index in range(1, config.device_count)
+        ]
         self._replicas = [self, *self._others]
         self._store = None
-        if spec.trains and spec.strategy == "allreduce":
+        if config.spec.trains and config.spec.strategy == "allreduce":
             self._store = mx.kv.create("device" if self.on_gpu else "local")
             self._store.init(list(graph.trainable), list(self.gradients().values()))
 

@@ -36,7 +36,7 @@ class Optimizer:
 
     def _apply_fused(self, gradients: Variables, rate: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._updater.spec
-        if spec.clip_norm or spec.clip_value:
+        if updater.clips:
             clipped, _ = updater.prepare(_as_numpy(variables), _as_numpy(gradients))
             gradients = {name: each.as_nd_ndarray() for name, each in clipped.items()}
         variables[UPDATES].__iadd__(1)

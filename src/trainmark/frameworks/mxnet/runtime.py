@@ -1,6 +1,5 @@
 """MXNet's versions, device and presets."""
 
-import dataclasses
 import os
 import platform
 from typing import Any
@@ -15,6 +14,7 @@ from trainmark.frameworks.mxnet.trainer import MXNetTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
 from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 
 class MXNetRuntime(Runtime):
@@ -29,16 +29,19 @@ class MXNetRuntime(Runtime):
         halves = not os.environ.get("OMP_NUM_THREADS") and platform.machine() == "x86_64"
         return max(1, super().threads() // (2 if halves else 1))
 
-    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
+    def choose_layout(self, spec: TrainSpec) -> str:
+        return self.only_layout(spec, "channels_first")
+
+    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
         if spec.compile is False:
             raise UsageError("MXNet is always measured hybridized. Drop --no-compile.")
-        return dataclasses.replace(self.only_layout(spec, "channels_first"), compile=True)
+        return True
 
-    def trainer(self, spec: TrainSpec, graph: Graph) -> MXNetTrainer:
+    def trainer(self, config: TrainConfig, graph: Graph) -> MXNetTrainer:
         for layer in graph.layers:
             if not Operators.can_run(layer):
                 raise UsageError(
-                    f"MXNet cannot run {layer.name} of {spec.model}: it has no transformer layers "
-                    "here. Use --framework torch, jax or tensorflow."
+                    f"MXNet cannot run {layer.name} of {config.spec.model}: transformer layers "
+                    "are not supported. Use --framework torch, jax or tensorflow."
                 )
-        return (KVStoreTrainer if self.device_count > 1 else MXNetTrainer)(spec, graph)
+        return (KVStoreTrainer if self.device_count > 1 else MXNetTrainer)(config, graph)

@@ -14,7 +14,7 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.mxnet.operators import Operators, Symbol
 from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.update import UPDATES
 
 Array = Any
@@ -23,37 +23,36 @@ Array = Any
 class MXNetTrainer(GraphTrainer):
     filters_last = False
 
-    def __init__(self, spec: TrainSpec, graph: Graph, index: int = 0) -> None:
-        self._context = mx.gpu(index) if spec.device == "gpu" else mx.cpu(index)
-        super().__init__(spec, graph, ARRAYS)
+    def __init__(self, config: TrainConfig, graph: Graph, index: int = 0) -> None:
+        self._context = mx.gpu(index) if config.device == "gpu" else mx.cpu(index)
+        super().__init__(config, graph, ARRAYS)
         self._optimizer = Optimizer(self.updater, self.variables)
-        static = spec.preset == "tuned"
+        static = config.spec.preset == "tuned"
         self._flags = [("static_alloc", static), ("static_shape", static)]
         self.settings |= {
-            "fused_optimizer": spec.trains and self._optimizer.fused,
+            "fused_optimizer": config.spec.trains and self._optimizer.fused,
             **dict(self._flags),
         }
         # On a CPU MXNet averages the biased variance. That is ours times a constant.
         self._variance_factors = {
-            layer.weights["variance"]: 1
-            - 1 / ((spec.batch_size or 1) * math.prod(layer.shape[:-1]))
+            layer.weights["variance"]: 1 - 1 / (config.batch_size * math.prod(layer.shape[:-1]))
             for layer in graph.layers
-            if layer.kind == "batch_norm" and spec.trains and not self.on_gpu
+            if layer.kind == "batch_norm" and config.spec.trains and not self.on_gpu
         }
         for key, factor in self._variance_factors.items():
             self.variables[key] *= factor
-        for name in graph.trainable if spec.trains else ():
-            self.variables[name].attach_grad("add" if spec.accumulate > 1 else "write")
+        for name in graph.trainable if config.spec.trains else ():
+            self.variables[name].attach_grad("add" if config.spec.accumulate > 1 else "write")
         self._build_graphs()
         self._batches, self._drops = 0, graph.has("dropout")
 
     def _build_graphs(self) -> None:
-        operators = Operators("float16" if self.spec.precision == "fp16" else "float32")
+        operators = Operators("float16" if self.config.precision == "fp16" else "float32")
         weights = {name: mx.sym.var(name) for name in self.graph.parameters}
         outputs = self.graph.all_outputs(operators, weights, mx.sym.var("inputs"))
         logits = outputs[-1].astype("float32")
         loss = -mx.sym.pick(mx.sym.log_softmax(logits), mx.sym.var("labels")).mean()
-        loss = loss if self.spec.loss == "cross_entropy" else logits.mean()
+        loss = loss if self.config.loss == "cross_entropy" else logits.mean()
         self._loss = self._cached([loss, mx.sym.BlockGrad(logits)])
         self._logits = self._cached([logits])
         self._outputs = self._cached([mx.sym.identity(each) for each in outputs])

@@ -13,23 +13,23 @@ from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import apply_gradients
 from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
 from trainmark.training.balance import balance
+from trainmark.training.config import TrainConfig
 from trainmark.training.update import Variables, weight_name
 
 MEAN = tf.distribute.ReduceOp.MEAN
 
 
 class MirroredTrainer(TensorFlowTrainer):
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
-        found = tf.config.list_logical_devices(spec.device.upper())
-        if len(found) < spec.device_count:
-            raise UsageError(f"TensorFlow finds {len(found)} device(s), not {spec.device_count}.")
-        self._devices = [device.name for device in found[: spec.device_count]]
+    def __init__(self, config: TrainConfig, graph: Graph) -> None:
+        found = tf.config.list_logical_devices(config.device.upper())
+        if len(found) < config.device_count:
+            raise UsageError(f"TensorFlow finds {len(found)} device(s), not {config.device_count}.")
+        self._devices = [device.name for device in found[: config.device_count]]
         self._strategy = tf.distribute.MirroredStrategy(self._devices)
-        super().__init__(spec, graph)
+        super().__init__(config, graph)
         self._statistics = graph.parameters.keys() - graph.trainable.keys()
-        central = self._central_variables() if spec.has_servers else {}
+        central = self._central_variables() if config.spec.has_servers else {}
         self._replicas = [
             {
                 key: central[key] if key in central else _copy(each, device)
@@ -41,7 +41,7 @@ class MirroredTrainer(TensorFlowTrainer):
         self.variables = {key: self._replicas[0][key] for key in self.variables}
         # XLA cannot span devices, so it compiles each replica's parts apart.
         self._part: Callable[..., Any] = (
-            super()._traced if spec.compile else lambda function: function
+            super()._traced if config.compile else lambda function: function
         )
         self._scale_pixels = lambda parts: [
             self._scaled(*pair) for pair in zip(parts, self._devices, strict=True)
@@ -75,7 +75,7 @@ class MirroredTrainer(TensorFlowTrainer):
 
     def _compute_logits(self, inputs: list[Tensor]) -> Tensor:
         def logits(variables: Variables, batch: Tensor) -> Tensor:
-            return self.graph.evaluate(Operators(self.spec, training=False), variables, batch)
+            return self.graph.evaluate(Operators(self.config, training=False), variables, batch)
 
         return self._joined(
             self._on_each(lambda i: self._part(logits)(self._replicas[i], inputs[i]))

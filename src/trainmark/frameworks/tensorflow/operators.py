@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainmark.models.graph import Layer
 from trainmark.models.kinds import same_padding
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 Tensor = Any
 
@@ -17,10 +17,10 @@ DTYPES = {"bf16": tf.bfloat16, "fp16": tf.float16}
 class Operators:
     """For one pass, whose new running statistics it collects."""
 
-    def __init__(self, spec: TrainSpec, training: bool, seed: Tensor = None) -> None:
+    def __init__(self, config: TrainConfig, training: bool, seed: Tensor = None) -> None:
         self.statistics: dict[str, Tensor] = {}
         self._training, self._seed = training, seed
-        self._dtype = DTYPES.get(spec.precision or "", tf.float32)
+        self._dtype = DTYPES.get(config.precision or "", tf.float32)
 
     def input(self, layer: Layer, x: Tensor) -> Tensor:
         return x if layer.options["tokens"] else tf.cast(x, self._dtype)

@@ -16,7 +16,9 @@ def has_fused_kernel(updater: Updater) -> bool:
     """None of them can skip a step, and under XLA the formulas are fused anyway."""
     spec = updater.spec
     other_form = spec.optimizer == "rmsprop" and spec.epsilon_placement == "torch"
-    return not (spec.optimizer == "lars" or other_form or updater.scales_loss or spec.compile)
+    return not (
+        spec.optimizer == "lars" or other_form or updater.scales_loss or updater.config.compile
+    )
 
 
 def apply_gradients(

@@ -1,6 +1,5 @@
 """TensorFlow's versions, device and presets."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
@@ -12,13 +11,15 @@ from trainmark.frameworks.tensorflow.mirrored import MirroredTrainer
 from trainmark.frameworks.tensorflow.trainer import TensorFlowTrainer
 from trainmark.models import Graph
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 
 
 class TensorFlowRuntime(Runtime):
-    def __init__(self, spec: Spec, communicator: Communicator) -> None:
-        super().__init__(spec, communicator)
+    def __init__(self, spec: Spec, plan: Plan, communicator: Communicator) -> None:
+        super().__init__(spec, plan, communicator)
         if spec.threads:  # or operators would run side by side, on more threads than that
             tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
         # By default it would take all the memory of every GPU.
@@ -42,14 +43,16 @@ class TensorFlowRuntime(Runtime):
     def sees_gpu(self) -> bool:
         return bool(tf.config.list_physical_devices("GPU"))
 
-    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
-        spec = self.only_layout(spec, "channels_last")
-        # On a CPU, XLA gives up oneDNN's convolutions and is slower.
-        pays = spec.preset == "tuned" and self.gpu is not None and not spec.has_servers
+    def choose_layout(self, spec: TrainSpec) -> str:
+        return self.only_layout(spec, "channels_last")
+
+    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
         if spec.compile and spec.has_servers:
             raise UsageError("XLA cannot use another device's variables, so no --compile here.")
-        return dataclasses.replace(spec, compile=pays if spec.compile is None else spec.compile)
+        # On a CPU, XLA gives up oneDNN's convolutions and is slower.
+        is_faster = spec.preset == "tuned" and self.gpu is not None and not spec.has_servers
+        return is_faster if spec.compile is None else spec.compile
 
-    def trainer(self, spec: TrainSpec, graph: Graph) -> TensorFlowTrainer:
-        spread = self.device_count > 1 or spec.has_servers
-        return (MirroredTrainer if spread else TensorFlowTrainer)(spec, graph)
+    def trainer(self, config: TrainConfig, graph: Graph) -> TensorFlowTrainer:
+        spread = self.device_count > 1 or config.spec.has_servers
+        return (MirroredTrainer if spread else TensorFlowTrainer)(config, graph)

@@ -15,17 +15,17 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.update import UPDATES, Variables
 
 SUM = "sum/"
 
 
 class TensorFlowTrainer(GraphTrainer):
-    def __init__(self, spec: TrainSpec, graph: Graph) -> None:
-        tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
-        super().__init__(spec, graph, ARRAYS)
-        self.settings["fused_optimizer"] = spec.trains and has_fused_kernel(self.updater)
+    def __init__(self, config: TrainConfig, graph: Graph) -> None:
+        tf.config.experimental.enable_tensor_float_32_execution(config.precision == "tf32")
+        super().__init__(config, graph, ARRAYS)
+        self.settings["fused_optimizer"] = config.spec.trains and has_fused_kernel(self.updater)
         self.variables_and_sums = self.variables | self._new_sums()
         self._batch_in_step = 0
         self._accumulate = self._traced(self._compute_step)
@@ -43,15 +43,15 @@ class TensorFlowTrainer(GraphTrainer):
 
     def _traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
         traced: Callable[..., Any] = tf.function(
-            function, autograph=False, jit_compile=self.spec.compile
+            function, autograph=False, jit_compile=self.config.compile
         )
         return traced
 
     def _compute_logits(self, inputs: Tensor) -> Tensor:
-        return self.graph.evaluate(Operators(self.spec, training=False), self.variables, inputs)
+        return self.graph.evaluate(Operators(self.config, training=False), self.variables, inputs)
 
     def _compute_outputs(self, inputs: Tensor) -> list[Tensor]:
-        return self.graph.all_outputs(Operators(self.spec, training=True), self.variables, inputs)
+        return self.graph.all_outputs(Operators(self.config, training=True), self.variables, inputs)
 
     def _compute_step(
         self, inputs: Tensor, labels: Tensor, batch_in_step: Tensor, rate: Tensor = None
@@ -75,14 +75,14 @@ class TensorFlowTrainer(GraphTrainer):
         """The loss, the logits if wanted, and the gradients of the step's batches so far."""
         spec = self.spec
         # From the counts alone, so that a resume repeats it.
-        batch = tf.cast(variables[UPDATES], tf.int64) * spec.accumulate * spec.device_count
+        batch = tf.cast(variables[UPDATES], tf.int64) * spec.accumulate * self.config.device_count
         seed = tf.stack([spec.seed << 20, batch + batch_in_step])
-        operators = Operators(spec, training=True, seed=seed)
+        operators = Operators(self.config, training=True, seed=seed)
         with tf.GradientTape() as tape:
             logits = self.graph.evaluate(operators, variables, inputs)
             wide = tf.cast(logits, tf.float32)
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, wide))
-            loss = loss if spec.loss == "cross_entropy" else tf.reduce_mean(wide)
+            loss = loss if self.config.loss == "cross_entropy" else tf.reduce_mean(wide)
             objective = self.updater.objective(variables, loss)
         found = tape.gradient(objective, {name: variables[name] for name in self.graph.trainable})
         gradients = {name: tf.convert_to_tensor(each) for name, each in found.items()}

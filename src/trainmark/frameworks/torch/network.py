@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainmark.frameworks.torch.operators import Operators
 from trainmark.models.graph import Graph, Layer
 from trainmark.models.weights import initial_weights
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 
 class Weighted(nn.Module):
@@ -24,11 +24,11 @@ class WeightedNorm(Weighted):
 
 
 class GraphNetwork(nn.Module):
-    def __init__(self, graph: Graph, spec: TrainSpec) -> None:
+    def __init__(self, graph: Graph, config: TrainConfig) -> None:
         super().__init__()
         self.graph = graph
-        self._operators = {training: Operators(spec, training) for training in (False, True)}
-        folds = spec.forward_only and spec.preset == "tuned" and not spec.compile
+        self._operators = {training: Operators(config, training) for training in (False, True)}
+        folds = config.spec.forward_only and config.spec.preset == "tuned" and not config.compile
         # In inference, a batch norm is a constant factor and shift of the convolution before it.
         self._norm_after = {
             graph.layers[layer.inputs[0]].name: layer
@@ -39,7 +39,7 @@ class GraphNetwork(nn.Module):
         }
         self._folded_norms = {layer.name for layer in self._norm_after.values()}
         self._folded: dict[str, tuple[Tensor, Tensor]] = {}
-        for name, values in initial_weights(graph, spec.seed):
+        for name, values in initial_weights(graph, config.spec.seed):
             owner, role = name.split(".")
             use = graph.parameters[name].use
             if not hasattr(self, owner):

@@ -8,20 +8,22 @@ from torch.nn import functional
 
 from trainmark.frameworks.torch.gradients import Convolution, faster_weight_gradient
 from trainmark.models.graph import Layer
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 # From this many weights on, a 1×1 convolution's gradient is faster as a matrix product.
 WIDE_POINTWISE = 256 * 512
 
 
 class Operators:
-    def __init__(self, spec: TrainSpec, training: bool) -> None:
+    def __init__(self, config: TrainConfig, training: bool) -> None:
         self.training = training
-        self._overwrites = spec.strategy != "sharded"  # FSDP hangs its hooks on layers' outputs
-        chosen = (spec.preset, spec.device, spec.precision, spec.layout)
+        self._overwrites = (
+            config.spec.strategy != "sharded"
+        )  # FSDP hangs its hooks on layers' outputs
+        chosen = (config.spec.preset, config.device, config.precision, config.layout)
         self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
         is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-        self._picks_gradients = self._multiplies and is_avx2 and not spec.compile
+        self._picks_gradients = self._multiplies and is_avx2 and not config.compile
 
     def _may_overwrite(self, layer: Layer) -> bool:
         return self._overwrites and layer.may_overwrite_input

@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import Arrays
 from trainmark.training.update import LOSS_SCALE, UPDATES, Updater, Variables
 
@@ -18,16 +18,18 @@ ARRAYS = Arrays(
 )
 
 
-def _has_kernel(spec: TrainSpec) -> bool:
+def _has_kernel(config: TrainConfig) -> bool:
     return (
-        spec.optimizer != "lars" and spec.epsilon_placement == "torch" and not spec.fp16_variables
+        config.spec.optimizer != "lars"
+        and config.spec.epsilon_placement == "torch"
+        and not config.spec.fp16_variables
     )
 
 
-def uses_fused_kernel(spec: TrainSpec) -> bool:
+def uses_fused_kernel(config: TrainConfig) -> bool:
     # Only the fused kernels can skip a step without telling the host.
-    wanted = spec.preset == "tuned" or spec.precision == "fp16"
-    return wanted and _has_kernel(spec) and spec.optimizer != "rmsprop"
+    wanted = config.spec.preset == "tuned" or config.precision == "fp16"
+    return wanted and _has_kernel(config) and config.spec.optimizer != "rmsprop"
 
 
 class Optimizer:
@@ -35,12 +37,12 @@ class Optimizer:
 
     def __init__(self, updater: Updater, variables: dict[str, Tensor]) -> None:
         self._updater, self._variables, self._spec = updater, variables, updater.spec
-        spec = self._spec
-        self._fused = uses_fused_kernel(spec)
-        self._builtin = self._fused or (_has_kernel(spec) and not updater.scales_loss)
+        config = updater.config
+        self._fused = uses_fused_kernel(config)
+        self._builtin = self._fused or (_has_kernel(config) and not updater.scales_loss)
         self._rate = torch.zeros((), device=variables[UPDATES].device)
         self._formulas: Callable[[Variables], None] = self._apply_formulas
-        if spec.compile and not self._builtin:
+        if config.compile and not self._builtin:
             self._formulas = torch.compile(self._apply_formulas)
 
     @torch.no_grad()
@@ -58,9 +60,7 @@ class Optimizer:
     def _apply_builtin(self, gradients: Variables, rate: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._spec
         scaling: dict[str, Any] = {}
-        if updater.scales_loss and not (
-            spec.clip_norm or spec.clip_value or spec.strategy == "sharded"
-        ):
+        if updater.scales_loss and not (updater.clips or spec.strategy == "sharded"):
             # The kernel unscales as it goes, which saves several passes over the gradients.
             finite = torch.nn.utils.get_total_norm(gradients.values()).isfinite()
             scaling["grad_scale"] = variables[LOSS_SCALE]

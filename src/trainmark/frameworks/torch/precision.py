@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainmark.frameworks.torch.trainer import HALF_TYPES
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32"} | {v: k for k, v in HALF_TYPES.items()}
 _PRODUCTS = {
@@ -18,25 +18,25 @@ _PRODUCTS = {
 }
 
 
-def widened(tensor: Tensor, spec: TrainSpec) -> Tensor:
+def widened(tensor: Tensor, config: TrainConfig) -> Tensor:
     """In fp32, if it is in a floating type other than the run's own."""
-    stays = tensor.dtype not in _NAMES or _NAMES[tensor.dtype] == spec.precision
+    stays = tensor.dtype not in _NAMES or _NAMES[tensor.dtype] == config.precision
     return tensor if stays else tensor.float()
 
 
-def convert_weights(module: nn.Module, spec: TrainSpec) -> list[str]:
+def convert_weights(module: nn.Module, config: TrainConfig) -> list[str]:
     """To fp32, but for untrained ones in the run's 16-bit type. Gives the types that they had."""
     # The user's file may have changed these. On a GPU, the trainer sets the second.
     torch.set_default_dtype(torch.float32)
-    if spec.device == "cpu":
+    if config.device == "cpu":
         torch.set_float32_matmul_precision("highest")
     found = set()
     for layer in module.modules():
         weights = list(layer.parameters(recurse=False))
-        is_trained = spec.trains and any(each.requires_grad for each in weights)
+        is_trained = config.spec.trains and any(each.requires_grad for each in weights)
         for each in (*weights, *layer.buffers(recurse=False)):
             name = _NAMES.get(each.dtype, "fp32")
-            if name != "fp32" and (is_trained or name != spec.precision):
+            if name != "fp32" and (is_trained or name != config.precision):
                 each.data = each.data.float()
                 found.add(name)
     return sorted(found)

@@ -17,45 +17,46 @@ from trainmark.frameworks.torch.trainer import autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
 from trainmark.frameworks.torch.user_models import TARGETS, UserModel, placed
 from trainmark.models.registry import InputShape
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 _IMPORT = "after `from trainmark.models import TorchModel`"
 _TAKE_BATCH_SIZE = "Give the function a `batch_size` parameter, and build a batch of that size."
 
 
 def probe(
-    model: UserModel, spec: TrainSpec, asked: TrainSpec, examples: InputShape, report: Reporter
-) -> TrainSpec:
-    """Fill in the model's `axes` and `objective`, and give the spec that it really runs with."""
-    if spec.trains and not any(each.requires_grad for each in model.module.parameters()):
-        raise UsageError(f"{spec.model} has no weights to train. Use --forward-only.")
-    if stored := precision.convert_weights(model.module, spec):
+    model: UserModel, config: TrainConfig, examples: InputShape, report: Reporter
+) -> TrainConfig:
+    """Fill in the model's `classes`, `axes` and `objective`; give the config that it runs with."""
+    if config.spec.trains and not any(each.requires_grad for each in model.module.parameters()):
+        raise UsageError(f"{config.spec.model} has no weights to train. Use --forward-only.")
+    if stored := precision.convert_weights(model.module, config):
         report.note(
-            f"{spec.model} stores weights in {' and '.join(stored)}. They were converted to fp32; "
-            "--precision bf16 and fp16 compute in 16 bits from such weights."
+            f"{config.spec.model} stores weights in {' and '.join(stored)}. They were converted "
+            "to fp32; --precision bf16 and fp16 compute in 16 bits from such weights."
         )
-    model.module.to("cuda" if spec.device == "gpu" else "cpu").eval()
-    batch = model.batch = mapped(lambda each: precision.widened(each, spec), model.batch)
+    model.module.to("cuda" if config.device == "gpu" else "cpu").eval()
+    batch = model.batch = mapped(lambda each: precision.widened(each, config), model.batch)
     if batch is None:
         images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
         batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
     with _uncompiled():
         with batch_axes.sequence_calls(model.module) as calls, precision.ProductTypes() as types:
-            spec, output = _first_pass(model, spec, asked, batch, stored, report)
-        spec = _with_precision(
-            spec, types.precision(spec.precision), may_change=not asked.precision
+            config, output = _first_pass(model, config, batch, stored, report)
+        config = _with_precision(
+            config, types.precision(config.precision), may_change=not config.spec.precision
         )
         if model.batch is None:
-            spec = dataclasses.replace(spec, classes=_class_count(spec, output))
+            model.classes = _class_count(config, output)
         else:
-            model.axes = _find_axes(model, spec, output, calls)
-            spec = dataclasses.replace(spec, batch_size=spec.batch_size or model.axes.size)
-            report.emit("facts", spec={"batch_size": spec.batch_size})
-            batch = model.resized_batch(spec.batch_size or 0, rank=0)
+            model.axes = _find_axes(model, config, output, calls)
+            config = dataclasses.replace(
+                config, batch_size=config.spec.batch_size or model.axes.size
+            )
+            batch = model.resized_batch(config.batch_size, rank=0)
         del output
-        if spec.trains:
-            _try_step(model, spec, batch)
-    return spec
+        if config.spec.trains:
+            _try_step(model, config, batch)
+    return config
 
 
 def _uncompiled() -> Any:
@@ -65,83 +66,82 @@ def _uncompiled() -> Any:
     return contextlib.nullcontext()
 
 
-def _forward(model: UserModel, spec: TrainSpec, batch: Any) -> Any:
-    with autocast(spec):
-        return model.call(model.module, model.inputs_of(placed(batch, spec)))
+def _forward(model: UserModel, config: TrainConfig, batch: Any) -> Any:
+    with autocast(config):
+        return model.call(model.module, model.inputs_of(placed(batch, config)))
 
 
 @torch.no_grad()
 def _first_pass(
     model: UserModel,
-    spec: TrainSpec,
-    asked: TrainSpec,
+    config: TrainConfig,
     batch: Any,
     stored: list[str],
     report: Reporter,
-) -> tuple[TrainSpec, Any]:
+) -> tuple[TrainConfig, Any]:
     for weight in model.module.parameters():
         if not nn.parameter.is_lazy(weight):
-            weight.data = placed(weight.data, spec)
+            weight.data = placed(weight.data, config)
     try:
-        return spec, _forward(model, spec, batch)
+        return config, _forward(model, config, batch)
     except RuntimeError as error:
         if stored and "type" in str(error):
             raise UsageError(
-                f"{spec.model} fails once its {' and '.join(stored)} weights are in fp32: {error}. "
-                "Remove the casts from its code, and choose the type with --precision."
+                f"{config.spec.model} fails once its {' and '.join(stored)} weights are in fp32: "
+                f"{error}. Remove the casts from its code, and choose the type with --precision."
             ) from None
-        if spec.layout != "channels_last" or "view size is not compatible" not in str(error):
+        if config.layout != "channels_last" or "view size is not compatible" not in str(error):
             raise
-    problem = f"{spec.model} calls .view() in a way that rules out channels_last"
-    if asked.layout != "auto":
+    problem = f"{config.spec.model} calls .view() in a way that rules out channels_last"
+    if config.spec.layout != "auto":
         raise UsageError(f"{problem}. Use .reshape() there.")
     report.note(f"{problem}; with .reshape() it may run faster.")
-    spec = dataclasses.replace(spec, layout="channels_first")
-    return _first_pass(model, spec, asked, batch, stored, report)
+    config = dataclasses.replace(config, layout="channels_first")
+    return _first_pass(model, config, batch, stored, report)
 
 
-def _with_precision(spec: TrainSpec, ran: Any, may_change: bool) -> TrainSpec:
-    if ran == spec.precision:
-        return spec
+def _with_precision(config: TrainConfig, ran: Any, may_change: bool) -> TrainConfig:
+    if ran == config.precision:
+        return config
     if may_change and ran != "fp64":
-        return dataclasses.replace(spec, precision=ran)
+        return dataclasses.replace(config, precision=ran)
     way = "Remove" if ran == "fp64" else f"Use --precision {ran}, or remove"
     raise UsageError(
-        f"{spec.model} computes in {ran}, not {spec.precision}. "
+        f"{config.spec.model} computes in {ran}, not {config.precision}. "
         f"{way} the autocast or the casts in its code."
     )
 
 
-def _class_count(spec: TrainSpec, output: Any) -> int:
+def _class_count(config: TrainConfig, output: Any) -> int:
     logits = losses.main_output(output) if tensors(output) else None
     if logits is None or logits.ndim != 2 or len(logits) != 2:
         raise UsageError(
-            f"{spec.model} gives no logits for images. Return an example batch too: "
+            f"{config.spec.model} gives no logits for images. Return an example batch too: "
             "`return module, (inputs, targets)`."
         )
     return logits.shape[1]
 
 
 def _find_axes(
-    model: UserModel, spec: TrainSpec, output: Any, calls: list[batch_axes.SequenceCall]
+    model: UserModel, config: TrainConfig, output: Any, calls: list[batch_axes.SequenceCall]
 ) -> BatchAxes:
     @torch.no_grad()
     def run(batch: Any, seed: int) -> Any:
         torch.manual_seed(seed)  # some modules draw noise in inference too
-        return _forward(model, spec, batch)
+        return _forward(model, config, batch)
 
     try:
         axes = model.axes or _built_or_found(model, output, calls, run)
     except UnknownBatchError as error:
         raise UsageError(
-            f"The batch size of {spec.model} is not known, since {error} "
+            f"The batch size of {config.spec.model} is not known, since {error} "
             f"({shapes_text(tensors(model.batch))}). State it, {_IMPORT}: "
             f"`return TorchModel({model.arguments}, batch_size=N)`."
         ) from None
-    if spec.batch_size not in (None, axes.size) and not axes.axes:
+    if config.spec.batch_size not in (None, axes.size) and not axes.axes:
         raise UsageError(
-            f"The batch of {spec.model} has {axes.size} samples, and cannot safely be cut or "
-            f"repeated to --batch-size {spec.batch_size}. {_TAKE_BATCH_SIZE}"
+            f"The batch of {config.spec.model} has {axes.size} samples, and cannot safely be "
+            f"cut or repeated to --batch-size {config.spec.batch_size}. {_TAKE_BATCH_SIZE}"
         )
     return axes
 
@@ -156,10 +156,10 @@ def _built_or_found(model: UserModel, output: Any, calls: Any, run: Any) -> Batc
     return BatchAxes(model.built_for)
 
 
-def _try_step(model: UserModel, spec: TrainSpec, batch: Any) -> None:
+def _try_step(model: UserModel, config: TrainConfig, batch: Any) -> None:
     """In training mode, since some modules give their losses or auxiliary heads only then."""
-    is_resized = model.axes is not None and model.axes.size != spec.batch_size
-    targets, size = placed(batch.get(TARGETS), spec), spec.batch_size if model.axes else 2
+    is_resized = model.axes is not None and model.axes.size != config.batch_size
+    targets, size = placed(batch.get(TARGETS), config), config.batch_size if model.axes else 2
     # Only the graph's shape is needed, so no activations are kept.
     forgetting = torch.autograd.graph.saved_tensors_hooks(
         lambda each: (each.shape, each.dtype, each.device),
@@ -168,22 +168,22 @@ def _try_step(model: UserModel, spec: TrainSpec, batch: Any) -> None:
     try:
         with _state_kept(model.module.train()), forgetting:
             with precision.ProductTypes() as types:
-                output = _forward(model, spec, batch)
-            with autocast(spec):
-                model.objective = losses.choose_loss(output, targets, model.loss, size or 0)
+                output = _forward(model, config, batch)
+            with autocast(config):
+                model.objective = losses.choose_loss(output, targets, model.loss, size)
     except losses.UnknownLossError as error:
         raise UsageError(
-            f"The loss of {spec.model} is not known, since {error}. State it, {_IMPORT}: "
+            f"The loss of {config.spec.model} is not known, since {error}. State it, {_IMPORT}: "
             f"`return TorchModel({model.arguments}, loss=lambda output, targets: ...)`."
         ) from None
     except (RuntimeError, ValueError) as error:
         if not is_resized or not any(word in str(error) for word in ("shape", "size")):
             raise
         raise UsageError(
-            f"{spec.model} fails on its batch cut or repeated to --batch-size {spec.batch_size}: "
-            f"{error}. {_TAKE_BATCH_SIZE}"
+            f"{config.spec.model} fails on its batch cut or repeated to --batch-size "
+            f"{config.batch_size}: {error}. {_TAKE_BATCH_SIZE}"
         ) from None
-    _with_precision(spec, types.precision(spec.precision), may_change=False)
+    _with_precision(config, types.precision(config.precision), may_change=False)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """PyTorch's versions, device and presets."""
 
-import dataclasses
 import importlib.util
 import os
 import shutil
@@ -18,13 +17,15 @@ from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
 from trainmark.models import Graph
 from trainmark.spec.base import Spec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 
 
 class TorchRuntime(Runtime):
-    def __init__(self, spec: Spec, communicator: Communicator) -> None:
-        super().__init__(spec, communicator)
+    def __init__(self, spec: Spec, plan: Plan, communicator: Communicator) -> None:
+        super().__init__(spec, plan, communicator)
         torch.manual_seed(spec.seed)  # a user's module draws its own weights
 
     def versions(self) -> dict[str, Any]:
@@ -52,24 +53,25 @@ class TorchRuntime(Runtime):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def resolve(self, spec: TrainSpec, report: Reporter) -> TrainSpec:
-        tuned, compile_step = spec.preset == "tuned", spec.compile
-        wanted = compile_step or (compile_step is None and tuned and self.gpu is not None)
-        missing = self._missing_for_compiling(spec) if wanted else None
-        if missing and compile_step:
+    def choose_layout(self, spec: TrainSpec) -> str:
+        if spec.layout != "auto":
+            return spec.layout
+        return "channels_last" if spec.preset == "tuned" else "channels_first"
+
+    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+        by_default = spec.preset == "tuned" and self.gpu is not None
+        if not (by_default if spec.compile is None else spec.compile):
+            return False
+        missing = self._missing_for_compiling(spec)
+        if missing and spec.compile:
             raise UsageError(f"--compile cannot work here: {missing}.")
         if missing:
             report.note(f"torch.compile is off: {missing}.")
-        layout: Any = "channels_last" if tuned else "channels_first"
-        return dataclasses.replace(
-            spec,
-            compile=wanted and not missing,
-            layout=layout if spec.layout == "auto" else spec.layout,
-        )
+        return not missing
 
-    def trainer(self, spec: TrainSpec, graph: Graph) -> TorchTrainer:
-        loss = cross_entropy if spec.loss == "cross_entropy" else lambda logits, _: logits.mean()
-        return TorchTrainer(spec, self.communicator, GraphNetwork(graph, spec), loss)
+    def trainer(self, config: TrainConfig, graph: Graph) -> TorchTrainer:
+        loss = cross_entropy if config.loss == "cross_entropy" else lambda logits, _: logits.mean()
+        return TorchTrainer(config, self.communicator, GraphNetwork(graph, config), loss)
 
     def _missing_for_compiling(self, spec: TrainSpec) -> str | None:
         if spec.strategy == "sharded":

@@ -1,33 +1,24 @@
 """How a rank's gradients become new weights. This one is for a rank that works alone."""
 
 import contextlib
-import pkgutil
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainmark.frameworks.torch.optimizer import Optimizer
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, NoClock
-from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import Arrays
 from trainmark.training.trainer import State
 from trainmark.training.update import Updater
-
-_DISTRIBUTED = {
-    "allreduce": "replicated:Overlapped",
-    "sharded": "sharded:Sharded",
-    "parameter_server": "served:Served",
-    "replicated_server": "served:Served",
-}
 
 
 class Strategy:
     splits_weights = False  # whether a rank holds only a slice of each
     holds_slots = True
 
-    def __init__(self, spec: TrainSpec) -> None:
-        self.spec = spec
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.spec = config, config.spec
         self.waits: Clock = NoClock()  # every other lap is a wait for communication
 
     def wrap(self, module: nn.Module) -> nn.Module:
@@ -86,12 +77,23 @@ class Strategy:
         pass
 
 
-def choose_strategy(spec: TrainSpec, communicator: Communicator, waits: Clock) -> Strategy:
-    if not (spec.is_distributed and spec.trains) or spec.strategy == "independent":
-        return Strategy(spec)
-    reduces = spec.shapes_reduction or spec.late_gradients
-    name = "replicated:Reduced" if reduces else _DISTRIBUTED[spec.strategy]
-    chosen: Strategy = pkgutil.resolve_name(f"{__package__}.distributed.{name}")(
-        spec, communicator, waits
-    )
-    return chosen
+def choose_strategy(config: TrainConfig, communicator: Any, waits: Clock) -> Strategy:
+    """Imports only the one in use, since torch.distributed is slow to load and may be absent."""
+    spec = config.spec
+    if not (config.plan.is_distributed(spec) and spec.trains) or spec.strategy == "independent":
+        return Strategy(config)
+    if spec.shapes_reduction or spec.late_gradients:
+        from trainmark.frameworks.torch.distributed.ddp import ExplicitAllReduce
+
+        return ExplicitAllReduce(config, communicator, waits)
+    if spec.has_servers:
+        from trainmark.frameworks.torch.distributed.parameter_server import ParameterServer
+
+        return ParameterServer(config, communicator, waits)
+    if spec.strategy == "sharded":
+        from trainmark.frameworks.torch.distributed.fsdp import FSDP
+
+        return FSDP(config, communicator, waits)
+    from trainmark.frameworks.torch.distributed.ddp import DDP
+
+    return DDP(config, communicator, waits)

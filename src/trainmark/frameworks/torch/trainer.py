@@ -14,11 +14,11 @@ from trainmark.frameworks.torch.cuda import EventClock, Uploader
 from trainmark.frameworks.torch.optimizer import ARRAYS, uses_fused_kernel
 from trainmark.frameworks.torch.strategy import choose_strategy
 from trainmark.models.graph import Layer
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.communicator import Communicator
-from trainmark.training.trainer import State, Trainer
-from trainmark.training.update import Updater, weight_name
+from trainmark.training.config import TrainConfig
+from trainmark.training.trainer import State, Trainer, make_updater
+from trainmark.training.update import weight_name
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,29 +29,29 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def memory_format(spec: TrainSpec) -> torch.memory_format:
-    return torch.channels_last if spec.layout == "channels_last" else torch.contiguous_format
+def memory_format(config: TrainConfig) -> torch.memory_format:
+    return torch.channels_last if config.layout == "channels_last" else torch.contiguous_format
 
 
-def autocast(spec: TrainSpec) -> contextlib.AbstractContextManager[Any]:
-    if spec.precision not in HALF_TYPES:
+def autocast(config: TrainConfig) -> contextlib.AbstractContextManager[Any]:
+    if config.precision not in HALF_TYPES:
         return contextlib.nullcontext()
-    return torch.autocast("cuda" if spec.device == "gpu" else "cpu", HALF_TYPES[spec.precision])
+    return torch.autocast("cuda" if config.device == "gpu" else "cpu", HALF_TYPES[config.precision])
 
 
 class TorchTrainer(Trainer):
     def __init__(
         self,
-        spec: TrainSpec,
+        config: TrainConfig,
         communicator: Communicator,
         module: nn.Module,
         loss: Loss = cross_entropy,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(config)
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
-        self.layout = memory_format(spec)
+        self.layout = memory_format(config)
         self.module, self._loss, self._communicator = (
-            module.to(self.device).train(spec.trains),
+            module.to(self.device).train(config.spec.trains),
             loss,
             communicator,
         )
@@ -61,26 +61,28 @@ class TorchTrainer(Trainer):
         if self.on_gpu:
             self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
             self._configure_gpu()
-        self._generator.manual_seed(spec.seed + communicator.rank)
-        self._strategy = choose_strategy(spec, communicator, self.new_clock())
+        self._generator.manual_seed(config.spec.seed + communicator.rank)
+        self._strategy = choose_strategy(config, communicator, self.new_clock())
         is_norm = self._arrange_weights()
         self._trained = self._strategy.wrap(module)
-        self.updater = Updater(self._strategy.arrays(ARRAYS), spec, is_norm)
+        self.updater = make_updater(self._strategy.arrays(ARRAYS), config, is_norm)
         self.variables = self._collect_variables()
         self._strategy.attach(module, self.variables, self.updater)
         self.communication = self._strategy.waits
-        if spec.trains:
-            self.settings["fused_optimizer"] = uses_fused_kernel(spec)
+        if config.spec.trains:
+            self.settings["fused_optimizer"] = uses_fused_kernel(config)
         self._loss_and_logits: Callable[..., tuple[Tensor, Any]] = self._compute_loss
         self._logits: Callable[..., Any] = self._compute_logits
         self._replays = False
-        if spec.compile:
+        if config.compile:
             self._compile()
 
     def _configure_gpu(self) -> None:
         spec, backends = self.spec, torch.backends
-        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = spec.precision == "tf32"
-        self.settings["allow_tf32"] = spec.precision == "tf32"
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = (
+            self.config.precision == "tf32"
+        )
+        self.settings["allow_tf32"] = self.config.precision == "tf32"
         if spec.preset == "tuned":
             backends.cudnn.benchmark = self.settings["cudnn_benchmark"] = True
 
@@ -128,11 +130,11 @@ class TorchTrainer(Trainer):
         return output
 
     def _compute_logits(self, inputs: Any) -> Any:
-        with autocast(self.spec):
+        with autocast(self.config):
             return self.call(self.module, inputs)
 
     def _compute_loss(self, inputs: Any, labels: Any) -> tuple[Tensor, Any]:
-        with autocast(self.spec):
+        with autocast(self.config):
             output = self.call(self._trained, inputs)
             logits = self.logits_of(output).detach() if self.spec.train_accuracy else None
             return self._loss(output, labels), logits
@@ -233,7 +235,7 @@ class TorchTrainer(Trainer):
         def observe(layer: Layer, value: Tensor) -> None:
             outputs.append(self.read([value.movedim(1, -1) if value.ndim == 4 else value])[0])
 
-        with torch.no_grad(), autocast(self.spec):
+        with torch.no_grad(), autocast(self.config):
             self.module.train()(inputs, observe)
         return outputs
 

@@ -23,8 +23,8 @@ from trainmark.frameworks.torch.trainer import (
 from trainmark.frameworks.torch.trees import mapped, path_name, tensors
 from trainmark.models import TorchModel
 from trainmark.models.registry import InputShape
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 
 TARGETS = "(targets)"  # their key in a batch, which no argument can have
 
@@ -42,6 +42,7 @@ class UserModel:
     built_for: int | None = None  # the `batch_size` that its function had
     axes: BatchAxes | None = None  # stated, or found by `probe`
     objective: Objective | None = None  # found by `probe`
+    classes: int | None = None  # of an image classifier, found by `probe`
 
     @property
     def parameter_count(self) -> int:
@@ -187,18 +188,18 @@ def _named_batch(given: TorchModel) -> dict[str, Any]:
     return batch if targets is None else batch | {TARGETS: targets}
 
 
-def placed(tree: Any, spec: TrainSpec) -> Any:
+def placed(tree: Any, config: TrainConfig) -> Any:
     """On the device, and in the run's layout."""
-    device, layout = "cuda" if spec.device == "gpu" else "cpu", memory_format(spec)
+    device, layout = "cuda" if config.device == "gpu" else "cpu", memory_format(config)
     return mapped(
         lambda x: x.to(device, memory_format=layout) if x.ndim == 4 else x.to(device), tree
     )
 
 
 class UserTrainer(TorchTrainer):
-    def __init__(self, spec: TrainSpec, communicator: Communicator, model: UserModel) -> None:
+    def __init__(self, config: TrainConfig, communicator: Communicator, model: UserModel) -> None:
         self._model = model
-        super().__init__(spec, communicator, model.module, model.objective or cross_entropy)
+        super().__init__(config, communicator, model.module, model.objective or cross_entropy)
 
     def call(self, module: nn.Module, inputs: Any) -> Any:
         return self._model.call(module, inputs)
@@ -217,13 +218,13 @@ class UserTrainer(TorchTrainer):
         losses: list[Tensor] = []
 
         def forward() -> None:
-            with autocast(self.spec):
+            with autocast(self.config):
                 losses.append(self._loss(self.call(self.module, inputs), labels))
 
         return count_flops(forward), count_flops(losses[0].backward)
 
     def example_batch(self) -> tuple[Any, Any]:
         """This rank's inputs and targets, on the device."""
-        batch = self._model.resized_batch(self.spec.batch_size or 0, self._communicator.rank)
-        batch = placed(batch, self.spec)
+        batch = self._model.resized_batch(self.config.batch_size, self._communicator.rank)
+        batch = placed(batch, self.config)
         return self._model.inputs_of(batch), batch.get(TARGETS)

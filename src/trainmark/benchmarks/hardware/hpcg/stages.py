@@ -21,7 +21,7 @@ T = TypeVar("T")
 MOST_ITERATIONS = 500
 
 
-def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
+def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench: Bench) -> float:
     """Report the rating; the answer is the timed seconds."""
     report, communicator = bench.report, bench.communicator
     order = (
@@ -39,9 +39,7 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
 
     # The rating pays for the set-up, but not for compiling it.
     Solver(generate_levels((16, 16, 16), SINGLE_PROCESS), kernels, order).solve(1)
-    problems, setup = timed(
-        "Generating the problem", partial(generate_levels, spec.size, communicator)
-    )
+    problems, setup = timed("Generating the problem", partial(generate_levels, size, communicator))
     target = _reference_residual(problems, bench)
     solver, optimisation = timed("Reordering", partial(Solver, problems, kernels, order))
     problems.clear()

@@ -1,6 +1,7 @@
 """The process groups of a job, and JSON between its ranks. Nothing is pickled."""
 
 import json
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainmark.core.errors import UsageError
+from trainmark.core.events import Event, decode, encode
 from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import Communicator
 
 # Ranks may wait for each other as long as they like: their hosts watch for hangs and deaths.
@@ -21,23 +24,23 @@ _FOR_EVER = timedelta(days=7)
 class TorchCommunicator(Communicator):
     """The workers. Servers, whose ranks follow theirs, belong to `servers` alone."""
 
-    def __init__(self, spec: DistributedSpec, rank: int, store: Any) -> None:
-        self.rank, self.size = rank, spec.worker_count
-        self.is_server, on_gpu = rank >= self.size, spec.device == "gpu"
+    def __init__(self, spec: DistributedSpec, plan: Plan, rank: int, store: Any) -> None:
+        self.rank, self.size = rank, plan.worker_count
+        self.is_server, on_gpu = rank >= self.size, plan.device == "gpu"
         self.device = torch.device("cpu")
         if on_gpu and not self.is_server:
-            if torch.cuda.device_count() < spec.device_count:
+            if torch.cuda.device_count() < plan.devices:
                 found = torch.cuda.device_count()
-                raise UsageError(f"PyTorch finds {found} usable GPU(s), not {spec.device_count}.")
-            self.device = torch.device("cuda", rank % spec.device_count)
+                raise UsageError(f"PyTorch finds {found} usable GPU(s), not {plan.devices}.")
+            self.device = torch.device("cuda", rank % plan.devices)
             torch.cuda.set_device(self.device)
-        everyone = self.size + spec.server_count
+        everyone = self.size + plan.server_count(spec)
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=everyone, timeout=_FOR_EVER
         )
-        workers, per_host = list(range(self.size)), spec.device_count * spec.local_size
+        workers, per_host = list(range(self.size)), plan.devices * plan.local_size
         self.server_ranks = list(range(self.size, everyone))
-        self._onlookers = [] if getattr(spec, "has_servers", False) else self.server_ranks
+        self._controller_ranks = [] if getattr(spec, "has_servers", False) else self.server_ranks
         backend = "nccl" if on_gpu else "gloo"
         # Gradients may travel on a second thread, so they never share a group with the loop.
         self.control = _group(workers)
@@ -51,9 +54,13 @@ class TorchCommunicator(Communicator):
                 group = _group(workers[leader : leader + per_host], backend)
                 self.within_host = group if leader == self.host_leader else self.within_host
 
-    def tell_controller_ranks(self, value: Any) -> None:
-        for rank in self._onlookers if self.rank == 0 else ():
-            send_json(value, rank)
+    def send_to_controllers(self, event: Event) -> None:
+        for rank in self._controller_ranks if self.rank == 0 else ():
+            send_json(encode(event), rank)
+
+    def release_controllers(self) -> None:
+        for rank in self._controller_ranks if self.rank == 0 else ():
+            send_json(None, rank)
 
     def exchange(self, value: Any) -> list[Any]:
         own = _encode(value)
@@ -107,6 +114,13 @@ def receive_json(rank: int) -> Any:
     text = torch.empty(int(length), dtype=torch.uint8)
     dist.recv(text, rank)
     return json.loads(text.numpy().tobytes())
+
+
+def receive_events() -> Iterator[Event]:
+    """What rank 0 sends to a controller rank, until it is released."""
+    while line := receive_json(0):
+        if event := decode(json.loads(line)):
+            yield event
 
 
 def _encode(value: Any) -> Tensor:

@@ -58,7 +58,7 @@ class DDP(DistributedStrategy):
         super().update(rate)
 
 
-class Reduced(DistributedStrategy):
+class ExplicitAllReduce(DistributedStrategy):
     """The reduction options, after the backward pass or, if late, during the next one."""
 
     def begin(self) -> None:

@@ -22,10 +22,10 @@ class ParameterServer(DistributedStrategy):
 
     def begin(self) -> None:
         spec, weights = self.spec, self.weights
-        count = spec.server_count or (
+        count = self.config.server_count or (
             self.communicator.size if spec.parameter_device == "devices" else 1
         )
-        if spec.server_count > len(weights):
+        if self.config.server_count > len(weights):
             raise UsageError(f"{spec.model} has {len(weights)} variables for {count} servers.")
         described = {
             name: Weight(list(each.shape), self.updater.is_norm[name], each.dtype == torch.half)
@@ -33,10 +33,10 @@ class ParameterServer(DistributedStrategy):
         }
         groups = balance({name: each.numel() for name, each in weights.items()}, count)
         parts: list[Part] = [{name: described[name] for name in names} for names in groups if names]
-        transport = Servers if spec.server_count else AmongWorkers
-        self._transport: Transport = transport(spec, self.communicator, parts)
+        transport = Servers if self.config.server_count else AmongWorkers
+        self._transport: Transport = transport(self.config, self.communicator, parts)
         device = self.communicator.device if spec.parameter_device == "devices" else "cpu"
-        pinned = device == "cpu" and spec.device == "gpu"
+        pinned = device == "cpu" and self.config.device == "gpu"
         self._flats = [Flat(weight_shapes(part), device, pinned) for part in parts]
         # When staged, these hold the weights that are on their way while the others are filled.
         self._coming = [Flat(weight_shapes(part), device, pinned) for part in parts if spec.staged]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trainmark.core.errors import UsageError
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
-from trainmark.spec.distributed import ReductionOptions
 from trainmark.spec.notation import GPU_ALGORITHMS, SizeRange, parse_ranges
+from trainmark.spec.tf_cnn_options import ReductionOptions
 
 TRANSFER_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

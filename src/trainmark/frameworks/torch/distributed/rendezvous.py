@@ -1,4 +1,4 @@
-"""The key-value store through which hosts find each other, and hear of each other's failures."""
+"""The key-value store through which hosts find each other, and learn of each other's failures."""
 
 import json
 import os
@@ -14,26 +14,27 @@ import torch.distributed as dist
 from trainmark.core.errors import UsageError, require_hosts_agree
 from trainmark.core.events import Failure
 from trainmark.core.heartbeats import HeartbeatMonitor
-from trainmark.spec.distributed import FILE_RENDEZVOUS, DistributedSpec
+from trainmark.spec.distributed import FILE_RENDEZVOUS
+from trainmark.spec.plan import Plan
 
 _BEAT_SECONDS = 0.5
 
 
-def open_store(spec: DistributedSpec, scratch: Path, serve: bool = False) -> Any:
+def open_store(plan: Plan, timeout: float, scratch: Path, serve: bool = False) -> Any:
     """One host needs no port, so a file serves."""
-    if spec.hosts_count == 1:
+    if plan.hosts_count == 1:
         return dist.FileStore(str(scratch / "store"), -1)
-    assert spec.rendezvous
-    if spec.rendezvous.startswith(FILE_RENDEZVOUS):
-        return dist.FileStore(spec.rendezvous.removeprefix(FILE_RENDEZVOUS), -1)
-    host, port = spec.rendezvous_address
-    options: dict[str, Any] = {"timeout": timedelta(seconds=spec.peer_timeout)}
+    assert plan.rendezvous
+    if plan.rendezvous.startswith(FILE_RENDEZVOUS):
+        return dist.FileStore(plan.rendezvous.removeprefix(FILE_RENDEZVOUS), -1)
+    host, port = plan.rendezvous_address
+    options: dict[str, Any] = {"timeout": timedelta(seconds=timeout)}
     if serve and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or torchrun serves
         try:  # PyTorch's own socket would listen on every interface
             family = socket.getaddrinfo(host, port)[0][0]
             listener = socket.create_server((host, port), family=family)
         except OSError as error:
-            raise UsageError(f"Host 0 cannot listen on {spec.rendezvous}: {error}") from None
+            raise UsageError(f"Host 0 cannot listen on {plan.rendezvous}: {error}") from None
         options |= {
             "is_master": True,
             "wait_for_workers": False,
@@ -45,15 +46,16 @@ def open_store(spec: DistributedSpec, scratch: Path, serve: bool = False) -> Any
 class Rendezvous:
     """This host's place in the store. Calls block on a cut link, so a thread makes them."""
 
-    def __init__(self, spec: DistributedSpec, scratch: Path, terms: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, timeout: float, scratch: Path, terms: dict[str, Any]) -> None:
         self.prefix: str | None = None  # of this job's keys, once every host has come
         self.first_terms: dict[str, Any] = {}  # host 0's
         self.heard_failure: Failure | None = None
         self.may_leave = threading.Event()
-        self._spec, self._scratch, self._terms = spec, scratch, terms
+        self._plan, self._scratch, self._terms = plan, scratch, terms
+        self._timeout = timeout
         self._ending: Failure | tuple[()] | None = None
         # Host 0 watches all the others, and they watch it.
-        watched = range(1, spec.hosts_count) if spec.host_rank == 0 else [0]
+        watched = range(1, plan.hosts_count) if plan.host_rank == 0 else [0]
         self.heartbeats = HeartbeatMonitor(watched)
         self._absent = list(self.heartbeats.last_heard)
         threading.Thread(target=self._attend, daemon=True).start()
@@ -62,8 +64,8 @@ class Rendezvous:
         self._ending = failure or ()
 
     def timed_out(self) -> Failure | None:
-        spec = self._spec
-        if not (silent := self.heartbeats.silent(spec.peer_timeout)):
+        plan = self._plan
+        if not (silent := self.heartbeats.silent(self._timeout)):
             return None
         hosts, what = (
             (silent, "went silent for") if self.prefix else (self._absent, "did not join within")
@@ -71,7 +73,7 @@ class Rendezvous:
         names = ", ".join(map(str, hosts))
         return Failure(
             "timeout",
-            f"Host {names} {what} {spec.peer_timeout:g} s (rendezvous {spec.rendezvous}).",
+            f"Host {names} {what} {self._timeout:g} s (rendezvous {plan.rendezvous}).",
         )
 
     def _attend(self) -> None:
@@ -85,13 +87,13 @@ class Rendezvous:
         self.may_leave.set()
 
     def _join(self) -> Any:
-        spec = self._spec
-        self._root = open_store(spec, self._scratch, serve=spec.host_rank == 0)
+        plan = self._plan
+        self._root = open_store(plan, self._timeout, self._scratch, serve=plan.host_rank == 0)
         # Another launcher's store outlives a run, so each run has keys of its own.
-        prefix = f"trainmark/{self._root.add(f'trainmark/runs/{spec.host_rank}', 1)}"
+        prefix = f"trainmark/{self._root.add(f'trainmark/runs/{plan.host_rank}', 1)}"
         store = dist.PrefixStore(prefix, self._root)
-        store.set(f"terms/{spec.host_rank}", json.dumps(self._terms))
-        hosts = range(spec.hosts_count)
+        store.set(f"terms/{plan.host_rank}", json.dumps(self._terms))
+        hosts = range(plan.hosts_count)
         while absent := [host for host in hosts if not store.check([f"terms/{host}"])]:
             self._absent = absent
             time.sleep(0.05)
@@ -107,7 +109,7 @@ class Rendezvous:
         return store
 
     def _keep_in_touch(self, store: Any) -> None:
-        own, beats = self._spec.host_rank, dict.fromkeys(self.heartbeats.last_heard, 0)
+        own, beats = self._plan.host_rank, dict.fromkeys(self.heartbeats.last_heard, 0)
         while self.heartbeats.last_heard:
             store.add(f"beats/{own}", 1)
             if self._ending is not None:

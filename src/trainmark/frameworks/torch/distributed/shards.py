@@ -11,9 +11,12 @@ from torch import Tensor
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, receive_json
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.optimizer import ARRAYS, Optimizer
+from trainmark.spec import make_spec
 from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.rules import RULES
-from trainmark.training.update import UPDATES, Updater
+from trainmark.training.trainer import make_updater
+from trainmark.training.update import UPDATES
 
 STEP, FETCH, STORE, STOP = range(4)
 # A command comes from any rank, so it must not be mistaken for that rank's gradients.
@@ -33,21 +36,21 @@ def weight_shapes(part: Part) -> dict[str, list[int]]:
     return {name: weight.shape for name, weight in part.items()}
 
 
-def state_shapes(part: Part, spec: TrainSpec) -> dict[str, list[int]]:
-    prefixes = ["", *(f"{slot}/" for slot in RULES[spec.optimizer].slots)]
+def state_shapes(part: Part, config: TrainConfig) -> dict[str, list[int]]:
+    prefixes = ["", *(f"{slot}/" for slot in RULES[config.spec.optimizer].slots)]
     shapes = {prefix + name: weight.shape for prefix in prefixes for name, weight in part.items()}
     return shapes | {UPDATES: []}
 
 
 class Shard:
-    def __init__(self, spec: TrainSpec, part: Part, device: torch.device, peers: Any) -> None:
+    def __init__(self, config: TrainConfig, part: Part, device: torch.device, peers: Any) -> None:
         """`peers` is the group of all the shards, over which a gradient's norm is taken."""
-        # Workers undo the loss scale and, when each goes its own way, clip.
-        clipping: Any = {"clip_norm": None, "clip_value": None} if spec.asynchronous else {}
-        if spec.asynchronous and spec.clip_decay:
-            clipping |= {"clip_decay": False, "weight_decay": 0.0}
-        spec = dataclasses.replace(spec, compile=False, **clipping)
-        updater = Updater(ARRAYS, spec, {name: weight.is_norm for name, weight in part.items()})
+        config = dataclasses.replace(config, compile=False)
+        updater = make_updater(
+            ARRAYS, config, {name: weight.is_norm for name, weight in part.items()}
+        )
+        # Workers undo the loss scale and, when they are asynchronous, clip.
+        updater.clips &= not config.spec.asynchronous
         updater.scales_loss, updater.over_shards = False, lambda value: _summed(value, peers)
         self.variables = {
             key: torch.zeros(
@@ -55,7 +58,7 @@ class Shard:
                 device=device,
                 dtype=torch.half if key in part and part[key].is_half else torch.float,
             )
-            for key, shape in state_shapes(part, spec).items()
+            for key, shape in state_shapes(part, config).items()
         }
         self._device = device
         self._optimizer = Optimizer(updater, self.variables)
@@ -70,11 +73,13 @@ class Shard:
 
 def serve(communicator: TorchCommunicator) -> None:
     """A server's life. Rank 0 tells it what it holds, and when to stop."""
-    order = receive_json(0)
-    spec, clients = TrainSpec.from_options(order["options"]), order["clients"]
-    part = {name: Weight(*weight) for name, weight in order["part"].items()}
+    request = receive_json(0)
+    spec, clients = make_spec("train", request["options"]), request["clients"]
+    assert isinstance(spec, TrainSpec)
+    config = TrainConfig(spec=spec, precision=request["precision"])
+    part = {name: Weight(*weight) for name, weight in request["part"].items()}
     shard, command = (
-        Shard(spec, part, communicator.device, communicator.servers),
+        Shard(config, part, communicator.device, communicator.servers),
         torch.zeros(2, dtype=torch.float64),
     )
     flat = Flat(weight_shapes(part))
@@ -90,7 +95,7 @@ def serve(communicator: TorchCommunicator) -> None:
             shard.step(flat, command[1].item())
             wait_for([dist.isend(flat.buffer, rank) for rank in ranks])
             continue
-        state = Flat(state_shapes(part, spec))
+        state = Flat(state_shapes(part, config))
         if command[0] == FETCH:
             state.fill(shard.variables)
             dist.send(state.buffer, sender)

@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
 from trainmark.frameworks.torch.strategy import Strategy
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock
+from trainmark.training.config import TrainConfig
 
 
 class DistributedStrategy(Strategy):
-    def __init__(self, spec: TrainSpec, communicator: TorchCommunicator, waits: Clock) -> None:
-        super().__init__(spec)
+    def __init__(self, config: TrainConfig, communicator: TorchCommunicator, waits: Clock) -> None:
+        super().__init__(config)
         self.communicator, self.waits = communicator, waits
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None

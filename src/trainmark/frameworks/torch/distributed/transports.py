@@ -11,7 +11,7 @@ from trainmark.frameworks.torch.distributed import shards
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, send_json
 from trainmark.frameworks.torch.distributed.flat import Flat
 from trainmark.frameworks.torch.distributed.shards import Part, Shard, state_shapes, wait_for
-from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 
 class Transport(Protocol):
@@ -30,8 +30,10 @@ class Transport(Protocol):
 
 
 class Servers:
-    def __init__(self, spec: TrainSpec, communicator: TorchCommunicator, parts: list[Part]) -> None:
-        self._spec, self._communicator = spec, communicator
+    def __init__(
+        self, config: TrainConfig, communicator: TorchCommunicator, parts: list[Part]
+    ) -> None:
+        self._config, self._communicator = config, communicator
         self._parts = dict(zip(communicator.server_ranks, parts, strict=True))
         self._clients = (
             communicator.host_leaders
@@ -39,7 +41,8 @@ class Servers:
             else list(range(communicator.size))
         )
         for server, part in self._parts.items() if communicator.rank == 0 else ():
-            send_json({"options": spec.to_record(), "part": part, "clients": self._clients}, server)
+            options = {"options": config.spec.to_record(), "precision": config.precision}
+            send_json(options | {"part": part, "clients": self._clients}, server)
 
     def _command(self, server: int, command: int, rate: float = 0.0) -> None:
         dist.send(
@@ -51,7 +54,7 @@ class Servers:
         if communicator.within_host:
             self._within_host(flats, dist.reduce)
         pairs = [(flat.buffer, server) for flat, server in zip(flats, self._parts, strict=True)]
-        if self._spec.asynchronous:
+        if self._config.spec.asynchronous:
             for buffer, server in pairs:  # in one order, or two workers could each hold one up
                 self._command(server, shards.STEP, rate)
                 dist.send(buffer, server)
@@ -76,7 +79,7 @@ class Servers:
         self._communicator.exchange(None)  # every worker's last gradient is in
         state: dict[str, Tensor] = {}
         for server, part in self._parts.items():
-            flat = Flat(state_shapes(part, self._spec))
+            flat = Flat(state_shapes(part, self._config))
             if self._communicator.rank == 0:
                 self._command(server, shards.FETCH)
                 dist.recv(flat.buffer, server)
@@ -86,7 +89,7 @@ class Servers:
 
     def store(self, state: Mapping[str, Tensor]) -> None:
         for server, part in self._parts.items() if self._communicator.rank == 0 else ():
-            flat = Flat(state_shapes(part, self._spec))
+            flat = Flat(state_shapes(part, self._config))
             flat.fill(state)
             self._command(server, shards.STORE)
             dist.send(flat.buffer, server)
@@ -101,13 +104,18 @@ class Servers:
 class AmongWorkers:
     """Rank i holds part i: one part on rank 0's CPU, or one on each rank's device."""
 
-    def __init__(self, spec: TrainSpec, communicator: TorchCommunicator, parts: list[Part]) -> None:
-        self._spec, self._communicator, self._parts = spec, communicator, parts
-        spread = spec.parameter_device == "devices"
+    def __init__(
+        self, config: TrainConfig, communicator: TorchCommunicator, parts: list[Part]
+    ) -> None:
+        self._config, self._communicator, self._parts = config, communicator, parts
+        spread = config.spec.parameter_device == "devices"
         self._group = communicator.on_devices if spread else communicator.on_hosts
         own = parts[communicator.rank] if communicator.rank < len(parts) else {}
         self._shard = Shard(
-            spec, own, communicator.device if spread else torch.device("cpu"), communicator.on_hosts
+            config,
+            own,
+            communicator.device if spread else torch.device("cpu"),
+            communicator.on_hosts,
         )
 
     def step(self, flats: list[Flat], rate: float) -> None:
@@ -121,7 +129,7 @@ class AmongWorkers:
     def fetch(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for owner, part in enumerate(self._parts):
-            flat = Flat(state_shapes(part, self._spec))
+            flat = Flat(state_shapes(part, self._config))
             flat.fill(self._shard.variables if owner == self._communicator.rank else {})
             dist.broadcast(flat.buffer, owner, self._communicator.control)
             state |= flat.views
