@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 from harness import print_header, print_row
-
 from trainmark.benchmarks.train.feeds import synthetic_feed
+from trainmark.training.position import Position
+
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.core.events import Reporter
@@ -17,7 +18,6 @@ from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.stopping import LoopOptions
-from trainmark.training.position import Position
 from trainmark.training.schedule import make_schedule
 
 ROUNDS = 9

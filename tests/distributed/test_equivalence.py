@@ -1,6 +1,5 @@
 """The one rule: a synchronous job gives the weights of one process with its global batch."""
 
-import io
 import itertools
 
 import numpy as np
@@ -9,10 +8,12 @@ import torch
 from safetensors.numpy import load_file
 from support import run_ok
 
-from trainmark.benchmarks.train.feeds import synthetic_feed
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
-from trainmark.core.events import Reporter
+from trainmark.benchmarks.train.steps import synthetic_batches_on_device
+from trainmark.core.events import Reporter, ignore_event
 from trainmark.models import Graph, images
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 GRAPH = Graph.ending_in(
@@ -118,8 +119,8 @@ def test_the_other_frameworks_own_engines(trained, framework, mode):
 )
 def test_independent_ranks_do_not_communicate(trained, framework):
     first_of_three, _ = trained(3, strategy="independent", framework=framework)
-    job = prepare(TrainSpec(graph=GRAPH.data, batch_size=GLOBAL_BATCH), Reporter(io.StringIO()))
-    for batch in itertools.islice(synthetic_feed(job), STEPS):
+    job = single_process_job()
+    for batch in itertools.islice(synthetic_batches_on_device(job), STEPS):
         job.trainer.train(batch.inputs[:20], batch.labels[:20], RATE)
     for name in GRAPH.trainable:
         np.testing.assert_allclose(first_of_three[name], job.trainer.export(name), atol=TOLERANCE)
@@ -135,8 +136,8 @@ def test_independent_ranks_do_not_communicate(trained, framework):
     ids=str,
 )
 def test_staged_and_late_follow_their_formulas(trained, options):
-    job = prepare(TrainSpec(graph=GRAPH.data, batch_size=GLOBAL_BATCH), Reporter(io.StringIO()))
-    batches = list(itertools.islice(synthetic_feed(job), STEPS))
+    job = single_process_job()
+    batches = list(itertools.islice(synthetic_batches_on_device(job), STEPS))
     history = [{name: w.detach() for name, w in job.trainer.module.named_parameters()}]
 
     def gradient(weights, batch):
@@ -161,3 +162,9 @@ def test_asynchronous_servers_apply_each_gradient(trained):
     options = {"strategy": "parameter_server", "asynchronous": True, "clip_norm": 0.1}
     assert_same(trained(1, **options), trained(clip_norm=0.1))
     assert trained(3, **options, servers=2)[0]["counter/updates"] == 3 * STEPS
+
+
+def single_process_job():
+    spec, report = TrainSpec(graph=GRAPH.data, batch_size=GLOBAL_BATCH), Reporter(ignore_event)
+    plan = Plan.for_spec(spec)
+    return prepare(spec, plan, Resolution(spec, plan, report), report)

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import subprocess
@@ -11,8 +10,9 @@ import uv
 import trainmark
 from trainmark.agent.environments import worker_python
 from trainmark.agent.placement import added_variables
-from trainmark.core.events import Reporter
+from trainmark.core.events import Reporter, ignore_event
 from trainmark.machine.packages import UV_VARIABLE
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 
@@ -23,7 +23,8 @@ def drive(tmp_path, monkeypatch):
 
     def drive(framework, cases):
         spec = TrainSpec(framework=framework, device="cpu")
-        python = worker_python(spec, False, Reporter(io.StringIO()))
+        plan = Plan.for_spec(spec)
+        python = worker_python(spec, plan, False, Reporter(ignore_event))
         path = {"PYTHONPATH": str(Path(trainmark.__file__).parents[1])}
         # These take a step or two, so JAX's time would all go into optimising its code.
         path["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
@@ -32,7 +33,7 @@ def drive(tmp_path, monkeypatch):
         done = subprocess.run(
             [python, Path(__file__).with_name("driver.py"), tmp_path],
             input=json.dumps(cases),
-            env=os.environ | added_variables(spec, os.environ, on_gpu=False) | path,
+            env=os.environ | added_variables(spec, plan, os.environ, on_gpu=False) | path,
             capture_output=True,
             text=True,
         )

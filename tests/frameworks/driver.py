@@ -3,7 +3,6 @@
 Many cases share one process, since importing a framework costs more than training these.
 """
 
-import io
 import json
 import sys
 import traceback
@@ -11,23 +10,31 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.benchmarks.train.feeds import synthetic_feed
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
-from trainmark.core.events import Reporter
+from trainmark.benchmarks.train.steps import synthetic_batches_on_device
+from trainmark.core.events import Reporter, ignore_event
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
-from trainmark.training.update import LOSS_SCALE
+from trainmark.training.optimizers import LOSS_SCALE
 
 
 def train(options, rates, loss_scale=None, keep_state=True):
-    job = prepare(TrainSpec.from_options(options), Reporter(io.StringIO()))
-    trainer, feed, accumulate = job.trainer, synthetic_feed(job), job.spec.accumulate
+    spec, report = TrainSpec.from_options(options), Reporter(ignore_event)
+    plan = Plan.for_spec(spec)
+    job = prepare(spec, plan, Resolution(spec, plan, report), report)
+    trainer, batches, accumulate = (
+        job.trainer,
+        synthetic_batches_on_device(job),
+        job.spec.accumulate,
+    )
     if loss_scale:
         trainer.assign(LOSS_SCALE, np.array(loss_scale, np.float32))
     found = {f"before/{key}": value for key, value in trainer.state().items()} if keep_state else {}
     losses, labels = [], []
     for rate in rates:
         for index in range(accumulate):
-            batch = next(feed)
+            batch = next(batches)
             loss, _ = trainer.train(
                 batch.inputs, batch.labels, rate if index == accumulate - 1 else None
             )

@@ -9,6 +9,7 @@ from torch import nn
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.models.registry import find_model
 from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 
 SLOW = ["vgg11", "vgg16", "vgg19", "resnet34", "resnet101", "resnet152"]
 ROLES = {"weight": "weight", "bias": "bias", "running_mean": "mean", "running_var": "variance"}
@@ -41,7 +42,7 @@ def assert_same_outputs(name, theirs, extra=None):
     if name.startswith("vgg"):  # we flatten with channels last
         state["dense_1.weight"] = state["dense_1.weight"].view(-1, 512, 49).mT.flatten(1)
     for forward_only in (False, True):  # which folds batch norm into the convolutions
-        ours = GraphNetwork(graph, TrainSpec(forward_only=forward_only)).eval()
+        ours = GraphNetwork(graph, TrainConfig(spec=TrainSpec(forward_only=forward_only))).eval()
         ours.load_state_dict(state)
         assert (ours(images) - wanted).norm() < 1e-4 * wanted.norm()
     assert (wanted[0] - wanted[1]).norm() > 1e-3 * wanted.norm()

@@ -1,7 +1,5 @@
 """What is worked out about a user's module, and what is refused. All in this process."""
 
-import io
-import json
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -11,16 +9,18 @@ from torch import nn
 from torch.nn import functional
 
 from trainmark.benchmarks import peaks
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train import models
-from trainmark.benchmarks.train.feeds import synthetic_feed
 from trainmark.benchmarks.train.job import prepare
-from trainmark.benchmarks.train.utilisation import Utilisation
+from trainmark.benchmarks.train.profiling import Utilisation
+from trainmark.benchmarks.train.steps import synthetic_batches_on_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Facts, Measurement, Reporter, Resolved, Shares, of_type
 from trainmark.frameworks.torch.distributed.fsdp import units
 from trainmark.frameworks.torch.flops import count_flops
 from trainmark.models import TorchModel, images, tokens
 from trainmark.spec.input import InputSpec
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 PEAK = 2.0  # GFLOP/s
@@ -65,26 +65,28 @@ def built(monkeypatch):
         is_function = callable(model) and not isinstance(model, nn.Module)
         function = model if is_function else lambda: model
         monkeypatch.setattr(models, "_load_function", lambda *_: function)
-        report = Reporter(channel := io.StringIO())
-        job = prepare(TrainSpec(model="net.py:build", device="cpu", **options), report)
-
-        def events():
-            return [json.loads(line) for line in channel.getvalue().splitlines()]
+        events = []
+        spec = TrainSpec(model="net.py:build", device="cpu", **options)
+        plan, report = Plan.for_spec(spec), Reporter(events.append)
+        with Resolution(spec, plan, report) as resolved:
+            job = prepare(spec, plan, resolved, report)
 
         def step():
             """The loss, and the weights that it reached."""
-            loss, _ = job.trainer.train(*next(synthetic_feed(job))[:2], None)
+            loss, _ = job.trainer.train(*next(synthetic_batches_on_device(job))[:2], None)
             weights = job.trainer.module.named_parameters()
             return loss.item(), {name for name, each in weights if each.grad is not None}
 
         def flops():
             Utilisation(job, report).finish()
-            found = {each["name"]: each["value"] for each in events() if each["event"] == "metric"}
-            return found | [each for each in events() if "factors" in each][-1]["factors"]
+            found = {each.name: each.value for each in of_type(Measurement, events)}
+            return found | of_type(Shares, events)[-1].factors
 
-        facts = next(each for each in events() if "model" in each)
-        told = {"unit": facts["loss_unit"], **facts["model"]}
-        return SimpleNamespace(job=job, spec=job.spec, step=step, flops=flops, **told)
+        facts = next(each for each in of_type(Facts, events) if each.model)
+        (chosen,) = of_type(Resolved, events)
+        recorded = SimpleNamespace(**spec.to_record() | chosen.options)
+        described = {"unit": facts.loss_unit, **facts.model}
+        return SimpleNamespace(job=job, spec=recorded, step=step, flops=flops, **described)
 
     return built
 
@@ -317,7 +319,7 @@ def test_a_classifier_with_an_output_class_gets_the_images_it_was_built_for(buil
     assert (run.input_shapes, run.spec.classes) == ({"images": [2, 1, 4, 4]}, 7)
     assert (run.loss, len(run.step()[1])) == ("cross-entropy", 2)
     inference = built(build, batch_size=2, forward_only=True)
-    logits = inference.job.trainer.forward(next(synthetic_feed(inference.job)).inputs)
+    logits = inference.job.trainer.forward(next(synthetic_batches_on_device(inference.job)).inputs)
     assert (inference.loss, logits.shape) == (None, (2, 7))
 
 

@@ -20,7 +20,7 @@ def peak_cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "peaks"
 
 
-class ThreadTeam(Communicator):
+class ThreadCommunicator(Communicator):
     """Ranks as threads, of which one runs at a time."""
 
     def __init__(self, rank, board, barrier, turn):
@@ -57,11 +57,11 @@ def on_ranks():
             threading.Lock(),
         )
 
-        def be_rank(rank):
+        def run_rank(rank):
             with turn:
-                return work(ThreadTeam(rank, board, barrier, turn))
+                return work(ThreadCommunicator(rank, board, barrier, turn))
 
         with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(be_rank, range(count)))
+            return list(pool.map(run_rank, range(count)))
 
     return on_ranks

@@ -1,17 +1,15 @@
 """The parts that run in a worker, here without one."""
 
-import io
-import json
 import time
 
 import pytest
 import torch
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.benchmarks.hardware import products, transfers
+from trainmark.benchmarks.hardware import gemm, transfers
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.peaks import Peaks
-from trainmark.core.events import Reporter
+from trainmark.core.events import Block, Measurement, Reporter, of_type
 from trainmark.spec import make_spec
 from trainmark.timing.communicator import SINGLE_PROCESS
 from trainmark.timing.stopping import LoopOptions
@@ -20,10 +18,9 @@ CARD = Gpu("H100", "GPU-a", 80, 9)
 
 
 def figures_for(communicator=SINGLE_PROCESS):
-    channel = io.StringIO()
-    plan = LoopOptions(steps=3, warmup=1, block_seconds=0)
-    figures = Figures("GB", plan, Reporter(channel, rank=communicator.rank), communicator)
-    return figures, lambda: list(map(json.loads, channel.getvalue().splitlines()))
+    events, options = [], LoopOptions(steps=3, warmup=1, block_seconds=0)
+    report = Reporter(events.append, rank=communicator.rank)
+    return Figures("GB", options, report, communicator), events
 
 
 def test_checks_and_warm_up_are_not_timed_and_only_the_headline_has_blocks(monkeypatch):
@@ -36,8 +33,8 @@ def test_checks_and_warm_up_are_not_timed_and_only_the_headline_has_blocks(monke
     figures, events = figures_for()
     task = Task(lambda: take(next(lengths)), lambda: None, lambda: take(100), 10)
     assert [figures.add(name, task).rate for name in ("first", "second")] == [30 / 8] * 2
-    assert [event["seconds"] for event in events() if event["event"] == "block"] == [50, 1, 2, 5]
-    found = {event["name"]: event["value"] for event in events() if event["event"] == "metric"}
+    assert [block.seconds for block in of_type(Block, events)] == [50, 1, 2, 5]
+    found = {each.name: each.value for each in of_type(Measurement, events)}
     spread = [found[f"second_{each}"] for each in ("min", "max", "mean", "median", "stddev")]
     assert spread == pytest.approx([2, 10, 17 / 3, 5, 3.29983], rel=1e-5)
     with pytest.raises(FloatingPointError, match="third: wrong"):
@@ -48,8 +45,8 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
     route = transfers.Route("host_to_device", transfers.HOST, transfers.HOST)
     task = transfers.transfer(route, 4096, 3)
     task.step()
-    assert task.fault() is None
-    assert task.fault(), "the last copy must not pass for the next"
+    assert task.check() is None
+    assert task.check(), "the last copy must not pass for the next"
     within = transfers.transfer(route._replace(name=transfers.WITHIN), 4096, 3)
     assert (task.work_per_step, within.work_per_step) == (4096 * 3 / 1e9, 4096 * 6 / 1e9)
 
@@ -61,7 +58,7 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
         )
         counted = own._replace(step=lambda: steps.append(own.step()))
         transfers.at_once_and_alone("link", counted, figures, communicator)
-        return len(steps), {event.get("name") for event in events()}
+        return len(steps), {each.name for each in of_type(Measurement, events)}
 
     (steps, names), (others, _) = on_ranks(2, work)
     assert steps == others == 2 * 4
@@ -73,23 +70,24 @@ def test_transfers_are_checked_and_measured_at_once_and_alone(on_ranks):
     [(each, False) for each in ("fp64", "fp32", "bf16", "fp16")] + [("fp32", True)],
 )
 def test_a_product_is_checked(precision, onednn):
-    task = products.product(64, precision, "cpu", 1, onednn)
+    task = gemm.product(64, precision, "cpu", 1, onednn)
     task.step()
-    assert task.fault() is None
-    assert task.fault()
+    assert task.check() is None
+    assert task.check()
 
 
 def test_tf32_cannot_pass_for_fp32(monkeypatch):
     real = torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out: real(a.half().float(), b, out=out))
     for precision, passes in (("fp32", False), ("tf32", True)):
-        task = products.product(64, precision, "cpu", 1)
+        task = gemm.product(64, precision, "cpu", 1)
         task.step()
-        assert (task.fault() is None) == passes
+        assert (task.check() is None) == passes
 
 
-def peaks_of(gpu=None, communicator=SINGLE_PROCESS, **options):
-    return Peaks(make_spec("train", {"threads": 2} | options), gpu, communicator)
+def peaks_of(gpu=None, communicator=SINGLE_PROCESS, threads=2, devices=1, **options):
+    spec = make_spec("train", options)
+    return Peaks(spec, communicator, gpu=gpu, devices=devices, threads=threads)
 
 
 def test_a_peak_serves_only_what_reached_it(monkeypatch, peak_cache):

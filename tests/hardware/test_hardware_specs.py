@@ -5,6 +5,7 @@ import pytest
 from trainmark.core.errors import UsageError
 from trainmark.spec import make_spec
 from trainmark.spec.notation import process_grid
+from trainmark.spec.plan import Plan
 
 
 @pytest.mark.parametrize(
@@ -41,9 +42,24 @@ def test_sizes():
     assert make_spec("hpcg", {"size": 16}).size == (16, 16, 16)
     assert make_spec("hpcg", {"size": ["16,32", 128]}).size == (16, 32, 128)
     assert make_spec("stencil2d", {"sweeps": 1500, "precision": "fp64"}).sweeps == 1500
-    points = make_spec("bandwidth", {"size": "1k:4k:1k,1M:8M"}).points()
-    assert [point.size[0] // 1024 for point in points] == [1, 2, 3, 4, 1024, 4096, 8192]
-    assert {point.largest_size for point in points} == {2**23}
+    sweep = make_spec("bandwidth", {"size": "1k:4k:1k,1M:8M"})
+    assert [size // 1024 for size in sweep.sweep_sizes] == [1, 2, 3, 4, 1024, 4096, 8192]
+    assert {Plan(size=size).record(sweep)["largest_size"] for size in sweep.sweep_sizes} == {2**23}
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "options", "plan", "cause"),
+    [
+        ("hpcg", {"devices": "all"}, Plan(devices=11), "11×1×1"),
+        ("bandwidth", {"memory": "pinned"}, Plan(device="cpu"), "for a GPU"),
+        ("train", {"framework": "jax"}, Plan(hosts_count=2, rendezvous="a:1"), "--framework torch"),
+        ("train", {"checkpoint_dir": "x"}, Plan(repeats=3), "every process would write to x"),
+    ],
+)
+def test_what_cannot_work_where_it_is_placed_is_refused(benchmark, options, plan, cause):
+    spec = make_spec(benchmark, options)
+    with pytest.raises(UsageError, match=cause):
+        plan.check(spec)
 
 
 def test_process_grids_use_every_rank_and_are_as_square_as_can_be():

@@ -90,18 +90,18 @@ def test_every_order_is_valid_and_symmetric_on_several_ranks(on_ranks, order):
             images.append(solver.finest.x.copy())
         assert solver.dot(vectors[0], images[1]) == pytest.approx(solver.dot(vectors[1], images[0]))
         last = solver.solve(30)[-1]
-        return last, validation.fault_of_sets(solver, [last, last])
+        return last, validation.check_sets(solver, [last, last])
 
-    last, fault = on_ranks(2, work)[0]
+    last, check = on_ranks(2, work)[0]
     assert last < 1e-9
-    assert fault is None
+    assert check is None
 
 
 def test_each_validation_can_fail():
     solver = solver_for()
     last = solver.solve(3)[-1]
-    assert "reproducibility" in validation.fault_of_sets(solver, [0.5, last])
-    assert "CG says" in validation.fault_of_sets(solver, [last / 2])
+    assert "reproducibility" in validation.check_sets(solver, [0.5, last])
+    assert "CG says" in validation.check_sets(solver, [last / 2])
     solver.finest.matrix.upper.values[:100] *= 2
     with pytest.raises(FloatingPointError, match="symmetry"):
         validation.check_symmetry(solver)

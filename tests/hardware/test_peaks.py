@@ -1,7 +1,7 @@
 """Which runs of `matmul` and `bandwidth` leave a peak, on a machine and a clock of our making."""
 
 import ctypes
-import io
+import dataclasses
 import itertools
 import json
 import time
@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.benchmarks.hardware import bandwidth, bench, disturbances, matmul, products
+from trainmark.benchmarks.hardware import bandwidth, bench, disturbances, gemm, matmul
 from trainmark.benchmarks.hardware.figures import Task
 from trainmark.benchmarks.peaks import Peaks
-from trainmark.core.events import Reporter
+from trainmark.core.events import Note, Reporter, of_type
 from trainmark.machine import limits
 from trainmark.monitors import contention
 from trainmark.spec import make_spec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS
 
 CARD = Gpu("H100", "GPU-a", 80, 9)
@@ -34,10 +35,13 @@ class Machine:
         monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
         monkeypatch.setattr(contention, "STAT", stat)
         monkeypatch.setattr(limits, "cpu_quota", lambda: None)
-        runtime = SimpleNamespace(gpu=None, choose_precision=str, precisions=lambda: ["fp32"])
-        monkeypatch.setattr(matmul, "start_runtime", lambda spec, *_: (runtime, spec))
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        runtime = SimpleNamespace(
+            gpu=None, threads=lambda: 1, choose_precision=str, precisions=lambda: ["fp32"]
+        )
+        monkeypatch.setattr(matmul, "start_runtime", lambda *_: runtime)
         monkeypatch.setattr(matmul, "SIDES", {"cpu": (8,)})
-        monkeypatch.setattr(products, "product", lambda *_, **__: self.task())
+        monkeypatch.setattr(gemm, "product", lambda *_, **__: self.task())
 
     def pass_time(self, seconds):
         self.now += seconds
@@ -55,24 +59,26 @@ def machine(monkeypatch, tmp_path):
 
 
 def notes_of(benchmark, **options):
-    channel = io.StringIO()
+    events = []
     spec = make_spec(benchmark, {"device": "cpu", "threads": 1, "no_monitors": True} | options)
-    {"matmul": matmul, "bandwidth": bandwidth}[benchmark].run(spec, Reporter(channel))
-    events = map(json.loads, channel.getvalue().splitlines())
-    return " ".join(event["text"] for event in events if event["event"] == "note")
+    plan = dataclasses.replace(Plan.for_spec(spec), size=options.get("size"))
+    {"matmul": matmul, "bandwidth": bandwidth}[benchmark].run(spec, plan, Reporter(events.append))
+    return " ".join(note.text for note in of_type(Note, events))
 
 
 def peak(what="matmul-fp32", report=None):
-    return Peaks(make_spec("train", {"threads": 1}), None, SINGLE_PROCESS).of_job(what, report)
+    return Peaks(make_spec("train", {}), SINGLE_PROCESS, gpu=None, devices=1, threads=1).of_job(
+        what, report
+    )
 
 
 def test_a_quiet_steady_run_leaves_a_peak_with_its_date(machine):
     assert notes_of("matmul") == ""
-    channel = io.StringIO()
-    assert peak(report=Reporter(channel)) == pytest.approx(10)
-    told = json.loads(channel.getvalue())["peak"]
-    assert (told["value"], told["unit"]) == (pytest.approx(10), "GFLOP/s")
-    assert time.strptime(told["measured"], "%Y-%m-%dT%H:%M:%SZ")
+    events = []
+    assert peak(report=Reporter(events.append)) == pytest.approx(10)
+    used = events[0].peak
+    assert (used.value, used.unit) == (pytest.approx(10), "GFLOP/s")
+    assert time.strptime(used.measured, "%Y-%m-%dT%H:%M:%SZ")
 
 
 @pytest.mark.parametrize(("seconds", "kept"), [(0.05, 20), (0.098, 10), (0.2, 10)])
@@ -80,7 +86,7 @@ def test_the_peak_is_that_of_the_faster_library(machine, monkeypatch, seconds, k
     def product(side, onednn=False, **_):
         return machine.task()._replace(step=lambda: machine.pass_time(seconds if onednn else 0.1))
 
-    monkeypatch.setattr(products, "product", product)
+    monkeypatch.setattr(gemm, "product", product)
     assert ("uses oneDNN" in notes_of("matmul")) == (kept == 20)
     assert peak() == pytest.approx(kept)
 
@@ -142,13 +148,13 @@ def test_the_default_size_gives_enough_blocks(machine):
 @pytest.mark.parametrize(("others", "kinds"), [(1.0, []), (1.6, ["neighbour"] * 2)])
 def test_ranks_are_not_each_others_neighbours(machine, on_ranks, others, kinds):
     def work(communicator):
-        seen = disturbances.Disturbances(None, communicator, [0, 1])
-        seen.sample()
+        monitor = disturbances.Disturbances(None, communicator, [0, 1])
+        monitor.sample()
         communicator.exchange(None)
         machine.pass_time(5)
         communicator.exchange(None)
-        seen.sample()
-        return [doubt.kind for doubt in seen.during(1)]
+        monitor.sample()
+        return [doubt.kind for doubt in monitor.during(1)]
 
     machine.others = others
     assert on_ranks(2, work) == [kinds] * 2
@@ -176,8 +182,8 @@ def test_a_gpu_may_be_at_its_power_cap_but_not_hot_or_shared(
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: nvml)
     machine.others = 0.4  # which leaves the GPU its core
-    seen = disturbances.Disturbances(CARD, SINGLE_PROCESS, [0])
+    monitor = disturbances.Disturbances(CARD, SINGLE_PROCESS, [0])
     for _ in range(4):
         machine.pass_time(1)
-        seen.sample()
-    assert [doubt.kind for doubt in seen.during(3)] == kinds
+        monitor.sample()
+    assert [doubt.kind for doubt in monitor.during(3)] == kinds

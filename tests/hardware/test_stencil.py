@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from trainmark.benchmarks.hardware.halo import Box
-from trainmark.benchmarks.hardware.stencil import Grid
-from trainmark.benchmarks.hardware.stencil_answer import Answer
+from trainmark.benchmarks.hardware.stencil import Answer, Grid
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.timing.communicator import SINGLE_PROCESS
 
@@ -32,7 +31,7 @@ def test_the_four_by_four_vector(dtype):
 def test_several_ranks_give_the_grid_of_one(on_ranks, sweeps):
     def work(communicator):
         cells = swept(10, sweeps, communicator=communicator)
-        return cells, Answer(Box((10, 10), communicator), sweeps).fault(cells)
+        return cells, Answer(Box((10, 10), communicator), sweeps).check(cells)
 
     cells, faults = zip(*on_ranks(9, work), strict=True)
     whole = np.block([list(cells[row : row + 3]) for row in (0, 3, 6)])
@@ -47,17 +46,17 @@ def test_the_check_passes_the_right_grid_and_no_other():
         answer = Answer(Box((side, side), SINGLE_PROCESS), sweeps)
         for dtype in ("float32", "float64"):
             cells = swept(side, sweeps, dtype)
-            assert answer.fault(cells) is None
-            assert answer.fault(cells * 1.01)
-            assert answer.fault(np.roll(cells, 1, axis=1))
+            assert answer.check(cells) is None
+            assert answer.check(cells * 1.01)
+            assert answer.check(np.roll(cells, 1, axis=1))
             cells[side // 2 + 1, 5] = np.nan
-            assert answer.fault(cells)
-        assert answer.fault(swept(side, sweeps, "float32").astype("float64"))
+            assert answer.check(cells)
+        assert answer.check(swept(side, sweeps, "float32").astype("float64"))
 
 
 @pytest.mark.parametrize(("side", "sweeps"), [(2, 1), (2, 1000), (4, 1000)])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_tiny_grid_may_fade_to_nothing(side, sweeps, dtype):
     assert (
-        Answer(Box((side, side), SINGLE_PROCESS), sweeps).fault(swept(side, sweeps, dtype)) is None
+        Answer(Box((side, side), SINGLE_PROCESS), sweeps).check(swept(side, sweeps, dtype)) is None
     )

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import subprocess
@@ -106,14 +105,10 @@ def test_a_local_project_is_built_again_when_a_file_in_it_changes(tmp_path, monk
     (project / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
 
     def build():
-        events = io.StringIO()
-        python = cached_environment(sys.executable, [f"{project}[none]"], Reporter(events))
+        events = []
+        python = cached_environment(sys.executable, [f"{project}[none]"], Reporter(events.append))
         code = subprocess.check_output([python, "-Ic", "import mine; print(mine.layers)"])
-        return (
-            python,
-            int(code),
-            json.loads(events.getvalue().splitlines()[-1])["source"]["packages"],
-        )
+        return (python, int(code), events[-1].source.packages)
 
     found = []
     for layers in (8, 1, 8):

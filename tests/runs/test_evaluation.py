@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import SLOW_BUT_TORCH, run_ok, start, wait_until
@@ -97,3 +99,15 @@ def test_a_trace_names_the_operators(tmp_path, framework):
     assert (b"fusion" if framework == "jax" else b"conv") in trace.read_bytes().lower()
     if framework != "tensorflow":
         assert json.loads(trace.read_text())["traceEvents"]
+
+
+def test_a_checkpoint_is_refused_for_other_class_names(photo_folder, tmp_path):
+    data = shutil.copytree(photo_folder, tmp_path / "data")
+    common = {"model": "lenet", "data": data, "checkpoint_dir": tmp_path / "saved", "batch_size": 4}
+    run_ok(**common, steps=1)
+    run_ok(**common, eval=True)
+    for split in filter(Path.is_dir, data.iterdir()):
+        min(split.iterdir()).rename(split / "zebra")  # which renumbers every class
+    for options in ({"eval": True}, {"steps": 1}):
+        with pytest.raises(trainmark.UsageError, match="other class names"):
+            run_ok(**common, **options)

@@ -8,6 +8,7 @@ from support import events_of, module_with, run_ok
 import trainmark
 from trainmark.accelerators.nvml import gpu_facts
 from trainmark.agent.placement import visible_gpus
+from trainmark.core.result import Machine
 from trainmark.results.monitors import channels_of
 
 pytestmark = pytest.mark.gpu
@@ -17,7 +18,7 @@ LENET = {"model": "lenet", "batch_size": 16, "compile": False}
 
 @pytest.fixture
 def two_gpus():
-    if len(visible_gpus(gpu_facts(), os.environ)) < 2:
+    if len(visible_gpus(Machine.of(gpu_facts()), os.environ)) < 2:
         pytest.skip("needs two GPUs")
 
 

@@ -6,10 +6,9 @@ import subprocess
 import pytest
 from support import COMMAND, TINY, TINY_FLAGS, cli, events_of, module_with, run_ok, start
 
-from trainmark.core.result import Result
-from trainmark.diagnosis import diagnosed
+from trainmark.core.events import Facts, Resolved, decode, of_type
 from trainmark.models import images
-from trainmark.results.finalize import build_result
+from trainmark.results.finalize import finalize
 
 
 def test_a_run_prints_and_stores_one_result(store):
@@ -33,8 +32,11 @@ def test_a_run_prints_and_stores_one_result(store):
 
     assert json.loads((store / result["id"] / "result.json").read_text()) == result
     assert not any("hunter2" in file.read_text() for file in (store / result["id"]).iterdir())
-    rebuilt = build_result(Result.from_dict(result), events_of(store))
-    assert diagnosed(rebuilt, events_of(store)).to_dict() == result
+    events = list(map(decode, events_of(store)))
+    assert finalize(events).to_dict() == result
+    (resolved,) = of_type(Resolved, events)
+    assert not {"env", "label", "seed"} & resolved.options.keys()
+    assert not any(facts.spec for facts in of_type(Facts, events))
     assert json.loads(cli("results", "list", "--json").stdout) == [result]
     assert "team=[red]a" in cli("results", "list").stdout
     assert "95% interval within this run" in cli("results", "show", result["id"][-6:]).stdout

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from trainmark.spec.train import TrainSpec
-from trainmark.tf_cnn import all_reduce_benchmark, benchmark_cnn, mlperf, rates
+from trainmark.tf_cnn import all_reduce_benchmark, benchmark_cnn, mlperf, optimizers
 from trainmark.tf_cnn.flags import FLAGS
-from trainmark.tf_cnn.header import header_lines
 from trainmark.tf_cnn.models import model_config
+from trainmark.tf_cnn.output import header_lines
 from trainmark.tf_cnn.reference import flags_page
 from trainmark.training.schedule import make_schedule
 
@@ -209,9 +209,8 @@ def test_a_chosen_framework_is_never_replaced(monkeypatch):
 def test_the_originals_learning_rates(flags, wanted):
     made = bench(**flags)
     per_epoch = 1_281_167 / made.batch_size
-    schedule = make_schedule(
-        TrainSpec(**rates.rate_options(made.params, made.model, per_epoch, 1)), per_epoch, 1
-    )
+    spec = TrainSpec(**optimizers.rate_options(made.params, made.model, per_epoch, 1))
+    schedule = make_schedule(spec, spec.learning_rate, per_epoch, 1)
     assert {step: schedule(step) for step in wanted} == pytest.approx(wanted)
 
 

@@ -1,5 +1,3 @@
-import io
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +8,7 @@ from trainmark.timing import loop
 from trainmark.timing.clocks import NoClock
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.stopping import LoopOptions
-from trainmark.training.position import Periodic, Position
+from trainmark.training.state import Periodic, TrainState
 
 
 class QueuedDevice:
@@ -18,26 +16,26 @@ class QueuedDevice:
 
     def __init__(self, monkeypatch):
         self.now = self.queued = 0.0
-        self.waits, self.position = 0, Position()
+        self.waits, self.train_state = 0, TrainState()
         monkeypatch.setattr(loop, "time", self)
 
     def perf_counter(self):
         return self.now
 
     def step(self):
-        self.position.step += 1
-        self.queued += 60 if self.position.step == 1 else 0.01
+        self.train_state.step += 1
+        self.queued += 60 if self.train_state.step == 1 else 0.01
 
     def wait(self):
         self.now, self.queued, self.waits = self.now + self.queued, 0.0, self.waits + 1
 
-    def run(self, options, hooks=(), check=lambda: Check({})):
-        channel = io.StringIO()
+    def run(self, options, hooks=(), check=Check):
+        events = []
         work = Workload(
             step=self.step, wait=self.wait, check=check, work_per_step=32, clock=NoClock()
         )
-        run_loop(work, options, Reporter(channel), hooks)
-        return Process([json.loads(line) for line in channel.getvalue().splitlines()])
+        run_loop(work, options, Reporter(events.append), hooks)
+        return Process(events)
 
 
 def test_queued_work_is_waited_for_at_block_ends_alone(monkeypatch):
@@ -48,7 +46,7 @@ def test_queued_work_is_waited_for_at_block_ends_alone(monkeypatch):
     assert metrics["throughput"].value == pytest.approx(3200)
     assert metrics["compile_time"].value == pytest.approx(59.99)
     assert metrics["step_time_median"].value is None
-    assert device.waits < device.position.step / 8
+    assert device.waits < device.train_state.step / 8
 
 
 def test_hooks_run_on_their_steps_and_outside_the_timing(monkeypatch):
@@ -56,11 +54,11 @@ def test_hooks_run_on_their_steps_and_outside_the_timing(monkeypatch):
 
     class Slow(Periodic):
         def run(self):
-            ran.append(self.position.step)
+            ran.append(self.train_state.step)
             device.queued += 100
             self.mark_done()
 
-    process = device.run(LoopOptions(steps=95, warmup=5), [Slow(device.position, 100 / 3)])
+    process = device.run(LoopOptions(steps=95, warmup=5), [Slow(device.train_state, 100 / 3)])
     assert ran == [34, 67, 100]
     assert process.metrics()["throughput"].value == pytest.approx(3200)
 
@@ -71,7 +69,7 @@ def test_a_pause_neither_slows_a_block_nor_gives_it_the_queued_work_for_nothing(
 
     def pausing_step():
         step()
-        if device.position.step == 50:
+        if device.train_state.step == 50:
             paused_at.append(device.now + 500)
             device.now, device.queued = device.now + 1000, 0.0
 
@@ -87,6 +85,6 @@ def test_a_pause_neither_slows_a_block_nor_gives_it_the_queued_work_for_nothing(
 
 def test_a_failed_check_ends_the_run_as_invalid(monkeypatch):
     device = QueuedDevice(monkeypatch)
-    process = device.run(LoopOptions(steps=10**6), check=lambda: Check({}, "wrong"))
-    assert process.failure == ("invalid", "wrong")
-    assert device.position.step == 1
+    process = device.run(LoopOptions(steps=10**6), check=lambda: Check(error="wrong"))
+    assert (process.failure.status, process.failure.message) == ("invalid", "wrong")
+    assert device.train_state.step == 1

@@ -6,11 +6,11 @@ import pytest
 from trainmark import UsageError
 from trainmark.spec.train import TrainSpec
 from trainmark.training.schedule import make_schedule
-from trainmark.training.trainer import count_hits
+from trainmark.training.trainer import count_correct
 
 
 def schedule(**options):
-    return make_schedule(TrainSpec(learning_rate=1, steps=100, **options), 10, 100)
+    return make_schedule(TrainSpec(steps=100, **options), 1, 10, 100)
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,9 @@ def test_hits_agree_with_sorting():
     rng = np.random.default_rng(0)
     logits, labels = rng.standard_normal((200, 12)), rng.integers(12, size=200)
     ranked = np.argsort(-logits) == labels[:, None]
-    assert count_hits(logits, labels).tolist() == [ranked[:, :1].sum(), ranked[:, :5].sum()]
+    assert count_correct(logits, labels).tolist() == [ranked[:, :1].sum(), ranked[:, :5].sum()]
 
 
 @pytest.mark.parametrize("value", [0, np.nan])
 def test_a_dead_model_scores_nothing(value):
-    assert count_hits(np.full((4, 10), value), np.arange(4)).tolist() == [0, 0]
+    assert count_correct(np.full((4, 10), value), np.arange(4)).tolist() == [0, 0]

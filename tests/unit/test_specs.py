@@ -8,6 +8,8 @@ import pytest
 from trainmark import UsageError
 from trainmark.report.reference import options_page
 from trainmark.spec import LISTED_BENCHMARKS, make_spec
+from trainmark.spec.plan import Plan
+from trainmark.spec.tf_cnn import TfCnnSpec
 
 
 @pytest.mark.parametrize(
@@ -75,3 +77,11 @@ def test_a_record_holds_no_secret():
 def test_the_options_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "options.md"
     assert page.read_text() == options_page(), "run `make docs`"
+
+
+def test_tf_cnn_options_travel_as_training_and_are_recorded_by_every_run():
+    plain, theirs = make_spec("train", {}), TfCnnSpec(report_every=5)
+    assert "report_every" not in plain.to_options()
+    assert make_spec(theirs.benchmark, theirs.to_options()) == theirs
+    records = [Plan.for_spec(spec).record(spec) for spec in (plain, theirs)]
+    assert records[0] | {"report_every": 5} == records[1]

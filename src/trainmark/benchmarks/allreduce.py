@@ -8,8 +8,7 @@ from trainmark.core.events import Reporter, Work
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.frameworks.torch.cuda import EventClock
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
-from trainmark.frameworks.torch.distributed.flat import Flat
-from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
+from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Flat, Reducer
 from trainmark.models import Graph
 from trainmark.models.registry import find_model
 from trainmark.spec.hardware import NEEDS_TWO_RANKS, AllReduceSpec

@@ -22,7 +22,12 @@ RECORDED_CLASS_NAMES = 20
 
 
 def open_split(spec: TrainSpec | InputSpec, plan: Plan, split: str, report: Reporter) -> Dataset:
-    path, classes = _data_path(plan), spec.classes
+    return _open(spec, _data_path(plan), split, spec.classes, report)
+
+
+def _open(
+    spec: TrainSpec | InputSpec, path: Path, split: str, classes: int | None, report: Reporter
+) -> Dataset:
     report.progress(f"Counting the examples in {path}")
     dataset = supplying_packages(
         lambda: open_dataset(
@@ -34,13 +39,18 @@ def open_split(spec: TrainSpec | InputSpec, plan: Plan, split: str, report: Repo
     return dataset
 
 
-def open_held_out(
-    spec: TrainSpec | InputSpec, plan: Plan, split: str | None, trained: Dataset, report: Reporter
+def open_validation(
+    spec: TrainSpec | InputSpec,
+    plan: Plan,
+    split: str | None,
+    trained: Dataset,
+    classes: int,
+    report: Reporter,
 ) -> Dataset:
-    held_out = open_split(spec, plan, split or "val", report)
-    if split is None and held_out.split == trained.split:
+    validation = _open(spec, _data_path(plan).resolve(), split or "val", classes, report)
+    if split is None and validation.split == trained.split:
         raise UsageError(f"The held-out split, {trained.split}, is the one being trained on.")
-    return held_out
+    return validation
 
 
 def report_dataset(plan: Plan, dataset: Dataset, resolved: Resolution, report: Reporter) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.resolve import Resolution
-from trainmark.benchmarks.train.feeds import Placed, synthetic_feed
 from trainmark.benchmarks.train.job import Job, prepare
+from trainmark.benchmarks.train.steps import DeviceBatch, synthetic_batches_on_device
 from trainmark.core.errors import UsageError
 from trainmark.core.events import LayerErrors, Reporter
 from trainmark.models import Graph
@@ -31,7 +31,9 @@ def run(spec: VerifySpec, plan: Plan, report: Reporter) -> None:
     if not isinstance(graph, Graph):
         raise UsageError(f"{spec.model} is no layer graph, so only PyTorch can run it.")
     assert spec.steps
-    for step, batch in zip(range(1, spec.steps + 1), synthetic_feed(job), strict=False):
+    for step, batch in zip(
+        range(1, spec.steps + 1), synthetic_batches_on_device(job), strict=False
+    ):
         report.progress(f"Step on {spec.framework}", step - 1, spec.steps)
         start, found = (Path(spec.exchange, f"{name}-{step}.npz") for name in ("start", "found"))
         if step > 1 and spec.reference:
@@ -46,7 +48,7 @@ def run(spec: VerifySpec, plan: Plan, report: Reporter) -> None:
         report.emit(LayerErrors(step=step, loss=ours["loss/loss"].item(), errors=dict(errors)))
 
 
-def _take_step(job: Job, graph: Graph, batch: Placed) -> Samples:
+def _take_step(job: Job, graph: Graph, batch: DeviceBatch) -> Samples:
     trainer = job.trainer
     statistics = {n: trainer.export(n) for n in graph.parameters if n not in graph.trainable}
     outputs = zip(graph.layers, trainer.layer_outputs(batch.inputs), strict=True)

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from trainmark.models import Graph
 from trainmark.models.weights import initial_weights
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Array, Arrays
+from trainmark.training.optimizers import Array, Arrays, weight_name
 from trainmark.training.trainer import Trainer, make_updater
-from trainmark.training.update import weight_name
 
 
 class GraphTrainer(Trainer):
@@ -27,9 +26,9 @@ class GraphTrainer(Trainer):
         for name, value in initial_weights(graph, config.spec.seed):
             half = config.spec.fp16_variables and graph.parameters[name].use == "weight"
             self._add(name, value.astype(np.float16) if half else value)
-        for key, fill in self.updater.first_slots().items():
+        for key, fill in self.updater.initial_optimizer_state().items():
             self._add(key, np.full(graph.parameters[weight_name(key)].shape, fill, np.float32))
-        for key, number in self.updater.first_counters().items():
+        for key, number in self.updater.initial_counters().items():
             self._add(key, np.array(number, np.float32))
 
     @abstractmethod

@@ -31,7 +31,8 @@ def command_for(benchmark: str, options: Mapping[str, Any]) -> str:
     flags = flags_for(benchmark, options)
     if benchmark == "watch":
         return shlex.join(["trainmark", "watch", *flags, "--", *options["command"]])
-    return shlex.join(["trainmark", "run", *[benchmark] * (benchmark != "train"), *flags])
+    name = [] if benchmark == "train" else [benchmark]
+    return shlex.join(["trainmark", "run", *name, *flags])
 
 
 def reproducing(result: Result) -> str | None:

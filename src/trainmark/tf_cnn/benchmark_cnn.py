@@ -16,17 +16,16 @@ from trainmark.models import Graph
 from trainmark.spec.base import Spec
 from trainmark.spec.tf_cnn import TfCnnSpec
 from trainmark.store import Store
-from trainmark.tf_cnn import mlperf, rates, translate
+from trainmark.tf_cnn import mlperf, optimizers, translate
 from trainmark.tf_cnn.cluster import Cluster, check_strategy, strategy_options
 from trainmark.tf_cnn.datasets import Dataset, create_dataset
-from trainmark.tf_cnn.header import header_lines
-from trainmark.tf_cnn.lines import Lines
 from trainmark.tf_cnn.models.model import CNNModel
 from trainmark.tf_cnn.models.model_config import BuiltInModel, get_model_config
+from trainmark.tf_cnn.output import Lines, header_lines
 from trainmark.tf_cnn.params import (
     Params,
+    check_flags,
     define_flags,
-    judge_flags,
     make_params,
     make_params_from_flags,
     note,
@@ -70,7 +69,7 @@ class BenchmarkCNN:
     @as_command()
     def __init__(self, params: Any, dataset: Any = None, model: CNNModel | None = None) -> None:
         validate_params(params)
-        judge_flags(params)
+        check_flags(params)
         translate.check_combinations(params)
         self.params, self.cluster = params, Cluster.of(params)
         self.num_workers, self.init_global_step = self.cluster.workers, 0
@@ -99,19 +98,19 @@ class BenchmarkCNN:
         self.num_batches = DEFAULT_BATCHES if given is None else given
         self.num_epochs, self._per_epoch = self.num_batches * whole / examples, examples / whole
         self.num_eval_batches = self.num_eval_epochs = self._eval_batches = None
-        if params.eval or translate.scores_during_training(params):
-            held_out = self.dataset.num_examples_per_epoch("validation")
+        if params.eval or translate.evaluates_during_training(params):
+            validation = self.dataset.num_examples_per_epoch("validation")
             batch = (params.eval_batch_size * params.num_gpus or self.batch_size) * self.num_workers
             asked = translate.batch_count(
-                params.num_eval_batches, params.num_eval_epochs, held_out, batch
+                params.num_eval_batches, params.num_eval_epochs, validation, batch
             )
             real = getattr(self.dataset, "data_dir", None)
             self._eval_batches = (
                 asked or (given if params.eval else None) or (None if real else self.num_batches)
             )
-            self.num_eval_batches = self._eval_batches or math.ceil(held_out / batch)
+            self.num_eval_batches = self._eval_batches or math.ceil(validation / batch)
             self.num_eval_epochs = (
-                self._eval_batches * batch / held_out if self._eval_batches else 1.0
+                self._eval_batches * batch / validation if self._eval_batches else 1.0
             )
 
     def print_info(self) -> None:
@@ -167,7 +166,7 @@ class BenchmarkCNN:
 
     def _build(self) -> tuple[Graph, str]:
         graph, loss = self.model.build(self.dataset.num_classes, not self.params.eval)
-        scores = translate.scores_during_training(self.params)
+        scores = translate.evaluates_during_training(self.params)
         if scores and self.model.build(self.dataset.num_classes, False)[0].data != graph.data:
             raise UsageError("add_inference builds other layers when phase_train is false.")
         if self.params.graph_file:
@@ -204,8 +203,8 @@ class BenchmarkCNN:
             }
         if self._trains:
             last_step = self.num_batches + self.num_warmup_batches
-            options |= rates.optimizer_options(params, model)
-            options |= rates.rate_options(params, model, self._per_epoch, last_step)
+            options |= optimizers.optimizer_options(params, model)
+            options |= optimizers.rate_options(params, model, self._per_epoch, last_step)
             options |= translate.during_training_options(params, self._per_epoch)
         return TfCnnSpec.from_options(options)
 

@@ -74,8 +74,8 @@ def strategy_options(params: Any, cluster: Cluster, framework: str, trains: bool
         options = {"strategy": strategy, "asynchronous": apart, "staged": params.staged_vars}
         options["gradient_scale"] = 1 / devices if apart else workers
     elif mode == "parameter_server" and (devices > 1 or params.staged_vars):
-        spread = params.local_parameter_device.lower() == "gpu"
-        options = {"strategy": mode, "parameter_device": "devices" if spread else "cpu"}
+        on_gpus = params.local_parameter_device.lower() == "gpu"
+        options = {"strategy": mode, "parameter_device": "devices" if on_gpus else "cpu"}
         options["staged"] = params.staged_vars
     elif mode == "independent":
         options = {"strategy": mode}

@@ -67,7 +67,7 @@ def is_given(params: Any, name: str) -> bool:
     return bool(getattr(params, name) != FLAGS[name].default)
 
 
-def judge_flags(params: Any) -> None:
+def check_flags(params: Any) -> None:
     """Refuse the flags that we cannot honour, and warn of those that mean nothing here."""
     for name, flag in FLAGS.items():
         if flag.fate == "refused" and is_given(params, name):

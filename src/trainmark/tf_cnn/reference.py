@@ -19,7 +19,8 @@ def flags_page() -> str:
         lines += [f"\n## {title}\n", "| Flag | Default | Here |\n|---|---|---|"]
         for name, flag in (OWN_FLAGS | FLAGS | COMMAND_LINE_FLAGS).items():
             default = "" if flag.default in (None, "", []) else flag.default
-            lines += [f"| `--{name}` | {default} | {flag.meaning} |"] * (flag.fate == fate)
+            if flag.fate == fate:
+                lines.append(f"| `--{name}` | {default} | {flag.meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -20,7 +20,7 @@ DURING_TRAINING = [
     for when in ("every_n_steps", "every_n_epochs", "at_specified_steps", "at_specified_epochs")
 ]
 _LAYOUTS = {"NHWC": "channels_last", "NCHW": "channels_first"}
-_FOR_EVER = 1e9
+_FOREVER = 1e9
 _PREFERRED_FRAMEWORKS = ("tensorflow", "torch", "jax")
 
 
@@ -80,14 +80,14 @@ def check_combinations(params: Any) -> None:
     refuse_both(params, "trace_file", "tfprof_file")
     for index, name in enumerate(DURING_TRAINING):
         refuse_both(params, name, *DURING_TRAINING[:index], "eval", "forward_only", "job_name")
-    if params.stop_at_top_1_accuracy and not scores_during_training(params):
+    if params.stop_at_top_1_accuracy and not evaluates_during_training(params):
         raise UsageError("--stop_at_top_1_accuracy needs one of --eval_during_training_*.")
     for name in ("num_gpus", "display_every", "batch_group_size"):
         if getattr(params, name) < 1:
             raise UsageError(f"--{name} must be at least 1.")
 
 
-def scores_during_training(params: Any) -> bool:
+def evaluates_during_training(params: Any) -> bool:
     return any(is_given(params, name) for name in DURING_TRAINING)
 
 
@@ -157,13 +157,13 @@ def checkpoint_options(params: Any) -> dict[str, Any]:
     if not params.train_dir:
         return {}
     if params.eval:
-        follow = _FOR_EVER if params.eval_interval_secs > 0 else None
+        follow = _FOREVER if params.eval_interval_secs > 0 else None
         return {"checkpoint_dir": params.train_dir, "eval": True, "eval_follow": follow}
     return {
         "checkpoint_dir": params.train_dir,
         "checkpoint_every": params.save_model_steps or None,
         "checkpoint_seconds": params.save_model_secs or None,
-        "checkpoint_keep": params.max_ckpts_to_keep or int(_FOR_EVER),
+        "checkpoint_keep": params.max_ckpts_to_keep or int(_FOREVER),
         "steps_include_resumed": True,
     }
 

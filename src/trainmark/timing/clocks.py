@@ -9,7 +9,7 @@ class Clock(Protocol):
     def mark(self) -> None:
         """Note the moment at which the work queued so far ends."""
 
-    def laps(self) -> list[float]:
+    def intervals(self) -> list[float]:
         """Seconds between the marks, which are then forgotten. Call after waiting."""
 
 
@@ -22,7 +22,7 @@ class HostClock:
     def mark(self) -> None:
         self._marks.append(time.perf_counter())
 
-    def laps(self) -> list[float]:
+    def intervals(self) -> list[float]:
         marks, self._marks = self._marks, []
         return [after - before for before, after in pairwise(marks)]
 
@@ -33,5 +33,5 @@ class NoClock:
     def mark(self) -> None:
         pass
 
-    def laps(self) -> list[float]:
+    def intervals(self) -> list[float]:
         return []

@@ -118,11 +118,11 @@ def run_loop(
             mark()
         workload.wait()
         own = time.perf_counter() - start
-        laps = workload.clock.laps() or ([own] if steps == 1 else [])
+        step_times = workload.clock.intervals() or ([own] if steps == 1 else [])
         check = workload.check()
         if paused := pauses.between(start, start + own):
-            own = _unpaused(own - paused, steps, recent)
-            laps = [own / steps] * len(laps)
+            own = _seconds_without_pause(own - paused, steps, recent)
+            step_times = [own / steps] * len(step_times)
             check.leave_out_pause(paused)
         ranks = communicator.exchange([own, vars(check)])
         rank_seconds = [each for each, _ in ranks]
@@ -133,14 +133,14 @@ def run_loop(
         if workload.untimed_check:
             seconds = max(rank_seconds)
         elif paused:
-            seconds = _unpaused(seconds - paused, steps, recent)
+            seconds = _seconds_without_pause(seconds - paused, steps, recent)
         if report.phase != COMPILE:
             recent.append(seconds / steps)
         if workload.observe:
-            workload.observe(checks, laps, seconds)
+            workload.observe(checks, step_times, seconds)
         if communicator.rank == 0:
             work, merged = steps * workload.work_per_step, merge_checks(checks)
-            block = _block(work, steps, seconds, laps, merged, rank_seconds)
+            block = _block(work, steps, seconds, step_times, merged, rank_seconds)
             reason = _record(block, stopping_rule, report)
         else:
             report.emit(Alive())
@@ -163,7 +163,7 @@ def run_loop(
     return reason
 
 
-def _unpaused(seconds: float, steps: int, recent: Sequence[float]) -> float:
+def _seconds_without_pause(seconds: float, steps: int, recent: Sequence[float]) -> float:
     """A GPU empties its queue during a pause, which must not make the block look fast."""
     return max(seconds, steps * statistics.median_low(recent or [0.0]))
 

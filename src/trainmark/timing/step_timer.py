@@ -46,7 +46,7 @@ class StepTimer:
         self._block_began = self._last_step = self._began
         self._checked_until = self._began  # for Ctrl-Z
         self._suspended = 0.0  # within this block
-        self._laps: list[int] = []
+        self._step_ns: list[int] = []
         self._work: float = 0
         self._steps_done = 0
         self._has_queue = False
@@ -58,12 +58,12 @@ class StepTimer:
             self._uncounted[self.phase or _UNMARKED] += 1
             return
         now = time.perf_counter() - self._paused
-        self._laps.append(int((now - self._last_step) * 1e9))
+        self._step_ns.append(int((now - self._last_step) * 1e9))
         self._last_step = now
         self._work += work
         long_enough = max(_BLOCK_SECONDS, (now - self._began) * _BLOCK_SHARE_OF_THE_RUN)
         is_full = now - self._block_began >= long_enough and self._work > 0
-        if is_full or self._steps_done + len(self._laps) in (1, self._untimed):
+        if is_full or self._steps_done + len(self._step_ns) in (1, self._untimed):
             self._end_block()
 
     def _end_block(self) -> None:
@@ -74,7 +74,7 @@ class StepTimer:
         seconds = self._last_step + waited - self._block_began
         # Where the device lags behind, the times between calls are not those of the steps.
         self._has_queue |= waited > max(1e-3, 0.02 * seconds)
-        keep_laps = not self._has_queue and self._steps_done < _MOST_STEP_TIMES
+        keep_step_times = not self._has_queue and self._steps_done < _MOST_STEP_TIMES
         if self._steps_done < self._untimed:
             self._report.phase = WARMUP if self._steps_done else COMPILE
         else:
@@ -87,15 +87,15 @@ class StepTimer:
             since = began - self._paused - self._last_step  # other code may have run
             block = Block(
                 time=time.time() - pauses.total() - since + pauses.between(began - since, began),
-                steps=len(self._laps),
+                steps=len(self._step_ns),
                 work=self._work,
                 seconds=max(seconds - self._suspended, 1e-9),
-                step_ns=self._laps if keep_laps else [],
+                step_ns=self._step_ns if keep_step_times else [],
             )
             self._report.emit(block)
-        self._steps_done += len(self._laps)
+        self._steps_done += len(self._step_ns)
         self._block_began = self._last_step = self._last_step + waited
-        self._laps, self._work, self._suspended = [], 0, 0.0
+        self._step_ns, self._work, self._suspended = [], 0, 0.0
 
     def _look_for_suspension(self, now: float) -> None:
         if self.phase in self._timed:
@@ -103,7 +103,7 @@ class StepTimer:
         self._checked_until = now
 
     def enter(self, phase: str | None) -> None:
-        if self._laps and phase not in self._timed:
+        if self._step_ns and phase not in self._timed:
             self._end_block()
         self._wait()
         now, was_timed = time.perf_counter(), self.phase in self._timed
@@ -111,7 +111,7 @@ class StepTimer:
         if not was_timed:
             self._paused += now - self._phase_began
         # With steps, the meter tells warm-up from measuring; without, the user's mark is all.
-        if not was_timed or (self.phase and not self._steps_done and not self._laps):
+        if not was_timed or (self.phase and not self._steps_done and not self._step_ns):
             seconds = now - self._phase_began - pauses.between(self._phase_began, now)
             self._report.emit(PhaseEnded(self.phase or _UNMARKED, seconds))
         if phase in TIMED_PHASES:
@@ -119,7 +119,7 @@ class StepTimer:
         self.phase, self._phase_began = phase, now
 
     def finish(self) -> None:
-        if self._laps:
+        if self._step_ns:
             self._end_block()
         self.enter(None)
         for phase, count in self._uncounted.items():

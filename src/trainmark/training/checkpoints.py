@@ -16,8 +16,8 @@ import safetensors.numpy
 from trainmark.core.errors import UsageError
 from trainmark.core.files import lock, remove_partials, replacing
 from trainmark.timing.communicator import Communicator
+from trainmark.training.optimizers import LATE
 from trainmark.training.trainer import State
-from trainmark.training.update import LATE
 
 FORMAT_VERSION = 1
 

@@ -11,8 +11,8 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Block, Evaluation, Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
-from trainmark.training.position import Periodic, Position
-from trainmark.training.trainer import Trainer, count_hits
+from trainmark.training.state import Periodic, TrainState
+from trainmark.training.trainer import Trainer, count_correct
 
 Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
 
@@ -33,21 +33,21 @@ class Evaluator:
         self._batches, self._shape, self._size = batches, shape, size
         self._batches_run = 0
 
-    def score(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
+    def evaluate(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
         """Report one pass, and give its top-1. If `timed`, each batch is a block for the meter."""
         report = self._report
         phase, report.phase = report.phase, "evaluation"
         totals = np.zeros(3, np.int64)
-        start = lap = shown = pauses.clock()
+        start = now = shown = pauses.clock()
         for counts in self._count_batches():
             totals += counts
-            before, lap = lap, pauses.clock()
+            before, now = now, pauses.clock()
             if timed:
                 kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
-                report.emit(Block(phase=kind, steps=1, work=int(counts[0]), seconds=lap - before))
+                report.emit(Block(phase=kind, steps=1, work=int(counts[0]), seconds=now - before))
             self._batches_run += 1
-            if lap - shown > 0.5:
-                shown = lap
+            if now - shown > 0.5:
+                shown = now
                 report.progress("Evaluating", int(totals[0]), self._size)
         if not (examples := int(totals[0])):
             raise UsageError("No example of the evaluation split could be read.")
@@ -61,7 +61,7 @@ class Evaluator:
                 top_1=top_1,
                 top_5=top_5,
                 examples=examples,
-                seconds=lap - start,
+                seconds=now - start,
             )
         )
         report.phase = phase
@@ -80,42 +80,42 @@ class Evaluator:
                 logits = trainer.read([trainer.forward(trainer.place_inputs(images))])[0]
                 if not np.isfinite(logits := logits[: len(labels)]).all():
                     raise FloatingPointError("The model's outputs in evaluation are not finite.")
-                counts = [len(labels), *count_hits(logits, labels).tolist()]
+                counts = [len(labels), *count_correct(logits, labels).tolist()]
                 yield np.sum(self._communicator.exchange(counts), axis=0)
 
 
-class Scorer(Periodic):
+class EvalHook(Periodic):
     """Scores during training, and stops it at the target."""
 
     def __init__(
         self,
         evaluator: Evaluator,
-        position: Position,
+        train_state: TrainState,
         period: float | None,
         at: Sequence[int],
         epoch_size: int | None,
         target: float | None,
     ) -> None:
-        super().__init__(position, period, at)
+        super().__init__(train_state, period, at)
         self._evaluator, self._epoch_size, self._target = evaluator, epoch_size, target
-        self._scores: list[float] = []
+        self._accuracies: list[float] = []
         self._seconds_to_target: float | None = None
 
     def run(self) -> str | None:
-        at = self.position
+        at = self.train_state
         epoch = at.examples / self._epoch_size if self._epoch_size else None
-        self._scores.append(self._evaluator.score(at.step, epoch))
+        self._accuracies.append(self._evaluator.evaluate(at.step, epoch))
         self.mark_done()
-        if self._target is None or self._scores[-1] < self._target:
+        if self._target is None or self._accuracies[-1] < self._target:
             return None
         self._seconds_to_target = at.seconds
         return "target"
 
     def finish(self, report: Reporter) -> None:
-        if self.done_at != self.position.step:
+        if self.done_at != self.train_state.step:
             self.run()
         if self._target is not None:
             report.metric("time_to_accuracy", self._seconds_to_target, "s", "lower")
             if self._seconds_to_target is None:
-                best = max(self._scores)
+                best = max(self._accuracies)
                 report.note(f"Missed the target of {self._target:.2%}: the best was {best:.2%}.")

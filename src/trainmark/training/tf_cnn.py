@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Arrays
-from trainmark.training.update import Updater, Variables
+from trainmark.training.optimizers import Arrays, Updater, Variables
 
 
 class TfCnnUpdater(Updater):

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from trainmark.timing.clocks import Clock, HostClock, NoClock
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Array, Arrays
+from trainmark.training.optimizers import Array, Arrays, Updater
 from trainmark.training.tf_cnn import TfCnnUpdater
-from trainmark.training.update import Updater
 
 State = dict[str, NDArray[Any]]
 
 
-def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
+def count_correct(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
     """How many labels are in the top 1 and the top 5. Ties and NaN count against the model."""
     own = np.take_along_axis(logits, labels[..., None], axis=-1)
     rank = logits.shape[-1] - (logits < own).sum(axis=-1)
@@ -34,7 +33,7 @@ class Trainer(ABC):
     """One process's part in training. On a CPU a step has ended when it returns; on a GPU it is
     queued. A process with several devices takes and gives their batches joined.
 
-    `variables` holds the framework's own arrays, named as in `trainmark.training.update`.
+    `variables` holds the framework's own arrays, named as in `trainmark.training.optimizers`.
     """
 
     compile_steps = 1
@@ -60,7 +59,7 @@ class Trainer(ABC):
     def place_labels(self, labels: NDArray[np.int64]) -> Array: ...
 
     @abstractmethod
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
         """Add one batch's gradients and, given a rate, update. The answer is loss and logits."""
 
     @abstractmethod
@@ -90,9 +89,11 @@ class Trainer(ABC):
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profile what runs inside, and write the profile to `path`."""
 
-    def hits_later(self, logits: Array, labels: Array, on_host: Any) -> Callable[[], NDArray[Any]]:
+    def count_correct_later(
+        self, logits: Array, labels: Array, on_host: Any
+    ) -> Callable[[], NDArray[Any]]:
         """`count_hits` of a step, to be read once its block has ended."""
-        return lambda: count_hits(self.read([logits])[0], on_host)
+        return lambda: count_correct(self.read([logits])[0], on_host)
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""

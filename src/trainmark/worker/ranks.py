@@ -16,8 +16,8 @@ import torch.distributed as dist
 from trainmark.core import pauses
 from trainmark.core.events import CanSave, Failure, Reporter
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, receive_events
+from trainmark.frameworks.torch.distributed.parameter_server import serve
 from trainmark.frameworks.torch.distributed.rendezvous import Rendezvous, open_store
-from trainmark.frameworks.torch.distributed.shards import serve
 from trainmark.machine import linux
 from trainmark.spec.distributed import DistributedSpec
 from trainmark.spec.plan import Plan
@@ -25,8 +25,10 @@ from trainmark.worker import exit_status
 from trainmark.worker.cores import cores_of
 
 # When one rank fails, the others fail too. Their errors wait this long for the real cause.
-_ECHO = re.compile(r"gloo|Dist(Backend|Network|Store)Error|NCCL (error|communicator)", re.I)
-_ECHO_SECONDS = 3.0
+_SECONDARY_ERROR = re.compile(
+    r"gloo|Dist(Backend|Network|Store)Error|NCCL (error|communicator)", re.I
+)
+_SECONDARY_ERROR_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 
 
@@ -47,7 +49,7 @@ class RankSupervisor:
             if pid := os.fork():
                 self._living[pid] = rank
             else:
-                self._be_rank(rank, report)
+                self._run_rank(rank, report)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the ranks may save, and would die with us
         terms = plan.shared_options(spec) | {"the benchmark": spec.benchmark}
         if plan.is_server_host:  # it gets the rest from rank 0
@@ -56,7 +58,7 @@ class RankSupervisor:
         terms["whether the rendezvous is a loopback address"] = loopback
         self._rendezvous = Rendezvous(plan, spec.peer_timeout, scratch, terms)
 
-    def _be_rank(self, rank: int, report: Reporter) -> NoReturn:
+    def _run_rank(self, rank: int, report: Reporter) -> NoReturn:
         spec, plan, failure, go = self._spec, self._plan, None, self._scratch / "go"
         exit_report = self._scratch / f"ending-{rank}"
         try:
@@ -95,7 +97,7 @@ class RankSupervisor:
         """Wait for the ranks, or for the first real failure on any host."""
         rendezvous, plan = self._rendezvous, self._plan
         while not rendezvous.prefix:
-            if failure := rendezvous.heard_failure or rendezvous.timed_out():
+            if failure := rendezvous.remote_failure or rendezvous.timed_out():
                 return failure
             report.progress(
                 "Waiting for the other hosts" if plan.hosts_count > 1 else "Starting ranks"
@@ -109,25 +111,34 @@ class RankSupervisor:
             report.progress(f"Running as host {plan.host_rank}")
         failure = self._watch()
         rendezvous.announce_end(failure)
-        rendezvous.may_leave.wait(_ECHO_SECONDS if failure else self._spec.peer_timeout)
+        rendezvous.may_leave.wait(_SECONDARY_ERROR_SECONDS if failure else self._spec.peer_timeout)
         return failure
 
     def _watch(self) -> Failure | None:
         rendezvous = self._rendezvous
-        echo: Failure | None = None
+        secondary: Failure | None = None
         deadline = float("inf")
-        while self._living or echo:
+        while self._living or secondary:
             for failure in self._new_failures():
-                if failure.status != "failed" or not _ECHO.search(failure.message):
+                if failure.status != "failed" or not _SECONDARY_ERROR.search(failure.message):
                     return failure
-                echo, deadline = echo or failure, min(deadline, pauses.clock() + _ECHO_SECONDS)
-            if (self._living or echo) and (
-                remote := rendezvous.heard_failure or rendezvous.timed_out()
+                secondary, deadline = (
+                    secondary or failure,
+                    min(deadline, pauses.clock() + _SECONDARY_ERROR_SECONDS),
+                )
+            if (self._living or secondary) and (
+                remote := rendezvous.remote_failure or rendezvous.timed_out()
             ):
                 return remote
-            if echo and pauses.clock() > deadline:
-                silent = ", ".join(map(str, rendezvous.heartbeats.silent(_ECHO_SECONDS - 1)))
-                return Failure("failed", f"Lost host {silent}. {echo.message}") if silent else echo
+            if secondary and pauses.clock() > deadline:
+                silent = ", ".join(
+                    map(str, rendezvous.heartbeats.silent(_SECONDARY_ERROR_SECONDS - 1))
+                )
+                return (
+                    Failure("failed", f"Lost host {silent}. {secondary.message}")
+                    if silent
+                    else secondary
+                )
             time.sleep(_POLL_SECONDS)
         return None
 

@@ -66,12 +66,12 @@ def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
                 else:
                     cpu_dense.copy(x, 1.0, out)
 
-        def fault() -> str | None:
+        def check() -> str | None:
             wrong = cpu_dense.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)
             return f"{wrong:,} of {count:,} values are wrong." if wrong else None
 
         return Task(
-            step, kernels.wait, fault, arrays * out.nbytes * copies * bench.communicator.size / 1e9
+            step, kernels.wait, check, arrays * out.nbytes * copies * bench.communicator.size / 1e9
         )
 
     figures.add("triad", task(3, is_triad=True))

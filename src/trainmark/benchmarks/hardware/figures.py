@@ -27,7 +27,7 @@ _SPREAD: dict[str, Callable[[list[float]], float]] = {
 class Task(NamedTuple):
     step: Callable[[], object]
     wait: Callable[[], object]
-    fault: Callable[[], str | None]  # what is wrong with the last step's output
+    check: Callable[[], str | None]  # what is wrong with the last step's output
     work_per_step: float  # of the whole job
 
 
@@ -72,7 +72,7 @@ class Figures:
 
         def check() -> Check:
             sample()
-            return Check(error=task.fault())
+            return Check(error=task.check())
 
         workload = Workload(
             step=task.step,

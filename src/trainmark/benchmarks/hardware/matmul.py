@@ -19,7 +19,7 @@ from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 
 SIDES = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (2048, 4096, 8192)}
 TRIAL_SECONDS = 0.1  # of each side; and no larger one is tried once a product takes this long
-LONGEST_PRODUCT = 0.4  # seconds; longer ones would give too few blocks to show a steady rate
+LONGEST_GEMM = 0.4  # seconds; longer ones would give too few blocks to show a steady rate
 TRIAL_SIDE, CLEARLY_FASTER = 512, 1.1  # for the choice between two libraries
 BYTES_PER_CELL = 32  # three matrices in fp64, and one more for the check
 
@@ -39,7 +39,7 @@ def run(
         length = length.with_time_limits(bench.device)
         resolved.add(precision=precisions[0], **vars(length))
         resolved.require_agreement(bench.gpu, communicator, {"the list of precisions": precisions})
-    from trainmark.benchmarks.hardware import products  # once PyTorch is known to be here
+    from trainmark.benchmarks.hardware import gemm
 
     figures = Figures(
         "GFLOP", bench.loop_options(length), report, communicator, bench.disturbances()
@@ -48,12 +48,12 @@ def run(
     found = {}
     for precision in precisions:
         task_for = partial(
-            products.product, precision=precision, device=device, ranks=communicator.size
+            gemm.product, precision=precision, device=device, ranks=communicator.size
         )
         report.progress(f"Preparing {precision}")
         with_onednn = partial(task_for, onednn=True)
         # Every rank makes the trial or none does, even where hosts have different builds.
-        can_choose = all(communicator.exchange(products.has_onednn_route(precision, device)))
+        can_choose = all(communicator.exchange(gemm.has_onednn_route(precision, device)))
         trial_side = min(plan.size or TRIAL_SIDE, TRIAL_SIDE)
         if can_choose and _is_clearly_faster(
             with_onednn(trial_side), task_for(trial_side), communicator
@@ -94,7 +94,7 @@ def _fastest_side(
     rates: dict[int, float] = {}
     for side in sides:
         seconds = max(communicator.exchange(_seconds_of(task_for(side))))
-        if seconds <= LONGEST_PRODUCT or not rates:
+        if seconds <= LONGEST_GEMM or not rates:
             rates[side] = side**3 / seconds
         if seconds > TRIAL_SECONDS:
             break
@@ -103,10 +103,10 @@ def _fastest_side(
 
 def _seconds_of(task: Task) -> float:
     """The least of a few steps, the first of which may be slow."""
-    laps: list[float] = []
-    while len(laps) < 2 or sum(laps[1:]) < TRIAL_SECONDS:
+    step_times: list[float] = []
+    while len(step_times) < 2 or sum(step_times[1:]) < TRIAL_SECONDS:
         start = pauses.clock()
         task.step()
         task.wait()
-        laps.append(pauses.clock() - start)
-    return min(laps)
+        step_times.append(pauses.clock() - start)
+    return min(step_times)

@@ -43,7 +43,7 @@ def at_once_and_alone(
     name: str, task: Task, figures: Figures, communicator: Communicator
 ) -> Figure:
     at_once = figures.add(name, task._replace(work_per_step=task.work_per_step * communicator.size))
-    idle = task._replace(step=lambda: None, fault=lambda: None)
+    idle = task._replace(step=lambda: None, check=lambda: None)
     for rank in range(communicator.size) if communicator.size > 1 else ():
         title = f"{name.replace('_', ' ')} on rank {rank} alone"
         alone = figures.measure(title, task if rank == communicator.rank else idle)
@@ -83,14 +83,14 @@ def transfer(route: Route, size: int, copies: int) -> Task:
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
 
-    def fault() -> str | None:
+    def check() -> str | None:
         # Each end adds up its own, so the check does not rest on the copy that it checks.
         same = _checksum(target) == expected
         target.zero_()
         return None if same else "What arrived is not what was sent."
 
     # Within a device, the same memory is both read and written.
-    return Task(step, wait, fault, size * copies * (2 if route.name == WITHIN else 1) / 1e9)
+    return Task(step, wait, check, size * copies * (2 if route.name == WITHIN else 1) / 1e9)
 
 
 def _checksum(array: torch.Tensor) -> tuple[int, ...]:

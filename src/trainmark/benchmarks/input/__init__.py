@@ -9,9 +9,8 @@ from functools import partial
 from trainmark.benchmarks import reading
 from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution, RunLength
-from trainmark.benchmarks.train.feeds import real_feed
 from trainmark.benchmarks.train.job import Job, prepare
-from trainmark.benchmarks.train.steps import Steps
+from trainmark.benchmarks.train.steps import Steps, real_batches_on_device
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Facts, Reporter, Work
 from trainmark.data import Batch, Dataset, Pipeline, PipelineOptions, PipelineStats
@@ -23,7 +22,7 @@ from trainmark.spec.options import options_of
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.loop import Check, Workload, run_loop
-from trainmark.training.position import Position
+from trainmark.training.state import TrainState
 
 # Each is `load(dataset, options, workers)`, and gives batches for `options.epochs`, or endlessly.
 PEER_LOADERS = {
@@ -55,8 +54,8 @@ def run(spec: InputSpec, plan: Plan, report: Reporter) -> None:
     options = partial(reading.pipeline_options, spec, spec.batch_size, size, threads)
     batches = _endless(load, data, options(epochs=1 if spec.restart else None))
     if spec.switch_every:
-        held_out = reading.open_held_out(spec, plan, None, data, report)
-        others = _endless(load, held_out, options(training=False))
+        validation = reading.open_validation(spec, plan, None, data, data.classes, report)
+        others = _endless(load, validation, options(training=False))
         batches = _alternate([batches, others], spec.switch_every)
     workload = _with_model(job, spec, batches) if job else _alone(spec, size, data, batches)
     report.emit(Work("images"))
@@ -156,10 +155,10 @@ def _alone(spec: InputSpec, size: int, data: Dataset, batches: Iterator[Batch]) 
 def _with_model(job: Job, spec: InputSpec, batches: Iterator[Batch]) -> Workload:
     trainer = job.trainer
     waits = trainer.new_clock()
-    feed = real_feed(trainer, batches, waits)
+    on_device = real_batches_on_device(trainer, batches, waits)
     if spec.copy_back:
-        feed = (batch for batch in feed if trainer.read([batch.inputs]).size)
-    steps = Steps(job, feed, lambda step: job.learning_rate, Position(), waits)
+        on_device = (batch for batch in on_device if trainer.read([batch.inputs]).size)
+    steps = Steps(job, on_device, lambda step: job.learning_rate, TrainState(), waits)
     if spec.switch_every is None:
         return steps.workload()
     every = spec.switch_every

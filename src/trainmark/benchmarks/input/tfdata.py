@@ -18,10 +18,10 @@ _PNG_DEPTH_AT, _PNG_COLOUR_TYPE_AT = 24, 25
 def load(data: Dataset, options: PipelineOptions, workers: int) -> Iterator[Batch]:
     with tf.device("cpu"):
         if isinstance(data, ArrayDataset):
-            examples = _shuffled(_slices(data.images, data.labels), data.size, options)
+            examples = _shuffle(_slices(data.images, data.labels), data.size, options)
         else:
             assert isinstance(data, ImageDataset)
-            examples = _photos(data, options, workers)
+            examples = _decoded_images(data, options, workers)
         batches = examples.repeat(options.epochs if options.training else 1)
         batches = batches.batch(options.batch_size).prefetch(options.prefetch)
         iterator = batches.as_numpy_iterator()
@@ -37,11 +37,11 @@ def _slices(*columns: Any) -> Any:
     return tf.data.Dataset.from_tensor_slices(columns)
 
 
-def _shuffled(examples: Any, buffer: int, options: PipelineOptions) -> Any:
+def _shuffle(examples: Any, buffer: int, options: PipelineOptions) -> Any:
     return examples.shuffle(buffer, options.seed) if options.training else examples
 
 
-def _photos(data: ImageDataset, options: PipelineOptions, workers: int) -> Any:
+def _decoded_images(data: ImageDataset, options: PipelineOptions, workers: int) -> Any:
     prepare = _random_crop if options.training else _centre_crop
 
     def decode(encoded: Any, label: Any) -> Any:
@@ -59,9 +59,9 @@ def _photos(data: ImageDataset, options: PipelineOptions, workers: int) -> Any:
 
     files = list(data.files())
     if data.format == "tfrecords":
-        records = _shuffled(tf.data.TFRecordDataset(files), SHUFFLED_RECORDS, options)
+        records = _shuffle(tf.data.TFRecordDataset(files), SHUFFLED_RECORDS, options)
         return records.map(from_record, workers)
-    return _shuffled(_slices(files, data.labels), data.size, options).map(from_file, workers)
+    return _shuffle(_slices(files, data.labels), data.size, options).map(from_file, workers)
 
 
 def _as_jpeg(encoded: Any) -> Any:

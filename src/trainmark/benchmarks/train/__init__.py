@@ -8,13 +8,15 @@ from pathlib import Path
 from trainmark.benchmarks import reading
 from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution, RunLength
-from trainmark.benchmarks.train.feeds import real_feed, synthetic_feed
+from trainmark.benchmarks.train.evaluation import evaluate_checkpoints, evaluator_for
 from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
-from trainmark.benchmarks.train.profiling import with_profiler, write_trace
-from trainmark.benchmarks.train.scoring import evaluator_for, score_checkpoints
-from trainmark.benchmarks.train.steps import Steps
+from trainmark.benchmarks.train.profiling import Utilisation, with_profiler, write_trace
+from trainmark.benchmarks.train.steps import (
+    Steps,
+    real_batches_on_device,
+    synthetic_batches_on_device,
+)
 from trainmark.benchmarks.train.tf_cnn import ReportedSteps, remaining_length
-from trainmark.benchmarks.train.utilisation import Utilisation
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import INTERRUPTION, Facts, Progress, Reporter, Work
@@ -29,10 +31,9 @@ from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.loop import Workload as Workload
 from trainmark.timing.loop import run_loop
 from trainmark.timing.stopping import SETTLING_STEPS, LoopOptions
-from trainmark.training.evaluation import Scorer
-from trainmark.training.position import Position
-from trainmark.training.saving import Saver, StopOnSignal, resume
+from trainmark.training.evaluation import EvalHook
 from trainmark.training.schedule import Schedule, make_schedule
+from trainmark.training.state import CheckpointHook, StopOnSignal, TrainState, resume
 
 EPOCHS_TO_REACH_TARGET = 100.0
 ASYNCHRONOUS_BLOCK_SECONDS = 2.0  # such workers drift apart only within a block
@@ -43,12 +44,12 @@ class Training:
     """A job that is ready for its first step."""
 
     job: Job
-    position: Position
+    train_state: TrainState
     length: RunLength
     loop: LoopOptions
     schedule: Schedule
-    saver: Saver | None
-    scorer: Scorer | None
+    checkpoint_hook: CheckpointHook | None
+    eval_hook: EvalHook | None
 
 
 def run(
@@ -60,7 +61,7 @@ def run(
     if training:
         _train(training, report)
     else:
-        score_checkpoints(job, report)
+        evaluate_checkpoints(job, report)
 
 
 def _set_up(job: Job, resolved: Resolution, report: Reporter) -> Training:
@@ -77,42 +78,49 @@ def _set_up(job: Job, resolved: Resolution, report: Reporter) -> Training:
     resolved.add(epochs=epochs, eval_every=eval_every, **vars(length))
     per_epoch = _steps_per_epoch(job, epochs, eval_every)
 
-    position, saver, scorer = Position(), None, None
+    train_state, checkpoint_hook, eval_hook = TrainState(), None, None
     if spec.checkpoint_dir:
         folder = checkpoint_folder(job)
         if resumed := resume(folder, job.trainer, job.communicator, report):
-            position, period = resumed, _steps_in(spec.checkpoint_every, per_epoch)
-            saver = Saver(folder, job.trainer, job.communicator, position, period)
+            train_state, period = resumed, _steps_in(spec.checkpoint_every, per_epoch)
+            checkpoint_hook = CheckpointHook(
+                folder, job.trainer, job.communicator, train_state, period
+            )
     if isinstance(spec, TfCnnSpec):
-        length = remaining_length(spec, length, position)
+        length = remaining_length(spec, length, train_state)
     if spec.evaluates_while_training:
         evaluator = evaluator_for(job, _validation_data(job, resolved, report), report)
         at = [whole_steps(span_steps(span, per_epoch)) for span in spec.eval_at]
         period, size = _steps_in(eval_every, per_epoch), job.examples.per_epoch
-        scorer = Scorer(evaluator, position, period, at, size, spec.target_accuracy)
+        eval_hook = EvalHook(evaluator, train_state, period, at, size, spec.target_accuracy)
 
-    remaining = _remaining_steps(job, position, epochs, per_epoch) if epochs else None
+    remaining = _remaining_steps(job, train_state, epochs, per_epoch) if epochs else None
     loop = _loop_options(job, length, remaining)
-    last_step = position.step + (remaining or (length.warmup or 0) + (length.steps or 0))
+    last_step = train_state.step + (remaining or (length.warmup or 0) + (length.steps or 0))
     if spec.schedule in ("polynomial", "cosine"):
         resolved.add(lr_period=spec.lr_period or last_step)
     return Training(
         job=job,
-        position=position,
+        train_state=train_state,
         length=length,
         loop=loop,
         schedule=make_schedule(spec, job.learning_rate, per_epoch, last_step),
-        saver=saver,
-        scorer=scorer,
+        checkpoint_hook=checkpoint_hook,
+        eval_hook=eval_hook,
     )
 
 
 def _train(training: Training, report: Reporter) -> None:
-    job, position, saver, scorer = training.job, training.position, training.saver, training.scorer
+    job, train_state, checkpoint_hook, eval_hook = (
+        training.job,
+        training.state,
+        training.checkpoint_hook,
+        training.eval_hook,
+    )
     spec, trainer, communicator = job.spec, job.trainer, job.communicator
-    report.emit(Work(job.unit, epoch=position.examples / job.data.size if job.data else None))
+    report.emit(Work(job.unit, epoch=train_state.examples / job.data.size if job.data else None))
     utilisation, pipeline = Utilisation(job, report), None
-    waits, batches_done = trainer.new_clock(), position.examples // job.config.global_batch
+    waits, batches_done = trainer.new_clock(), train_state.examples // job.config.global_batch
     if job.data:
         options = reading.pipeline_options(
             spec,
@@ -124,8 +132,12 @@ def _train(training: Training, report: Reporter) -> None:
             ranks=communicator.size,
         )
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
-    feed = real_feed(trainer, pipeline, waits) if pipeline else synthetic_feed(job, batches_done)
-    parts = job, feed, training.schedule, position, waits
+    batches = (
+        real_batches_on_device(trainer, pipeline, waits)
+        if pipeline
+        else synthetic_batches_on_device(job, batches_done)
+    )
+    parts = job, batches, training.schedule, train_state, waits
     if isinstance(spec, TfCnnSpec) and (period := spec.report_every):
         workload = ReportedSteps(
             *parts, period=period, length=training.length, report=report
@@ -135,24 +147,24 @@ def _train(training: Training, report: Reporter) -> None:
     if spec.profile:
         workload = with_profiler(workload, job, report)
 
-    position.began = pauses.clock()
-    with StopOnSignal(report) if saver else contextlib.nullcontext() as stop:
-        hooks = [hook for hook in (saver, scorer, stop) if hook]
+    train_state.began = pauses.clock()
+    with StopOnSignal(report) if checkpoint_hook else contextlib.nullcontext() as stop:
+        hooks = [hook for hook in (checkpoint_hook, eval_hook, stop) if hook]
         valid = run_loop(workload, training.loop, report, hooks, communicator) != "invalid"
         report.phase = "finish"
-        if saver:
-            saver.finish(report, save=valid)
+        if checkpoint_hook:
+            checkpoint_hook.finish(report, save=valid)
         # A signal may also have come during that last save.
         if stop and valid and any(communicator.exchange(stop.is_due())):
-            saved = f"Saved a checkpoint at step {position.step:,}, from which a rerun resumes."
+            saved = f"Saved a checkpoint at step {train_state.step:,}, from which a rerun resumes."
             report.emit(Progress(saved, lasting=True))
             report.note(saved)
             report.emit(INTERRUPTION)
             valid = False
     if pipeline:
         reading.report_reading(report, [pipeline.stats()], communicator)
-    if scorer and valid:
-        scorer.finish(report)
+    if eval_hook and valid:
+        eval_hook.finish(report)
     if (trace := job.config.plan.paths.trace) and valid:
         write_trace(job, workload, Path(trace).expanduser(), report)
     if valid:
@@ -183,9 +195,9 @@ def _steps_in(span: Span | None, per_epoch: float) -> float | None:
     return None if span is None else span_steps(span, per_epoch)
 
 
-def _remaining_steps(job: Job, position: Position, epochs: float, per_epoch: float) -> int:
+def _remaining_steps(job: Job, train_state: TrainState, epochs: float, per_epoch: float) -> int:
     spec = job.spec
-    left = epochs * per_epoch - position.examples / (job.config.global_batch * spec.accumulate)
+    left = epochs * per_epoch - train_state.examples / (job.config.global_batch * spec.accumulate)
     if round(left, 6) <= 0:
         raise UsageError(f"The checkpoint has had its {epochs:g} epochs. Raise --epochs.")
     if (remaining := whole_steps(left)) <= (spec.warmup or 0):
@@ -196,7 +208,8 @@ def _remaining_steps(job: Job, position: Position, epochs: float, per_epoch: flo
 def _validation_data(job: Job, resolved: Resolution, report: Reporter) -> Dataset | None:
     if not job.data:
         return None
-    data = reading.open_held_out(job.spec, job.config.plan, job.spec.eval_split, job.data, report)
+    spec, plan, classes = job.spec, job.config.plan, job.examples.classes
+    data = reading.open_validation(spec, plan, spec.eval_split, job.data, classes, report)
     resolved.add(eval_split=data.split)
     report.emit(Facts(data=DataInfo(eval_examples=data.size)))
     return data

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.reading import open_split, report_dataset
 from trainmark.benchmarks.resolve import Resolution
-from trainmark.benchmarks.train.models import Chosen, choose_model, refuse_unused_options
+from trainmark.benchmarks.train.models import ResolvedModel, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Block, Facts, Reporter
@@ -27,7 +27,7 @@ from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import RULES
+from trainmark.training.optimizers import OPTIMIZERS
 from trainmark.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ def _compute_options(config: TrainConfig) -> dict[str, Any]:
     return {key: getattr(config, key) for key in keys}
 
 
-def _model_options(config: TrainConfig, chosen: Chosen) -> dict[str, Any]:
+def _model_options(config: TrainConfig, chosen: ResolvedModel) -> dict[str, Any]:
     examples = chosen.examples
     options: dict[str, Any] = {"batch_size": config.batch_size}
     if chosen.defaults.name:
@@ -163,11 +163,11 @@ def _model_options(config: TrainConfig, chosen: Chosen) -> dict[str, Any]:
 
 def _probe(
     config: TrainConfig,
-    chosen: Chosen,
+    chosen: ResolvedModel,
     data: Dataset | None,
     resolved: Resolution,
     report: Reporter,
-) -> tuple[TrainConfig, Chosen]:
+) -> tuple[TrainConfig, ResolvedModel]:
     from trainmark.frameworks.torch.probing import probe
 
     spec, model, start = config.spec, chosen.model, pauses.clock()
@@ -207,16 +207,16 @@ def _report_model(job: Job, report: Reporter) -> None:
     report.emit(facts)
 
 
-def _learning_rate(config: TrainConfig, chosen: Chosen) -> float | None:
+def _learning_rate(config: TrainConfig, chosen: ResolvedModel) -> float | None:
     spec = config.spec
     if not spec.trains or spec.learning_rate is not None:
         return spec.learning_rate
     # Small batches give noisy gradients, which a full rate would blow up.
     factor = min(1, config.global_batch * spec.accumulate / 32)
-    return RULES[spec.optimizer].default_rate or chosen.defaults.learning_rate * factor
+    return OPTIMIZERS[spec.optimizer].default_lr or chosen.defaults.learning_rate * factor
 
 
-def _default_batch(config: TrainConfig, chosen: Chosen, gpu: Gpu | None) -> int:
+def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu: Gpu | None) -> int:
     defaults = chosen.defaults
     if gpu:
         bytes_each = 2 if config.precision in ("bf16", "fp16") else 4

@@ -24,7 +24,7 @@ LIBRARIES = ("torchvision", "timm")
 UNKNOWN = Model("", "imagenet", "", cpu_batch=8, gpu_batch=64, learning_rate=0.001)
 
 
-class Chosen(NamedTuple):
+class ResolvedModel(NamedTuple):
     model: "Graph | UserModel"
     examples: InputShape
     dataset: str | None
@@ -36,7 +36,7 @@ class Chosen(NamedTuple):
         return not isinstance(self.model, Graph) and self.model.batch is not None
 
 
-def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> Chosen:
+def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedModel:
     dataset: str | None = spec.dataset
     if data and data.image_size:
         found = "mnist" if data.channels == 1 else "cifar10"
@@ -54,7 +54,7 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> Chosen:
             raise UsageError(f"{entry.name} cannot train on {dataset}.")
         own = dataset in (None, entry.dataset)
         examples = _fit(entry.examples if own else DATASETS[dataset or ""], spec, data)
-        return Chosen(entry.graph(examples), examples, dataset or entry.dataset, entry)
+        return ResolvedModel(entry.graph(examples), examples, dataset or entry.dataset, entry)
     # A function may take both sizes, as for images with captions.
     reads_text = spec.sequence_length and source not in LIBRARIES
     default = DATASETS[dataset or ("text" if reads_text else "imagenet")]
@@ -70,7 +70,7 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> Chosen:
                 f"The auxiliary head of {spec.model} needs --image-size 299 or more. "
                 "timm:inception_v3 has no such head."
             )
-        return Chosen(model, examples, dataset or "imagenet", UNKNOWN)
+        return ResolvedModel(model, examples, dataset or "imagenet", UNKNOWN)
     function = _load_function(source, name)
     passed, defaults = _arguments(function, spec, examples, data, dataset)
     returned = function(**passed)
@@ -85,10 +85,10 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> Chosen:
             size=own_size if own_size and not (spec.image_size or dataset) else examples.size,
             channels=defaults.get("channels", examples.channels),
         )
-    return Chosen(model, examples, dataset, UNKNOWN, frozenset(passed))
+    return ResolvedModel(model, examples, dataset, UNKNOWN, frozenset(passed))
 
 
-def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
+def refuse_unused_options(asked: TrainSpec, chosen: ResolvedModel) -> None:
     """An option that this model ignores would be stored as if it described the run."""
     model, reasons = chosen.model, {}
     if isinstance(model, Graph):
@@ -129,7 +129,9 @@ def _fit(
     return examples._replace(size=size, classes=spec.classes or examples.classes)
 
 
-def _own_graph(graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str | None) -> Chosen:
+def _own_graph(
+    graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str | None
+) -> ResolvedModel:
     channels = None if graph.reads_tokens else graph.input_shape[-1]
     own = InputShape(graph.input_shape[0], channels, graph.classes, None)
     wanted = _fit(DATASETS[dataset] if dataset else own, spec, data)
@@ -138,7 +140,7 @@ def _own_graph(graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str
             f"{spec.model} has size, channels and classes {own[:3]}, but the data or the options "
             f"ask for {wanted[:3]}."
         )
-    return Chosen(graph, wanted, dataset, UNKNOWN)
+    return ResolvedModel(graph, wanted, dataset, UNKNOWN)
 
 
 def _torch_models(spec: TrainSpec) -> Any:

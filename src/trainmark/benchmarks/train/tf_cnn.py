@@ -12,18 +12,18 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.spec.tf_cnn import StepReport, TfCnnSpec
 from trainmark.timing.loop import Check, Workload, merge_checks
-from trainmark.training.position import Position
+from trainmark.training.state import TrainState
 
 
-def remaining_length(spec: TfCnnSpec, length: RunLength, position: Position) -> RunLength:
+def remaining_length(spec: TfCnnSpec, length: RunLength, train_state: TrainState) -> RunLength:
     """The original counts a checkpoint's steps toward --num_batches."""
     if not (length.steps and spec.steps_include_resumed):
         return length
-    if position.step >= length.steps:
+    if train_state.step >= length.steps:
         raise UsageError(
-            f"The checkpoint has had {position.step} steps, so none of {length.steps} is left."
+            f"The checkpoint has had {train_state.step} steps, so none of {length.steps} is left."
         )
-    return dataclasses.replace(length, steps=length.steps - position.step)
+    return dataclasses.replace(length, steps=length.steps - train_state.step)
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ import jax
 import jaxlib.version
 
 from trainmark.core.events import Reporter
-from trainmark.frameworks.jax.spread import SpreadTrainer
+from trainmark.frameworks.jax.data_parallel import DataParallelTrainer
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.frameworks.runtime import Runtime
 from trainmark.models import Graph
@@ -41,4 +41,4 @@ class JaxRuntime(Runtime):
         return spec.compile is not False
 
     def trainer(self, config: TrainConfig, graph: Graph) -> JaxTrainer:
-        return (SpreadTrainer if self.device_count > 1 else JaxTrainer)(config, graph)
+        return (DataParallelTrainer if self.device_count > 1 else JaxTrainer)(config, graph)

@@ -16,8 +16,7 @@ from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.jax.operators import Array, Operators
 from trainmark.models import Graph
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Arrays
-from trainmark.training.update import UPDATES, Variables
+from trainmark.training.optimizers import UPDATES, Arrays, Variables
 
 ARRAYS = Arrays(jnp.sqrt, jnp.sum, jnp.clip, jnp.where, jnp.isfinite, jnp.astype, jnp.float32)
 
@@ -34,20 +33,20 @@ class JaxTrainer(GraphTrainer):
         self._carried: Variables | None = None
         self._batch_in_step = 0
         self._last: Array = None
-        self._step = self._compiled(self._compute_step, donate_argnums=(0, 1))
-        self._infer = self._compiled(self._compute_logits)
-        self._outputs = self._compiled(self._compute_outputs)
-        self._scale_pixels = self._compiled(
+        self._step = self._compile(self._compute_step, donate_argnums=(0, 1))
+        self._infer = self._compile(self._compute_logits)
+        self._outputs = self._compile(self._compute_outputs)
+        self._scale_pixels = self._compile(
             lambda x: x.astype(jnp.float32) * self.pixel_scale - self.pixel_shift
         )
 
-    def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, **options) if self.config.compile else function
 
     def _replica(self) -> Array:
         return 0
 
-    def _combined(self, gradients: Variables) -> Variables:
+    def _all_reduce(self, gradients: Variables) -> Variables:
         return gradients
 
     def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
@@ -62,7 +61,7 @@ class JaxTrainer(GraphTrainer):
         carried: Variables | None,
         inputs: Array,
         labels: Array,
-        rate: Array,
+        lr: Array,
         batch_in_step: Array,
     ) -> tuple[Variables, Variables | None, Array, Array]:
         key = None
@@ -86,28 +85,28 @@ class JaxTrainer(GraphTrainer):
             gradients = jax.tree.map(jnp.add, carried, gradients)
         variables = variables | statistics
         logits = logits if self.spec.train_accuracy else None
-        if rate is None:
+        if lr is None:
             return variables, gradients, loss, logits
-        gradients = self._combined(gradients)
+        gradients = self._all_reduce(gradients)
         return (
-            variables | dict(self.updater.changes(variables, gradients, rate)),
+            variables | dict(self.updater.changes(variables, gradients, lr)),
             None,
             loss,
             logits,
         )
 
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
         self.variables, self._carried, loss, logits = self._step(
-            self.variables, self._carried, inputs, labels, rate, self._batch_in_step
+            self.variables, self._carried, inputs, labels, lr, self._batch_in_step
         )
-        self._batch_in_step = self._batch_in_step + 1 if rate is None else 0
-        return self._queued(loss), logits
+        self._batch_in_step = self._batch_in_step + 1 if lr is None else 0
+        return self._finish_step(loss), logits
 
     def forward(self, inputs: Array) -> Array:
         weights = {name: self.variables[name] for name in self.graph.parameters}
-        return self._queued(self._infer(weights, inputs))
+        return self._finish_step(self._infer(weights, inputs))
 
-    def _queued(self, result: Array) -> Array:
+    def _finish_step(self, result: Array) -> Array:
         self._last = result
         if not self.on_gpu:
             self.wait()

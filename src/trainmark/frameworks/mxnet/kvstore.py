@@ -27,28 +27,28 @@ class KVStoreTrainer(MXNetTrainer):
             self._store = mx.kv.create("device" if self.on_gpu else "local")
             self._store.init(list(graph.trainable), list(self.gradients().values()))
 
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
         share = 1 if self._store is None else 1 / len(self._replicas)
         batches = zip(self._replicas, inputs, labels, strict=True)
         losses, logits = zip(
             *(each.differentiate(x, y, share) for each, x, y in batches), strict=True
         )
-        if rate is not None and self._store is not None:
+        if lr is not None and self._store is not None:
             every = [list(replica.gradients().values()) for replica in self._replicas]
             by_weight = list(map(list, zip(*every, strict=True)))
             self._store.pushpull(list(self.graph.trainable), by_weight, out=by_weight)
-        for replica in self._replicas if rate is not None else ():
-            replica.update(rate or 0.0)
-        self._queued(None)
-        return self._joined(losses).mean(), self._joined(
+        for replica in self._replicas if lr is not None else ():
+            replica.update(lr or 0.0)
+        self._finish_step(None)
+        return self._concat(losses).mean(), self._concat(
             logits
         ) if self.spec.train_accuracy else None
 
     def forward(self, inputs: Array) -> Array:
         batches = zip(self._replicas, inputs, strict=True)
-        return self._queued(self._joined([replica.infer(batch) for replica, batch in batches]))
+        return self._finish_step(self._concat([replica.infer(batch) for replica, batch in batches]))
 
-    def _joined(self, parts: Any) -> Array:
+    def _concat(self, parts: Any) -> Array:
         return mx.nd.concat(*(part.as_in_context(self._context) for part in parts), dim=0)
 
     def place_inputs(self, inputs: NDArray[Any]) -> Array:

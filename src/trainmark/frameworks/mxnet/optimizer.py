@@ -5,8 +5,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from trainmark.training.rules import Arrays
-from trainmark.training.update import UPDATES, Updater, Variables
+from trainmark.training.optimizers import UPDATES, Arrays, Updater, Variables
 
 # On `mx.np` arrays, which unlike `mx.nd` ones can be scalars and broadcast in `where`.
 ARRAYS = Arrays(
@@ -25,16 +24,16 @@ class Optimizer:
         self._updater, self._variables, spec = updater, variables, updater.spec
         self.fused = spec.optimizer in ("sgd", "momentum") and not updater.scales_loss
 
-    def step(self, gradients: Variables, rate: float) -> None:
+    def step(self, gradients: Variables, lr: float) -> None:
         with mx.util.np_shape(True):
             if self.fused:
-                self._apply_fused(gradients, rate)
+                self._apply_fused(gradients, lr)
             else:
                 views = _as_numpy(self._variables)
-                for key, value in self._updater.changes(views, _as_numpy(gradients), rate):
+                for key, value in self._updater.changes(views, _as_numpy(gradients), lr):
                     value.reshape(views[key].shape).copyto(views[key])
 
-    def _apply_fused(self, gradients: Variables, rate: float) -> None:
+    def _apply_fused(self, gradients: Variables, lr: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._updater.spec
         if updater.clips:
             clipped, _ = updater.prepare(_as_numpy(variables), _as_numpy(gradients))
@@ -52,7 +51,7 @@ class Optimizer:
                     _scale_and_add(gradient, 1, velocity, spec.momentum)
                 else:
                     gradient = velocity
-            _scale_and_add(weight, 1, gradient, -rate)
+            _scale_and_add(weight, 1, gradient, -lr)
 
 
 def _scale_and_add(x: Any, a: float, y: Any, b: float) -> None:

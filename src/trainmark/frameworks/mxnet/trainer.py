@@ -15,7 +15,7 @@ from trainmark.frameworks.mxnet.operators import Operators, Symbol
 from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
 from trainmark.models import Graph
 from trainmark.training.config import TrainConfig
-from trainmark.training.update import UPDATES
+from trainmark.training.optimizers import UPDATES
 
 Array = Any
 
@@ -53,11 +53,11 @@ class MXNetTrainer(GraphTrainer):
         logits = outputs[-1].astype("float32")
         loss = -mx.sym.pick(mx.sym.log_softmax(logits), mx.sym.var("labels")).mean()
         loss = loss if self.config.loss == "cross_entropy" else logits.mean()
-        self._loss = self._cached([loss, mx.sym.BlockGrad(logits)])
-        self._logits = self._cached([logits])
-        self._outputs = self._cached([mx.sym.identity(each) for each in outputs])
+        self._loss = self._cached_op([loss, mx.sym.BlockGrad(logits)])
+        self._logits = self._cached_op([logits])
+        self._outputs = self._cached_op([mx.sym.identity(each) for each in outputs])
 
-    def _cached(self, outputs: list[Symbol]) -> Callable[..., Any]:
+    def _cached_op(self, outputs: list[Symbol]) -> Callable[..., Any]:
         symbol = mx.sym.Group(outputs)
         names = symbol.list_inputs()
         fed = [index for index, name in enumerate(names) if name in ("inputs", "labels")]
@@ -68,11 +68,11 @@ class MXNetTrainer(GraphTrainer):
         variables = self.variables
         return lambda **given: operator(*(given[n] if n in given else variables[n] for n in names))
 
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
         outcome = self.differentiate(inputs, labels)
-        if rate is not None:
-            self.update(rate)
-        self._queued(None)
+        if lr is not None:
+            self.update(lr)
+        self._finish_step(None)
         return outcome
 
     def differentiate(self, inputs: Array, labels: Array, share: float = 1) -> tuple[Array, Array]:
@@ -92,20 +92,20 @@ class MXNetTrainer(GraphTrainer):
     def gradients(self) -> dict[str, Array]:
         return {name: self.variables[name].grad for name in self.updater.decay}
 
-    def update(self, rate: float) -> None:
+    def update(self, lr: float) -> None:
         gradients = self.gradients()
-        self._optimizer.step(gradients, rate)
+        self._optimizer.step(gradients, lr)
         for gradient in gradients.values() if self.spec.accumulate > 1 else ():
             gradient[:] = 0
 
     def forward(self, inputs: Array) -> Array:
-        return self._queued(self.infer(inputs))
+        return self._finish_step(self.infer(inputs))
 
     def infer(self, inputs: Array) -> Array:
         unbiased = {key: self.variables[key] / each for key, each in self._variance_factors.items()}
         return self._logits(inputs=inputs, **unbiased)
 
-    def _queued(self, result: Any) -> Any:
+    def _finish_step(self, result: Any) -> Any:
         if not self.on_gpu:
             self.wait()
         return result

@@ -15,7 +15,7 @@ from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer
 from trainmark.models import Graph
 from trainmark.training.balance import balance
 from trainmark.training.config import TrainConfig
-from trainmark.training.update import Variables, weight_name
+from trainmark.training.optimizers import Variables, weight_name
 
 MEAN = tf.distribute.ReduceOp.MEAN
 
@@ -41,10 +41,10 @@ class MirroredTrainer(TensorFlowTrainer):
         self.variables = {key: self._replicas[0][key] for key in self.variables}
         # XLA cannot span devices, so it compiles each replica's parts apart.
         self._part: Callable[..., Any] = (
-            super()._traced if config.compile else lambda function: function
+            super()._trace if config.compile else lambda function: function
         )
         self._scale_pixels = lambda parts: [
-            self._scaled(*pair) for pair in zip(parts, self._devices, strict=True)
+            self._scale(*pair) for pair in zip(parts, self._devices, strict=True)
         ]
 
     def _central_variables(self) -> Variables:
@@ -59,7 +59,7 @@ class MirroredTrainer(TensorFlowTrainer):
             if key not in self._statistics and not key.startswith(SUM)
         }
 
-    def _traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _trace(self, function: Callable[..., Any]) -> Callable[..., Any]:
         traced: Callable[..., Any] = tf.function(function, autograph=False)
         return traced
 
@@ -70,24 +70,24 @@ class MirroredTrainer(TensorFlowTrainer):
         )
         return strategy.run(lambda index: function(int(tf.get_static_value(index))), (indices,))
 
-    def _joined(self, per_replica: Any) -> Tensor:
+    def _concat(self, per_replica: Any) -> Tensor:
         return tf.concat(self._strategy.experimental_local_results(per_replica), 0)
 
     def _compute_logits(self, inputs: list[Tensor]) -> Tensor:
         def logits(variables: Variables, batch: Tensor) -> Tensor:
             return self.graph.evaluate(Operators(self.config, training=False), variables, batch)
 
-        return self._joined(
+        return self._concat(
             self._on_each(lambda i: self._part(logits)(self._replicas[i], inputs[i]))
         )
 
     def _compute_step(
-        self, inputs: list[Tensor], labels: list[Tensor], batch_in_step: Tensor, rate: Tensor = None
+        self, inputs: list[Tensor], labels: list[Tensor], batch_in_step: Tensor, lr: Tensor = None
     ) -> tuple[Tensor, Tensor]:
-        spec, last = self.spec, rate is not None
+        spec, last = self.spec, lr is not None
 
-        def apply(variables: Variables, gradients: Variables, rate: Tensor) -> None:
-            apply_gradients(self.updater, variables, gradients, rate)
+        def apply(variables: Variables, gradients: Variables, lr: Tensor) -> None:
+            apply_gradients(self.updater, variables, gradients, lr)
 
         def replica_step(index: int) -> Any:
             variables, place = self._replicas[index], batch_in_step + index * spec.accumulate
@@ -97,7 +97,7 @@ class MirroredTrainer(TensorFlowTrainer):
             if last and spec.strategy == "allreduce":
                 gradients = tf.distribute.get_replica_context().all_reduce(MEAN, gradients)
             if last and not spec.has_servers:
-                self._part(apply)(variables, gradients, rate)
+                self._part(apply)(variables, gradients, lr)
             return loss, logits, gradients
 
         losses, logits, gradients = self._on_each(replica_step)
@@ -106,11 +106,11 @@ class MirroredTrainer(TensorFlowTrainer):
             for name, per_replica in gradients.items():
                 with tf.device(self.variables[name].device):
                     averaged[name] = self._strategy.reduce(MEAN, per_replica, axis=None)
-            apply(self.variables, averaged, rate)
+            apply(self.variables, averaged, lr)
         loss = self._strategy.reduce(MEAN, losses, axis=None)
-        return loss, self._joined(logits) if spec.train_accuracy else None
+        return loss, self._concat(logits) if spec.train_accuracy else None
 
-    def _scaled(self, pixels: Tensor, device: str) -> Tensor:
+    def _scale(self, pixels: Tensor, device: str) -> Tensor:
         with tf.device(device):
             return tf.cast(pixels, tf.float32) * self.pixel_scale - self.pixel_shift
 

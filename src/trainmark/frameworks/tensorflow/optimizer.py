@@ -4,8 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainmark.training.rules import Arrays
-from trainmark.training.update import UPDATES, Updater, Variables
+from trainmark.training.optimizers import UPDATES, Arrays, Updater, Variables
 
 ARRAYS = Arrays(
     tf.sqrt, tf.reduce_sum, tf.clip_by_value, tf.where, tf.math.is_finite, tf.cast, tf.float32
@@ -21,40 +20,38 @@ def has_fused_kernel(updater: Updater) -> bool:
     )
 
 
-def apply_gradients(
-    updater: Updater, variables: Variables, gradients: Variables, rate: Any
-) -> None:
+def apply_gradients(updater: Updater, variables: Variables, gradients: Variables, lr: Any) -> None:
     if has_fused_kernel(updater):
         count = variables[UPDATES].assign_add(1)
         for name, gradient in updater.prepare(variables, gradients)[0].items():
-            _apply_fused(updater, variables, name, gradient, rate, count)
+            _apply_fused(updater, variables, name, gradient, lr, count)
     else:
-        for key, value in updater.changes(variables, gradients, rate):
+        for key, value in updater.changes(variables, gradients, lr):
             variables[key].assign(value)
 
 
 def _apply_fused(
-    updater: Updater, variables: Variables, name: str, gradient: Any, rate: Any, count: Any
+    updater: Updater, variables: Variables, name: str, gradient: Any, lr: Any, count: Any
 ) -> None:
     spec, weight, decay = updater.spec, variables[name], updater.decay[name]
-    slots = [variables[key].handle for key in updater.slot_keys(name)]
+    optimizer_state = [variables[key].handle for key in updater.state_keys(name)]
     if decay and spec.optimizer == "adamw":
-        weight.assign(weight * (1 - rate * decay))
+        weight.assign(weight * (1 - lr * decay))
     elif decay:
         gradient += decay * weight
     if spec.optimizer == "sgd":
-        tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate, delta=gradient)
+        tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=lr, delta=gradient)
         return
-    common = {"var": weight.handle, "lr": rate, "grad": gradient}
+    common = {"var": weight.handle, "lr": lr, "grad": gradient}
     if spec.optimizer == "momentum":
         tf.raw_ops.ResourceApplyMomentum(
-            **common, accum=slots[0], momentum=spec.momentum, use_nesterov=spec.nesterov
+            **common, accum=optimizer_state[0], momentum=spec.momentum, use_nesterov=spec.nesterov
         )
     elif spec.optimizer == "rmsprop":
         tf.raw_ops.ResourceApplyRMSProp(
             **common,
-            mom=slots[0],
-            ms=slots[1],
+            mom=optimizer_state[0],
+            ms=optimizer_state[1],
             rho=spec.rmsprop_decay,
             momentum=spec.momentum,
             epsilon=spec.epsilon,
@@ -63,8 +60,8 @@ def _apply_fused(
         correction = tf.sqrt(1 - spec.beta2**count) if spec.epsilon_placement == "torch" else 1
         tf.raw_ops.ResourceApplyAdam(
             **common,
-            m=slots[0],
-            v=slots[1],
+            m=optimizer_state[0],
+            v=optimizer_state[1],
             beta1=spec.beta1,
             beta2=spec.beta2,
             beta1_power=spec.beta1**count,

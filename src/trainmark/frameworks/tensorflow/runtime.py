@@ -54,5 +54,5 @@ class TensorFlowRuntime(Runtime):
         return is_faster if spec.compile is None else spec.compile
 
     def trainer(self, config: TrainConfig, graph: Graph) -> TensorFlowTrainer:
-        spread = self.device_count > 1 or config.spec.has_servers
-        return (MirroredTrainer if spread else TensorFlowTrainer)(config, graph)
+        data_parallel = self.device_count > 1 or config.spec.has_servers
+        return (MirroredTrainer if data_parallel else TensorFlowTrainer)(config, graph)

@@ -16,7 +16,7 @@ from trainmark.frameworks.tensorflow.operators import Operators, Tensor
 from trainmark.frameworks.tensorflow.optimizer import ARRAYS, apply_gradients, has_fused_kernel
 from trainmark.models import Graph
 from trainmark.training.config import TrainConfig
-from trainmark.training.update import UPDATES, Variables
+from trainmark.training.optimizers import UPDATES, Variables
 
 SUM = "sum/"
 
@@ -28,11 +28,11 @@ class TensorFlowTrainer(GraphTrainer):
         self.settings["fused_optimizer"] = config.spec.trains and has_fused_kernel(self.updater)
         self.variables_and_sums = self.variables | self._new_sums()
         self._batch_in_step = 0
-        self._accumulate = self._traced(self._compute_step)
-        self._step = self._traced(self._compute_step)
-        self._infer = self._traced(self._compute_logits)
-        self._outputs = self._traced(self._compute_outputs)
-        self._scale_pixels = self._traced(
+        self._accumulate = self._trace(self._compute_step)
+        self._step = self._trace(self._compute_step)
+        self._infer = self._trace(self._compute_logits)
+        self._outputs = self._trace(self._compute_outputs)
+        self._scale_pixels = self._trace(
             lambda x: tf.cast(x, tf.float32) * self.pixel_scale - self.pixel_shift
         )
 
@@ -41,7 +41,7 @@ class TensorFlowTrainer(GraphTrainer):
         names = self.graph.trainable if self.spec.accumulate > 1 else ()
         return {SUM + name: tf.Variable(tf.zeros_like(self.variables[name])) for name in names}
 
-    def _traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _trace(self, function: Callable[..., Any]) -> Callable[..., Any]:
         traced: Callable[..., Any] = tf.function(
             function, autograph=False, jit_compile=self.config.compile
         )
@@ -54,14 +54,14 @@ class TensorFlowTrainer(GraphTrainer):
         return self.graph.all_outputs(Operators(self.config, training=True), self.variables, inputs)
 
     def _compute_step(
-        self, inputs: Tensor, labels: Tensor, batch_in_step: Tensor, rate: Tensor = None
+        self, inputs: Tensor, labels: Tensor, batch_in_step: Tensor, lr: Tensor = None
     ) -> tuple[Tensor, Tensor]:
         variables = self.variables_and_sums
         loss, logits, gradients = self.differentiate(
-            variables, inputs, labels, batch_in_step, rate is not None
+            variables, inputs, labels, batch_in_step, lr is not None
         )
-        if rate is not None:
-            apply_gradients(self.updater, variables, gradients, rate)
+        if lr is not None:
+            apply_gradients(self.updater, variables, gradients, lr)
         return loss, logits
 
     def differentiate(
@@ -93,12 +93,12 @@ class TensorFlowTrainer(GraphTrainer):
             total.assign(tf.zeros_like(total) if last else gradients[name])
         return loss, logits if spec.train_accuracy else None, gradients
 
-    def train(self, inputs: Tensor, labels: Tensor, rate: float | None) -> Any:
+    def train(self, inputs: Tensor, labels: Tensor, lr: float | None) -> Any:
         batch = (inputs, labels, tf.constant(self._batch_in_step, tf.int64))
-        self._batch_in_step = self._batch_in_step + 1 if rate is None else 0
-        if rate is None:
+        self._batch_in_step = self._batch_in_step + 1 if lr is None else 0
+        if lr is None:
             return self._accumulate(*batch)
-        return self._step(*batch, tf.constant(rate, tf.float32))
+        return self._step(*batch, tf.constant(lr, tf.float32))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._infer(inputs)

@@ -18,11 +18,11 @@ class EventClock:
         event.record()
         self._marks.append(event)
 
-    def laps(self) -> list[float]:
-        laps = [before.elapsed_time(after) / 1000 for before, after in pairwise(self._marks)]
+    def intervals(self) -> list[float]:
+        intervals = [before.elapsed_time(after) / 1000 for before, after in pairwise(self._marks)]
         self._spare += self._marks
         self._marks = []
-        return laps
+        return intervals
 
 
 class Uploader:

@@ -52,10 +52,10 @@ def _formulas() -> dict[Any, Callable[..., int]]:
 class _Operators(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.seen: set[Any] = set()
+        self.called: set[Any] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(func.overloadpacket)
+        self.called.add(func.overloadpacket)
         return func(*args, **(kwargs or {}))
 
 
@@ -69,7 +69,7 @@ def count_flops(work: Callable[[], object]) -> int:
             work()
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
-    for operator in sorted(map(str, operators.seen - counter.flop_registry.keys())):
+    for operator in sorted(map(str, operators.called - counter.flop_registry.keys())):
         namespace, _, name = operator.partition(".")
         is_matrix_work = _MATRIX_WORK.search(name) and not _NOT_MATRIX_WORK.search(name)
         if is_matrix_work or namespace not in _OWN_NAMESPACES:

@@ -17,9 +17,8 @@ WIDE_POINTWISE = 256 * 512
 class Operators:
     def __init__(self, config: TrainConfig, training: bool) -> None:
         self.training = training
-        self._overwrites = (
-            config.spec.strategy != "sharded"
-        )  # FSDP hangs its hooks on layers' outputs
+        # FSDP hangs its hooks on layers' outputs.
+        self._overwrites = config.spec.strategy != "sharded"
         chosen = (config.spec.preset, config.device, config.precision, config.layout)
         self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
         is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"

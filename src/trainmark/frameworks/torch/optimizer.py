@@ -10,8 +10,7 @@ from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Arrays
-from trainmark.training.update import LOSS_SCALE, UPDATES, Updater, Variables
+from trainmark.training.optimizers import LOSS_SCALE, UPDATES, Arrays, Updater, Variables
 
 ARRAYS = Arrays(
     torch.sqrt, torch.sum, torch.clamp, torch.where, torch.isfinite, Tensor.to, torch.float32
@@ -40,24 +39,24 @@ class Optimizer:
         config = updater.config
         self._fused = uses_fused_kernel(config)
         self._builtin = self._fused or (_has_kernel(config) and not updater.scales_loss)
-        self._rate = torch.zeros((), device=variables[UPDATES].device)
+        self._lr = torch.zeros((), device=variables[UPDATES].device)
         self._formulas: Callable[[Variables], None] = self._apply_formulas
         if config.compile and not self._builtin:
             self._formulas = torch.compile(self._apply_formulas)
 
     @torch.no_grad()
-    def step(self, gradients: Variables, rate: float) -> None:
+    def step(self, gradients: Variables, lr: float) -> None:
         if self._builtin:
-            self._apply_builtin(gradients, rate)
+            self._apply_builtin(gradients, lr)
         else:
-            self._rate.fill_(rate)
+            self._lr.fill_(lr)
             self._formulas(gradients)
 
     def _apply_formulas(self, gradients: Variables) -> None:
-        for key, value in self._updater.changes(self._variables, gradients, self._rate):
+        for key, value in self._updater.changes(self._variables, gradients, self._lr):
             self._variables[key].copy_(value)
 
-    def _apply_builtin(self, gradients: Variables, rate: float) -> None:
+    def _apply_builtin(self, gradients: Variables, lr: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._spec
         scaling: dict[str, Any] = {}
         if updater.scales_loss and not (updater.clips or spec.strategy == "sharded"):
@@ -70,22 +69,22 @@ class Optimizer:
             scaling["found_inf"] = (~finite).float()
         for decay in {updater.decay[name] for name in gradients}:
             group = {name: g for name, g in gradients.items() if updater.decay[name] == decay}
-            self._update_group(group, lr=rate, weight_decay=decay, maximize=False, **scaling)
+            self._update_group(group, lr=lr, weight_decay=decay, maximize=False, **scaling)
         for key, value in updater.counters(variables, finite).items():
             variables[key].copy_(value)
 
     def _update_group(self, gradients: Variables, **common: Any) -> None:
         spec, variables = self._spec, self._variables
         tensors = [variables[name] for name in gradients], list(gradients.values())
-        slots = {
-            slot: [variables[f"{slot}/{name}"] for name in gradients]
-            for slot in self._updater.rule.slots
+        optimizer_state = {
+            kind: [variables[f"{kind}/{name}"] for name in gradients]
+            for kind in self._updater.optimizer.optimizer_state
         }
         if self._fused:
             common["fused"] = True
         if spec.optimizer in ("sgd", "momentum"):
-            velocities: Any = slots.get("velocity", [None] * len(gradients))
-            momentum = spec.momentum if slots else 0.0
+            velocities: Any = optimizer_state.get("velocity", [None] * len(gradients))
+            momentum = spec.momentum if optimizer_state else 0.0
             sgd(
                 *tensors,
                 velocities,
@@ -101,9 +100,9 @@ class Optimizer:
         if spec.optimizer == "rmsprop":
             rmsprop(
                 *tensors,
-                slots["square"],
+                optimizer_state["square"],
                 [],
-                slots["velocity"],
+                optimizer_state["velocity"],
                 counts,
                 alpha=spec.rmsprop_decay,
                 eps=spec.epsilon,
@@ -114,8 +113,8 @@ class Optimizer:
         else:
             adam(
                 *tensors,
-                slots["mean"],
-                slots["square"],
+                optimizer_state["mean"],
+                optimizer_state["square"],
                 [],
                 counts,
                 decoupled_weight_decay=spec.optimizer == "adamw",

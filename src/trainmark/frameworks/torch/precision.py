@@ -11,14 +11,14 @@ from trainmark.frameworks.torch.trainer import HALF_TYPES
 from trainmark.training.config import TrainConfig
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32"} | {v: k for k, v in HALF_TYPES.items()}
-_PRODUCTS = {
+_GEMMS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
     *(f"conv{form}{axes}d" for form in ("", "_transpose") for axes in (1, 2, 3)),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
 }
 
 
-def widened(tensor: Tensor, config: TrainConfig) -> Tensor:
+def to_fp32(tensor: Tensor, config: TrainConfig) -> Tensor:
     """In fp32, if it is in a floating type other than the run's own."""
     stays = tensor.dtype not in _NAMES or _NAMES[tensor.dtype] == config.precision
     return tensor if stays else tensor.float()
@@ -42,7 +42,7 @@ def convert_weights(module: nn.Module, config: TrainConfig) -> list[str]:
     return sorted(found)
 
 
-class ProductTypes(TorchFunctionMode):
+class GemmTypes(TorchFunctionMode):
     """Notes the types of the matrix products inside. A dispatch mode would load the compiler."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class ProductTypes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", None) in _PRODUCTS:
+        if getattr(func, "__name__", None) in _GEMMS:
             product = result[0] if isinstance(result, tuple) else result
             if isinstance(product, Tensor) and product.dtype in _NAMES and not product.is_nested:
                 self._elements[_NAMES[product.dtype]] += product.numel()

@@ -15,7 +15,7 @@ from trainmark.frameworks.torch import batch_axes, losses, precision
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
 from trainmark.frameworks.torch.trainer import autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
-from trainmark.frameworks.torch.user_models import TARGETS, UserModel, placed
+from trainmark.frameworks.torch.user_models import TARGETS, UserModel, to_device
 from trainmark.models.registry import InputShape
 from trainmark.training.config import TrainConfig
 
@@ -35,12 +35,12 @@ def probe(
             "to fp32; --precision bf16 and fp16 compute in 16 bits from such weights."
         )
     model.module.to("cuda" if config.device == "gpu" else "cpu").eval()
-    batch = model.batch = mapped(lambda each: precision.widened(each, config), model.batch)
+    batch = model.batch = mapped(lambda each: precision.to_fp32(each, config), model.batch)
     if batch is None:
         images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
         batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
     with _uncompiled():
-        with batch_axes.sequence_calls(model.module) as calls, precision.ProductTypes() as types:
+        with batch_axes.sequence_calls(model.module) as calls, precision.GemmTypes() as types:
             config, output = _first_pass(model, config, batch, stored, report)
         config = _with_precision(
             config, types.precision(config.precision), may_change=not config.spec.precision
@@ -68,7 +68,7 @@ def _uncompiled() -> Any:
 
 def _forward(model: UserModel, config: TrainConfig, batch: Any) -> Any:
     with autocast(config):
-        return model.call(model.module, model.inputs_of(placed(batch, config)))
+        return model.call(model.module, model.inputs_of(to_device(batch, config)))
 
 
 @torch.no_grad()
@@ -81,7 +81,7 @@ def _first_pass(
 ) -> tuple[TrainConfig, Any]:
     for weight in model.module.parameters():
         if not nn.parameter.is_lazy(weight):
-            weight.data = placed(weight.data, config)
+            weight.data = to_device(weight.data, config)
     try:
         return config, _forward(model, config, batch)
     except RuntimeError as error:
@@ -159,7 +159,7 @@ def _built_or_found(model: UserModel, output: Any, calls: Any, run: Any) -> Batc
 def _try_step(model: UserModel, config: TrainConfig, batch: Any) -> None:
     """In training mode, since some modules give their losses or auxiliary heads only then."""
     is_resized = model.axes is not None and model.axes.size != config.batch_size
-    targets, size = placed(batch.get(TARGETS), config), config.batch_size if model.axes else 2
+    targets, size = to_device(batch.get(TARGETS), config), config.batch_size if model.axes else 2
     # Only the graph's shape is needed, so no activations are kept.
     forgetting = torch.autograd.graph.saved_tensors_hooks(
         lambda each: (each.shape, each.dtype, each.device),
@@ -167,7 +167,7 @@ def _try_step(model: UserModel, config: TrainConfig, batch: Any) -> None:
     )
     try:
         with _state_kept(model.module.train()), forgetting:
-            with precision.ProductTypes() as types:
+            with precision.GemmTypes() as types:
                 output = _forward(model, config, batch)
             with autocast(config):
                 model.objective = losses.choose_loss(output, targets, model.loss, size)

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from trainmark.frameworks.torch.optimizer import Optimizer
 from trainmark.timing.clocks import Clock, NoClock
 from trainmark.training.config import TrainConfig
-from trainmark.training.rules import Arrays
+from trainmark.training.optimizers import Arrays, Updater
 from trainmark.training.trainer import State
-from trainmark.training.update import Updater
 
 
 class Strategy:
     splits_weights = False  # whether a rank holds only a slice of each
-    holds_slots = True
+    holds_optimizer_state = True
 
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.spec = config, config.spec
@@ -52,8 +51,8 @@ class Strategy:
                 gradients[name], weight.grad = self.own_part(weight.grad), None
         return gradients
 
-    def update(self, rate: float) -> None:
-        self.optimizer.step(self.take_gradients(), rate)
+    def update(self, lr: float) -> None:
+        self.optimizer.step(self.take_gradients(), lr)
 
     def evaluating(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -17,8 +17,8 @@ from trainmark.models.graph import Layer
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
+from trainmark.training.optimizers import weight_name
 from trainmark.training.trainer import State, Trainer, make_updater
-from trainmark.training.update import weight_name
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -79,10 +79,8 @@ class TorchTrainer(Trainer):
 
     def _configure_gpu(self) -> None:
         spec, backends = self.spec, torch.backends
-        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = (
-            self.config.precision == "tf32"
-        )
-        self.settings["allow_tf32"] = self.config.precision == "tf32"
+        allow_tf32 = self.settings["allow_tf32"] = self.config.precision == "tf32"
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allow_tf32
         if spec.preset == "tuned":
             backends.cudnn.benchmark = self.settings["cudnn_benchmark"] = True
 
@@ -105,9 +103,13 @@ class TorchTrainer(Trainer):
         variables = {name: self._strategy.own_part(w) for name, w in self.module.named_parameters()}
         saved = self.module.state_dict().keys()
         variables |= {name: each for name, each in self.module.named_buffers() if name in saved}
-        for key, fill in self.updater.first_slots().items() if self._strategy.holds_slots else ():
+        for key, fill in (
+            self.updater.initial_optimizer_state().items()
+            if self._strategy.holds_optimizer_state
+            else ()
+        ):
             variables[key] = torch.full_like(variables[weight_name(key)], fill, dtype=torch.float32)
-        for key, value in self.updater.first_counters().items():
+        for key, value in self.updater.initial_counters().items():
             variables[key] = torch.tensor(value, dtype=torch.float32, device=self.device)
         return variables
 
@@ -158,13 +160,13 @@ class TorchTrainer(Trainer):
         if self._replays:
             torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
 
-    def train(self, inputs: Any, labels: Any, rate: float | None) -> tuple[Tensor, Any]:
+    def train(self, inputs: Any, labels: Any, lr: float | None) -> tuple[Tensor, Any]:
         self._begin(training=True)
-        with self._strategy.accumulating() if rate is None else contextlib.nullcontext():
+        with self._strategy.accumulating() if lr is None else contextlib.nullcontext():
             loss, logits = self._loss_and_logits(inputs, labels)
             self.updater.objective(self.variables, loss).backward()
-        if rate is not None:
-            self._strategy.update(rate)
+        if lr is not None:
+            self._strategy.update(lr)
         # The next replay writes over its outputs.
         return loss.detach().clone() if self._replays else loss.detach(), logits
 
@@ -173,13 +175,13 @@ class TorchTrainer(Trainer):
         with torch.no_grad():
             return self.logits_of(self._logits(inputs))
 
-    def hits_later(
+    def count_correct_later(
         self, logits: Tensor, labels: Tensor, on_host: Any
     ) -> Callable[[], NDArray[Any]]:
         # On the device, where whole logits need not be kept or copied.
         rank = logits.shape[-1] - (logits < logits.gather(-1, labels[..., None])).sum(-1)
-        hits = torch.stack([(rank <= 1).sum(), (rank <= 5).sum()])
-        return lambda: hits.cpu().numpy()
+        correct = torch.stack([(rank <= 1).sum(), (rank <= 5).sum()])
+        return lambda: correct.cpu().numpy()
 
     def sum_of_squares(self, weight: Tensor) -> Any:
         flat = weight.detach().flatten()

@@ -176,8 +176,8 @@ def _named_batch(given: TorchModel) -> dict[str, Any]:
         named = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         required = sum(each.default is each.empty for each in named)
         # A list is one argument, unless the module needs just that many.
-        spread = isinstance(inputs, list) and len(inputs) == required > 1
-        values = list(inputs) if spread or isinstance(inputs, tuple) else [inputs]
+        unpacks = isinstance(inputs, list) and len(inputs) == required > 1
+        values = list(inputs) if unpacks or isinstance(inputs, tuple) else [inputs]
         # As a detector does, which works out its own losses.
         no_loss_fits = given.loss is None and not isinstance(targets, Tensor)
         if targets is not None and len(values) < (len(named) if no_loss_fits else required):
@@ -188,7 +188,7 @@ def _named_batch(given: TorchModel) -> dict[str, Any]:
     return batch if targets is None else batch | {TARGETS: targets}
 
 
-def placed(tree: Any, config: TrainConfig) -> Any:
+def to_device(tree: Any, config: TrainConfig) -> Any:
     """On the device, and in the run's layout."""
     device, layout = "cuda" if config.device == "gpu" else "cpu", memory_format(config)
     return mapped(
@@ -226,5 +226,5 @@ class UserTrainer(TorchTrainer):
     def example_batch(self) -> tuple[Any, Any]:
         """This rank's inputs and targets, on the device."""
         batch = self._model.resized_batch(self.config.batch_size, self._communicator.rank)
-        batch = placed(batch, self.config)
+        batch = to_device(batch, self.config)
         return self._model.inputs_of(batch), batch.get(TARGETS)

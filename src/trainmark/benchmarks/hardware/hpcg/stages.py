@@ -62,7 +62,7 @@ def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench:
     task = Task(
         step=lambda: ends.append(solver.solve(iterations)[-1]),
         wait=kernels.wait,
-        fault=lambda: validation.fault_of_sets(solver, ends),
+        check=lambda: validation.check_sets(solver, ends),
         work_per_step=earned,
     )
     figures = Figures("GFLOP", fixed_loop_options(spec, sets), report, communicator)

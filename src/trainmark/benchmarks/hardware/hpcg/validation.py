@@ -46,7 +46,7 @@ def check_symmetry(solver: Solver) -> None:
             )
 
 
-def fault_of_sets(solver: Solver, residuals: list[float]) -> str | None:
+def check_sets(solver: Solver, residuals: list[float]) -> str | None:
     """Given the last residual of each set so far."""
     # CG only updates its residual. The rules do not ask whether x really has it, but we do.
     real = solver.residual_norm() / solver.first_norm

@@ -18,7 +18,7 @@ from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import Communicator
 
 # Ranks may wait for each other as long as they like: their hosts watch for hangs and deaths.
-_FOR_EVER = timedelta(days=7)
+_FOREVER = timedelta(days=7)
 
 
 class TorchCommunicator(Communicator):
@@ -36,7 +36,7 @@ class TorchCommunicator(Communicator):
             torch.cuda.set_device(self.device)
         everyone = self.size + plan.server_count(spec)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=everyone, timeout=_FOR_EVER
+            "gloo", store=store, rank=rank, world_size=everyone, timeout=_FOREVER
         )
         workers, per_host = list(range(self.size)), plan.devices * plan.local_size
         self.server_ranks = list(range(self.size, everyone))
@@ -128,4 +128,4 @@ def _encode(value: Any) -> Tensor:
 
 
 def _group(ranks: list[int], backend: str = "gloo") -> Any:
-    return dist.new_group(ranks, _FOR_EVER, backend)
+    return dist.new_group(ranks, _FOREVER, backend)

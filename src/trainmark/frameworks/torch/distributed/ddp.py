@@ -9,11 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import GradBucket
 
-from trainmark.frameworks.torch.distributed.flat import Flat
-from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Reducer
+from trainmark.frameworks.torch.distributed.reductions import TRANSFER_TYPES, Flat, Reducer
 from trainmark.frameworks.torch.distributed.strategy import DistributedStrategy
+from trainmark.training.optimizers import LATE, LOSS_SCALE
 from trainmark.training.trainer import State
-from trainmark.training.update import LATE, LOSS_SCALE
 
 
 class DDP(DistributedStrategy):
@@ -27,7 +26,7 @@ class DDP(DistributedStrategy):
             gradient_as_bucket_view=self.spec.preset == "tuned",
         )
         if self.spec.transfer != "fp32":
-            self._parallel.register_comm_hook(None, self._compressed)
+            self._parallel.register_comm_hook(None, self._all_reduce_compressed)
         # The backward pass reaches the first weight last: what follows is waiting.
         first = next(weight for weight in module.parameters() if weight.requires_grad)
         first.register_post_accumulate_grad_hook(self._note_end_of_computing)  # type: ignore[no-untyped-call]
@@ -39,7 +38,9 @@ class DDP(DistributedStrategy):
             self._waiting = True
             self.waits.mark()
 
-    def _compressed(self, state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    def _all_reduce_compressed(
+        self, state: object, bucket: GradBucket
+    ) -> torch.futures.Future[Tensor]:
         full = bucket.buffer()
         small = (full / self.communicator.size).to(TRANSFER_TYPES[self.spec.transfer])
         work: Any = dist.all_reduce(small, group=self.communicator.on_devices, async_op=True)
@@ -51,11 +52,11 @@ class DDP(DistributedStrategy):
     def accumulating(self) -> contextlib.AbstractContextManager[Any]:
         return self._parallel.no_sync()
 
-    def update(self, rate: float) -> None:
+    def update(self, lr: float) -> None:
         if self._waiting:
             self._waiting = False
             self.waits.mark()
-        super().update(rate)
+        super().update(lr)
 
 
 class ExplicitAllReduce(DistributedStrategy):
@@ -70,16 +71,15 @@ class ExplicitAllReduce(DistributedStrategy):
             self._late = Flat(shapes, self.communicator.device)
 
     @torch.no_grad()
-    def update(self, rate: float) -> None:
+    def update(self, lr: float) -> None:
         flat, scale = self._fresh, self.variables.get(LOSS_SCALE)
         flat.fill(self.take_gradients())
         flat.buffer /= self.communicator.size  # before the sum, which fp16 might not hold
         if self.spec.late_gradients:
             with self.waiting():
-                self.settle()
-            self._scale_then = (
-                None if scale is None else scale.clone()
-            )  # outlives the other stream's use
+                self.wait_for_background()
+            # Kept, so that it outlives the other stream's use of it.
+            self._scale_then = None if scale is None else scale.clone()
             self.in_background(partial(self._reduce, flat, self._scale_then))
             flat, self._late = self._late, flat
             self._fresh = flat
@@ -90,7 +90,7 @@ class ExplicitAllReduce(DistributedStrategy):
                 self._reducer.sum(flat.parts)
         # Fused kernels need each gradient laid out as its weight is.
         self.optimizer.step(
-            {name: _like(self.weights[name], view) for name, view in flat.views.items()}, rate
+            {name: _in_layout_of(self.weights[name], view) for name, view in flat.views.items()}, lr
         )
 
     def _reduce(self, flat: Flat, scale: Tensor | None) -> None:
@@ -99,7 +99,7 @@ class ExplicitAllReduce(DistributedStrategy):
             flat.buffer /= scale
 
     def extra_state(self) -> State:
-        self.settle()
+        self.wait_for_background()
         late = self._late.views if self.spec.late_gradients else {}
         return {LATE + name: view.to("cpu", copy=True).numpy() for name, view in late.items()}
 
@@ -109,10 +109,10 @@ class ExplicitAllReduce(DistributedStrategy):
                 view.copy_(torch.from_numpy(state[LATE + name]))
 
     def finish(self) -> None:
-        self.settle()
+        self.wait_for_background()
 
 
-def _like(weight: Tensor, gradient: Tensor) -> Tensor:
+def _in_layout_of(weight: Tensor, gradient: Tensor) -> Tensor:
     if weight.is_contiguous():
         return gradient
     return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)

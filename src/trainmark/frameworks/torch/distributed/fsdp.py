@@ -14,8 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from trainmark.frameworks.torch.distributed.strategy import DistributedStrategy
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.timing.clocks import NoClock
-from trainmark.training.rules import Arrays
-from trainmark.training.update import weight_name
+from trainmark.training.optimizers import Arrays, weight_name
 
 # Smaller parts, but for repeated blocks, are gathered with the rest of the model, in one message.
 OWN_GROUP_ELEMENTS = 2**20

@@ -49,19 +49,19 @@ class Rendezvous:
     def __init__(self, plan: Plan, timeout: float, scratch: Path, terms: dict[str, Any]) -> None:
         self.prefix: str | None = None  # of this job's keys, once every host has come
         self.first_terms: dict[str, Any] = {}  # host 0's
-        self.heard_failure: Failure | None = None
+        self.remote_failure: Failure | None = None
         self.may_leave = threading.Event()
         self._plan, self._scratch, self._terms = plan, scratch, terms
         self._timeout = timeout
-        self._ending: Failure | tuple[()] | None = None
+        self._exit_status: Failure | tuple[()] | None = None
         # Host 0 watches all the others, and they watch it.
         watched = range(1, plan.hosts_count) if plan.host_rank == 0 else [0]
         self.heartbeats = HeartbeatMonitor(watched)
         self._absent = list(self.heartbeats.last_heard)
-        threading.Thread(target=self._attend, daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def announce_end(self, failure: Failure | None) -> None:
-        self._ending = failure or ()
+        self._exit_status = failure or ()
 
     def timed_out(self) -> Failure | None:
         plan = self._plan
@@ -76,14 +76,14 @@ class Rendezvous:
             f"Host {names} {what} {self._timeout:g} s (rendezvous {plan.rendezvous}).",
         )
 
-    def _attend(self) -> None:
+    def _run(self) -> None:
         try:
-            self._keep_in_touch(self._join())
+            self._exchange_heartbeats(self._join())
         except UsageError as error:
-            self.heard_failure = Failure("refused", str(error))
+            self.remote_failure = Failure("refused", str(error))
         except dist.DistError as error:
-            if self.prefix and self._ending is None:
-                self.heard_failure = self.timed_out() or Failure("failed", f"Lost host 0: {error}")
+            if self.prefix and self._exit_status is None:
+                self.remote_failure = self.timed_out() or Failure("failed", f"Lost host 0: {error}")
         self.may_leave.set()
 
     def _join(self) -> Any:
@@ -108,14 +108,16 @@ class Rendezvous:
         self.prefix = prefix
         return store
 
-    def _keep_in_touch(self, store: Any) -> None:
+    def _exchange_heartbeats(self, store: Any) -> None:
         own, beats = self._plan.host_rank, dict.fromkeys(self.heartbeats.last_heard, 0)
         while self.heartbeats.last_heard:
             store.add(f"beats/{own}", 1)
-            if self._ending is not None:
-                if self._ending:
+            if self._exit_status is not None:
+                if self._exit_status:
                     store.compare_set(
-                        "failure", "", json.dumps([self._ending.status, self._ending.message])
+                        "failure",
+                        "",
+                        json.dumps([self._exit_status.status, self._exit_status.message]),
                     )
                 store.set(f"ended/{own}", "")
                 if own:
@@ -128,5 +130,5 @@ class Rendezvous:
                     del self.heartbeats.last_heard[host]
             if store.check(["failure"]):
                 status, message = json.loads(store.get("failure"))
-                self.heard_failure = Failure(status, message)
+                self.remote_failure = Failure(status, message)
             time.sleep(_BEAT_SECONDS)

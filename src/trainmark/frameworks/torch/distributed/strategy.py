@@ -35,7 +35,7 @@ class DistributedStrategy(Strategy):
 
         self._pending = self._thread.submit(run)
 
-    def settle(self) -> None:
+    def wait_for_background(self) -> None:
         """What follows sees the background's results."""
         if self._pending:
             self._pending.result()

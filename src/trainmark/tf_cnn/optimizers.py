@@ -80,7 +80,9 @@ def rate_options(params: Any, model: CNNModel, per_epoch: float, last_step: int)
         )
     batch = model.batch_size * params.num_gpus
     if not isinstance(model, BuiltInModel):
-        return _sampled(model, batch, last_step if model.overrides("get_learning_rate") else 1)
+        return _sample_schedule(
+            model, batch, last_step if model.overrides("get_learning_rate") else 1
+        )
     recipe, base = model.recipe, model.recipe.rate
     if recipe.warmup_epochs:
         summed = params.num_gpus if params.variable_update == "replicated" else 1
@@ -115,7 +117,7 @@ def _parse_piecewise(text: str) -> tuple[float, list[tuple[int, float]]]:
         ) from None
 
 
-def _sampled(model: CNNModel, batch: int, steps: int) -> dict[str, Any]:
+def _sample_schedule(model: CNNModel, batch: int, steps: int) -> dict[str, Any]:
     runs = itertools.groupby(range(steps), lambda step: float(model.get_learning_rate(step, batch)))
     changes = [(next(run), rate) for rate, run in itertools.islice(runs, MAX_RATE_CHANGES + 1)]
     if len(changes) > MAX_RATE_CHANGES:

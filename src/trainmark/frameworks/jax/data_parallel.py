@@ -15,12 +15,12 @@ from trainmark.frameworks.jax.operators import Array
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.models import Graph
 from trainmark.training.config import TrainConfig
-from trainmark.training.update import Variables
+from trainmark.training.optimizers import Variables
 
 AXIS = "devices"
 
 
-class SpreadTrainer(JaxTrainer):
+class DataParallelTrainer(JaxTrainer):
     def __init__(self, config: TrainConfig, graph: Graph) -> None:
         self._count = config.device_count
         if jax.device_count() < self._count:
@@ -29,7 +29,7 @@ class SpreadTrainer(JaxTrainer):
         self._split = PartitionSpec(AXIS)  # type: ignore[no-untyped-call]
         super().__init__(config, graph)
 
-    def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         def on_one(*arguments: Any) -> Any:
             outputs = function(*jax.tree.map(lambda x: x[0] if jnp.ndim(x) else x, arguments))
             return jax.tree.map(lambda x: x[None], outputs)
@@ -42,12 +42,12 @@ class SpreadTrainer(JaxTrainer):
             )
             return mapped(*arguments)
 
-        return super()._compiled(on_all, **options)
+        return super()._compile(on_all, **options)
 
     def _replica(self) -> Array:
         return jax.lax.axis_index(AXIS)
 
-    def _combined(self, gradients: Variables) -> Variables:
+    def _all_reduce(self, gradients: Variables) -> Variables:
         if self.spec.strategy == "independent":
             return gradients
         averaged: Variables = jax.lax.pmean(gradients, AXIS)  # type: ignore[no-untyped-call]

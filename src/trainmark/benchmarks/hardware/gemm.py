@@ -39,10 +39,10 @@ def product(side: int, precision: str, device: str, ranks: int, onednn: bool = F
         else:
             torch.mm(a, transposed, out=out)
 
-    def fault() -> str | None:
+    def check() -> str | None:
         error = float((out.to_dense().double() @ probe - wanted).norm() / wanted.norm())
         out.zero_()
         return None if error <= tolerance else f"The product is off by {error:.2g} of its size."
 
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return Task(step, wait, fault, 2 * side**3 * ranks / 1e9)
+    return Task(step, wait, check, 2 * side**3 * ranks / 1e9)

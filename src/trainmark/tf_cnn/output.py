@@ -1,17 +1,74 @@
-"""Events as the original's lines."""
+"""The lines that say what is about to run."""
 
-from collections.abc import Callable
-from typing import Any
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trainmark.core.events import Block, Evaluation, Event
+from trainmark.frameworks import FRAMEWORKS
 from trainmark.spec.tf_cnn import StepReport
 from trainmark.tf_cnn import mlperf
-from trainmark.tf_cnn.translate import scores_during_training
+from trainmark.tf_cnn.translate import evaluates_during_training
 from trainmark.timing.meter import COMPILE
 
+if TYPE_CHECKING:
+    from trainmark.tf_cnn.benchmark_cnn import BenchmarkCNN
+
+
 RULE = "-" * 64
+
+
+def header_lines(bench: "BenchmarkCNN") -> Iterator[str]:
+    for name, value in _fields(bench):
+        yield f"{name + ':' if name else '':<12} {value}"
+    yield "=" * 10
+
+
+def _fields(bench: "BenchmarkCNN") -> Iterator[tuple[str, object]]:
+    params, mode = bench.params, bench.params.variable_update
+    activity = (
+        "evaluation" if params.eval else "forward only" if params.forward_only else "training"
+    )
+    yield FRAMEWORKS[bench.framework].title, _version(bench.framework)
+    yield "Model", bench.model.get_model_name()
+    yield (
+        "Dataset",
+        bench.dataset.name + (" (synthetic)" if bench.dataset.use_synthetic_gpu_inputs() else ""),
+    )
+    yield "Mode", activity + (" + evaluation" if evaluates_during_training(params) else "")
+    yield "SingleSess", mode == "distributed_all_reduce"
+    yield "Batch size", f"{bench.batch_size * bench.num_workers} global"
+    yield "", f"{bench.model.get_batch_size()} per device"
+    if params.batch_group_size > 1:
+        # The misspelling is the original's.
+        yield "", f"{params.batch_group_size} batches per prepocessing group"
+    yield "Num batches", bench.num_eval_batches if params.eval else bench.num_batches
+    yield "Num epochs", f"{bench.num_eval_epochs if params.eval else bench.num_epochs:.2f}"
+    yield "Devices", [f"/{bench.device}:{index}" for index in range(params.num_gpus)]
+    yield "NUMA bind", False
+    yield "Data format", bench.data_format
+    yield "Optimizer", params.optimizer
+    yield "Variables", mode
+    if mode == "replicated" or mode.endswith("all_reduce"):
+        yield "AllReduce", params.all_reduce_spec
+    if params.job_name:
+        yield "Sync", params.cross_replica_sync
+    if params.staged_vars:
+        yield "Staged vars", True
+    if mode == "horovod":
+        yield "Horovod on", bench.device
+
+
+def _version(framework: str) -> str:
+    """Major and minor. Importing the framework to ask would take seconds."""
+    names = [framework, f"{framework}-cpu", f"{framework}-rocm"]
+    if framework == "tensorflow":
+        names.append("tf-nightly")
+    found = (each.version for name in names for each in importlib.metadata.distributions(name=name))
+    pinned = FRAMEWORKS[framework].requirement["cpu"].partition("==")[2]
+    return ".".join((pinned or next(found, "unknown")).split(".")[:2])
 
 
 class Lines:
@@ -102,7 +159,7 @@ class Lines:
 
     def _evaluation(self, event: Evaluation) -> None:
         step, top_1, target = int(event.step or 0), event.top_1, self._params.stop_at_top_1_accuracy
-        top_5, during = event.top_5 or 0.0, scores_during_training(self._params)
+        top_5, during = event.top_5 or 0.0, evaluates_during_training(self._params)
         final = step >= self._last_step
         if during and final:
             self._log("Done with training")

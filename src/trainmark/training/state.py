@@ -1,31 +1,72 @@
-"""Resuming from a checkpoint, and the hooks that save them."""
+"""How far training has come, and what falls due along the way."""
 
 import dataclasses
+import math
 import os
 import signal
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
 from trainmark.core.events import CanSave, Reporter
+from trainmark.spec.notation import whole_steps
 from trainmark.timing.communicator import Communicator
-from trainmark.training.position import Periodic, Position
+from trainmark.training.optimizers import LOSS_SCALE
 from trainmark.training.trainer import State, Trainer
-from trainmark.training.update import LOSS_SCALE
 
 if TYPE_CHECKING:
     from trainmark.training.checkpoints import CheckpointFolder
 
 
+@dataclass
+class TrainState:
+    """Counts that go on across a resume."""
+
+    step: int = 0
+    examples: int = 0
+    earlier_seconds: float = 0.0
+    began: float = field(default_factory=pauses.clock)
+
+    @property
+    def seconds(self) -> float:
+        """Wall time spent training, with compilation, evaluation and checkpoints."""
+        return self.earlier_seconds + pauses.clock() - self.began
+
+
+class Periodic:
+    """Falls due at each multiple of a period in steps, or at listed steps, from the very first."""
+
+    def __init__(
+        self, train_state: TrainState, period: float | None, at: Sequence[int] = ()
+    ) -> None:
+        self.train_state, self._period, self._at = train_state, period, at
+        self.mark_done()
+
+    def mark_done(self) -> None:
+        self.done_at = self.train_state.step
+        self._due = min((step for step in self._at if step > self.done_at), default=None)
+        if self._period:
+            passed = math.floor(round(self.done_at / self._period, 6))
+            self._due = max(whole_steps((passed + 1) * self._period), self.done_at + 1)
+
+    def steps_until_due(self) -> int | None:
+        return None if self._due is None else self._due - self.train_state.step
+
+    def is_due(self) -> bool:
+        return self._due is not None and self.train_state.step >= self._due
+
+
 def resume(
     folder: "CheckpointFolder", trainer: Trainer, communicator: Communicator, report: Reporter
-) -> Position | None:
+) -> TrainState | None:
     """None if the weights are only borrowed, and the folder must be left as it is."""
     if communicator.rank == 0:
         folder.claim()
     if not (newest := folder.share_newest(communicator)):
-        return Position()
+        return TrainState()
     header, state = newest
     if header.optimizer != folder.ours.optimizer and trainer.spec.forward_only:
         trainer.load_state(state)
@@ -39,7 +80,7 @@ def resume(
     report.note(f"Resumed from step {header.step:,}.")
     if (header.seed, header.batch_size) != (folder.ours.seed, folder.ours.batch_size):
         report.note("The seed or batch size has changed, so the data goes on in another order.")
-    return Position(header.step, header.examples, header.seconds)
+    return TrainState(header.step, header.examples, header.seconds)
 
 
 class StopOnSignal:
@@ -71,16 +112,16 @@ class StopOnSignal:
         return "interrupted"
 
 
-class Saver(Periodic):
+class CheckpointHook(Periodic):
     def __init__(
         self,
         folder: "CheckpointFolder",
         trainer: Trainer,
         communicator: Communicator,
-        position: Position,
+        train_state: TrainState,
         period: float | None,
     ) -> None:
-        super().__init__(position, period)
+        super().__init__(train_state, period)
         self._folder, self._trainer, self._spec = folder, trainer, trainer.spec
         self._writes_files = communicator.rank == 0
         self._writer = ThreadPoolExecutor(1)
@@ -94,7 +135,7 @@ class Saver(Periodic):
         return super().is_due() or pauses.clock() - self._saved_time >= seconds
 
     def run(self) -> None:
-        start, at = pauses.clock(), self.position
+        start, at = pauses.clock(), self.train_state
         self._finish_writing()  # so at most one copy of the state waits in memory
         header = dataclasses.replace(
             self._folder.ours, step=at.step, examples=at.examples, seconds=at.seconds
@@ -115,7 +156,7 @@ class Saver(Periodic):
         self._stalls.append(self._saved_time - start)
 
     def finish(self, report: Reporter, save: bool) -> None:
-        if save and self.done_at != self.position.step:
+        if save and self.done_at != self.train_state.step:
             report.progress("Saving a checkpoint")
             self.run()
         self._finish_writing()

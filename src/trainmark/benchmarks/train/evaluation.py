@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
-from trainmark.benchmarks.train.feeds import synthetic_batches
 from trainmark.benchmarks.train.job import Job, checkpoint_folder
+from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
 from trainmark.core.errors import NO_CHECKPOINT, UsageError
 from trainmark.core.events import Reporter, Work
@@ -55,7 +55,7 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
     )
 
 
-def score_checkpoints(job: Job, report: Reporter) -> None:
+def evaluate_checkpoints(job: Job, report: Reporter) -> None:
     """Score the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
     report.emit(Work(job.unit))
@@ -64,7 +64,7 @@ def score_checkpoints(job: Job, report: Reporter) -> None:
         if newest := folder.share_newest(job.communicator, scored):
             header, state = newest
             job.trainer.load_state(state)
-            evaluator.score(header.step, timed=True)
+            evaluator.evaluate(header.step, timed=True)
             scored, since = header.step, pauses.clock()
         if job.communicator.exchange(pauses.clock() - since >= timeout)[0]:
             break
