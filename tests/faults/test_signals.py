@@ -328,7 +328,7 @@ def test_a_monitored_block_does_not_time_a_pause(terminal, tmp_path, store, arou
     assert result.value("wall_time") < took - PAUSE / 2
     assert result.value("seconds") < took - PAUSE
     assert result.value("steps") in (3, 4)
-    assert "The steps around a pause are not in the rate." in result.notes
+    assert "The steps around a pause are left out of the throughput." in result.notes
 
 
 def ranks_are_stepping(store):

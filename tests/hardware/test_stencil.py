@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trainmark.benchmarks.hardware.halo import Box
-from trainmark.benchmarks.hardware.stencil import Answer, Grid
+from trainmark.benchmarks.hardware.stencil import ExactSolution, Grid
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.timing.communicator import SINGLE_PROCESS
 
@@ -31,7 +31,7 @@ def test_the_four_by_four_vector(dtype):
 def test_several_ranks_give_the_grid_of_one(on_ranks, sweeps):
     def work(communicator):
         cells = swept(10, sweeps, communicator=communicator)
-        return cells, Answer(Box((10, 10), communicator), sweeps).check(cells)
+        return cells, ExactSolution(Box((10, 10), communicator), sweeps).check(cells)
 
     cells, faults = zip(*on_ranks(9, work), strict=True)
     whole = np.block([list(cells[row : row + 3]) for row in (0, 3, 6)])
@@ -43,20 +43,21 @@ def test_the_check_passes_the_right_grid_and_no_other():
     rng = random.Random(0)
     cases = [(rng.randint(8, 150), rng.choice([1, 2, 7, 100, 1000])) for _ in range(12)]
     for side, sweeps in [*cases, (200, 1500)]:
-        answer = Answer(Box((side, side), SINGLE_PROCESS), sweeps)
+        solution = ExactSolution(Box((side, side), SINGLE_PROCESS), sweeps)
         for dtype in ("float32", "float64"):
             cells = swept(side, sweeps, dtype)
-            assert answer.check(cells) is None
-            assert answer.check(cells * 1.01)
-            assert answer.check(np.roll(cells, 1, axis=1))
+            assert solution.check(cells) is None
+            assert solution.check(cells * 1.01)
+            assert solution.check(np.roll(cells, 1, axis=1))
             cells[side // 2 + 1, 5] = np.nan
-            assert answer.check(cells)
-        assert answer.check(swept(side, sweeps, "float32").astype("float64"))
+            assert solution.check(cells)
+        assert solution.check(swept(side, sweeps, "float32").astype("float64"))
 
 
 @pytest.mark.parametrize(("side", "sweeps"), [(2, 1), (2, 1000), (4, 1000)])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_tiny_grid_may_fade_to_nothing(side, sweeps, dtype):
     assert (
-        Answer(Box((side, side), SINGLE_PROCESS), sweeps).check(swept(side, sweeps, dtype)) is None
+        ExactSolution(Box((side, side), SINGLE_PROCESS), sweeps).check(swept(side, sweeps, dtype))
+        is None
     )

@@ -22,7 +22,7 @@ from support import TINY_FLAGS, cli, events_of, is_alive, module_with, start, wa
         (["--device", "gpu"], "finds no usable GPU"),
         (["--precision", "tf32"], "no tf32 on a CPU"),
         (["--model", "alexnet", "--dataset", "mnist"], "alexnet does not fit an input of size 28"),
-        (["--env", "DNNL_DEFAULT_FPMATH_MODE=BF16"], "would make fp32 something else"),
+        (["--env", "DNNL_DEFAULT_FPMATH_MODE=BF16"], "would change the arithmetic of fp32"),
         (["--compile", "--env", "CXX=/nowhere"], "there is no compiler"),
         (["--python", "nowhere"], "neither an interpreter nor an environment"),
         (["--trace", "nowhere/trace.json"], "Cannot write nowhere/trace.json"),

@@ -127,7 +127,7 @@ def test_fixed_steps_still_leave_out_a_plainly_slow_start():
 
 
 def test_intervals_cover_the_truth_through_the_stopping_rule():
-    path = Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"
+    path = Path(__file__).parents[2] / "perf" / "interval_coverage.py"
     module = importlib.util.module_from_spec(
         spec := importlib.util.spec_from_file_location("c", path)
     )

@@ -49,7 +49,7 @@ def open_validation(
 ) -> Dataset:
     validation = _open(spec, _data_path(plan).resolve(), split or "val", classes, report)
     if split is None and validation.split == trained.split:
-        raise UsageError(f"The held-out split, {trained.split}, is the one being trained on.")
+        raise UsageError(f"The validation split, {trained.split}, is the one being trained on.")
     return validation
 
 

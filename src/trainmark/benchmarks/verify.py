@@ -29,7 +29,7 @@ def run(spec: VerifySpec, plan: Plan, report: Reporter) -> None:
         job = prepare(spec, plan, resolved, report, dropout=False)
     graph, trainer = job.model, job.trainer
     if not isinstance(graph, Graph):
-        raise UsageError(f"{spec.model} is no layer graph, so only PyTorch can run it.")
+        raise UsageError(f"{spec.model} is not a layer graph, so only PyTorch can run it.")
     assert spec.steps
     for step, batch in zip(
         range(1, spec.steps + 1), synthetic_batches_on_device(job), strict=False

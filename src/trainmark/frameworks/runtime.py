@@ -77,7 +77,7 @@ class Runtime(ABC):
         if precision not in offered:
             where = self.gpu.name if self.gpu else "a CPU"
             raise UsageError(
-                f"{self.framework.title} has no {precision} on {where}. "
+                f"{self.framework.title} does not support {precision} on {where}. "
                 f"Use --precision {' or '.join(offered)}."
             )
         _refuse_overrides(precision, self.device)
@@ -143,6 +143,6 @@ def _refuse_overrides(precision: str, device: str) -> None:
     for name, value in allowed.get((device, precision), {}).items():
         if (os.environ.get(name) or value).lower() != value:
             raise UsageError(
-                f"{name}={os.environ[name]} would make {precision} something else. "
+                f"{name}={os.environ[name]} would change the arithmetic of {precision}. "
                 f"Add `--env {name}={value}`, or ask for the precision that you mean."
             )

@@ -162,7 +162,7 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
 
     def check_together(self) -> None:
         if self.host_count > 1 and not self.each and not hasattr(self, "hosts_count"):
-            raise UsageError(f"`{self.benchmark}` is no distributed job. Add --each.")
+            raise UsageError(f"`{self.benchmark}` cannot span several hosts. Add --each.")
         files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
         if self.each and self.host_count > 1 and (written := next(filter(None, files), None)):
             raise UsageError(f"With --each, every host would write to {written}.")

@@ -94,7 +94,7 @@ class DistributedSpec(Spec):
         if self.is_ssh_job and self.hosts_count != self.host_count:
             raise UsageError(f"--host names {self.host_count} hosts, so drop --hosts-count.")
         if self.each and self.hosts_count > 1:
-            raise UsageError("--each runs every host by itself, so drop --hosts-count.")
+            raise UsageError("--each runs every host separately, so drop --hosts-count.")
         if self.gpus and self.devices not in (None, len(self.gpus)):
             raise UsageError(_GPUS_CONFLICT)
 
@@ -102,11 +102,11 @@ class DistributedSpec(Spec):
         if plan.host_rank >= plan.hosts_count:
             raise UsageError(f"--host-rank must be below --hosts-count, {plan.hosts_count}.")
         if plan.hosts_count > 1 and not (plan.rendezvous or self.is_ssh_job):
-            raise UsageError("A job on several hosts needs --rendezvous HOST:PORT.")
+            raise UsageError("A multi-node job needs --rendezvous HOST:PORT.")
         if plan.hosts_count > 1 and (self.framework != "torch" or self.each_device):
             hint = " Use --each to run every host separately." if self.is_ssh_job else ""
             raise UsageError(
-                f"A job on several hosts needs --framework torch, and no --each-device.{hint}"
+                f"A multi-node job needs --framework torch, and cannot use --each-device.{hint}"
             )
         if plan.gpus and plan.device == "cpu":
             raise UsageError(_GPUS_CONFLICT)

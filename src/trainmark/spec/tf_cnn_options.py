@@ -114,11 +114,11 @@ class ReductionOptions:
 
     def check_together(self) -> None:
         if self.all_reduce_spec and self.hierarchical_copy:
-            raise UsageError(
-                "--all-reduce-spec and --hierarchical-copy are two algorithms: pick one."
-            )
+            raise UsageError("--all-reduce-spec and --hierarchical-copy cannot be used together.")
         if self.repack and self.merge_small:
-            raise UsageError("--repack joins every gradient, so --merge-small would do nothing.")
+            raise UsageError(
+                "--repack already fuses all gradients, so --merge-small would do nothing."
+            )
 
     @property
     def shapes_reduction(self) -> bool:

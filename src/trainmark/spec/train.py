@@ -166,7 +166,7 @@ class EvaluationOptions:
         "work",
         "The split to score during training. Default: the held-out one.",
         needs=Needs(
-            "--data, and scoring during training",
+            "--data, and evaluation during training",
             lambda spec: spec.data and spec.evaluates_while_training,
         ),
     )
@@ -188,7 +188,7 @@ class EvaluationOptions:
         "placement",
         "Write MLPerf's log of the run to this file.",
         needs=Needs(
-            "--data, and scoring during training",
+            "--data, and evaluation during training",
             lambda spec: spec.data and spec.evaluates_while_training,
         ),
     )
@@ -249,9 +249,9 @@ class TrainSpec(
             asked = "--servers" if local_server else f"--strategy {self.strategy}"
             raise UsageError(f"{asked} needs --framework torch.")
         if self.servers == 0 and (self.asynchronous or self.strategy == "replicated_server"):
-            raise UsageError("That mode needs server processes. Use --servers 1.")
+            raise UsageError("--asynchronous and replicated_server need --servers 1 or more.")
         if self.strategy == "sharded" and self.fp16_variables:
-            raise UsageError("FSDP needs one type for all weights, so no --fp16-variables.")
+            raise UsageError("--fp16-variables cannot be used with FSDP, which needs one dtype.")
 
     def check_together(self) -> None:
         self._check_strategy()

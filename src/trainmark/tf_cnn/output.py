@@ -1,4 +1,4 @@
-"""The lines that say what is about to run."""
+"""The original's output: the header, and events as its lines."""
 
 import importlib.metadata
 from collections.abc import Callable, Iterator

@@ -21,7 +21,7 @@ class Communicator:
         return value
 
     def swap(self, outgoing: Any, parts: dict[int, slice]) -> Any:
-        """Send each of those ranks its part of an array; the answer holds theirs in its place."""
+        """Send each of those ranks its part of an array; the result holds theirs in its place."""
         return outgoing
 
     def send_to_controllers(self, event: Event) -> None:

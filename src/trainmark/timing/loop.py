@@ -87,7 +87,7 @@ class Hook(Protocol):
         """It runs on every rank if any says so."""
 
     def run(self) -> str | None:
-        """Do the work; the answer is a reason to stop, if there is one."""
+        """Do the work, and return a reason to stop, if there is one."""
 
 
 def run_loop(
@@ -97,7 +97,7 @@ def run_loop(
     hooks: Sequence[Hook] = (),
     communicator: Communicator = SINGLE_PROCESS,
 ) -> str:
-    """Run and report blocks of steps until rank 0's rule says stop; the answer is the reason."""
+    """Run and report blocks of steps until rank 0's rule stops them, and return the reason."""
     stopping_rule = StoppingRule(options)
     step, mark = workload.step, workload.clock.mark
     reason: str | None = None
@@ -105,9 +105,7 @@ def run_loop(
     report.phase = stopping_rule.phase
     report.progress("First step, with any compilation")
     if 0 < (options.warmup or 0) < options.compile_steps:
-        report.note(
-            f"Compilation takes {options.compile_steps} steps, so the rate includes some of it."
-        )
+        report.note(f"Compilation takes {options.compile_steps} steps, so part of it is timed.")
     recent: deque[float] = deque(maxlen=5)  # seconds a step, in the last blocks
     start = _start_together(workload, communicator)
     while reason is None:
@@ -158,7 +156,7 @@ def run_loop(
         if workload.untimed_check:
             start = _start_together(workload, communicator)
     if stopping_rule.reading:
-        stopping_rule.look()
+        stopping_rule.update_reading()
     report.emit(Stopped(reason, stopping_rule.warmup_steps))
     return reason
 

@@ -82,7 +82,7 @@ class StepTimer:
         self._look_for_suspension(began + waited)
         if self._suspended and self._steps_done >= self._untimed:
             # Its length is known only roughly, and a GPU works on meanwhile.
-            self._report.note("The steps around a pause are not in the rate.")
+            self._report.note("The steps around a pause are left out of the throughput.")
         else:
             since = began - self._paused - self._last_step  # other code may have run
             block = Block(
@@ -123,6 +123,6 @@ class StepTimer:
             self._end_block()
         self.enter(None)
         for phase, count in self._uncounted.items():
-            self._report.note(f"{count:,} step(s) in the phase {phase!r} are not in the rate.")
+            self._report.note(f"{count:,} step(s) in the phase {phase!r} are not timed.")
         if self._steps_done and self._steps_done <= self._untimed:
-            self._report.note("There is no rate, because every step was warm-up.")
+            self._report.note("There is no throughput, because every step was warm-up.")

@@ -8,7 +8,7 @@ from trainmark.timing.meter import COMPILE, MEASURE, SETTLING, WARMUP, Meter, Re
 TARGET_MARGIN = 0.02
 # Stopping on a margin that few batches back would favour lucky, narrow intervals.
 BATCHES_TO_STOP = 10
-LOOK_GROWTH = 1.2
+READING_GROWTH = 1.2
 # Untimed steps after compilation when the length is fixed, so that a seed fixes the weights.
 SETTLING_STEPS = 2
 
@@ -22,7 +22,7 @@ class LoopOptions:
     max_time: float | None = None
     compile_steps: int = 1
     block_seconds: float = 0.05
-    # Where a block's end empties a GPU's queue or makes ranks meet, blocks always stay long.
+    # Where a block's end empties a GPU's queue or synchronises ranks, blocks always stay long.
     costly_ends: bool = False
 
 
@@ -36,7 +36,7 @@ class StoppingRule:
         self._seconds_at = [0.0]
         self._warmup_blocks = 0
         self._untimed_blocks = 0
-        self._next_look = 1.0
+        self._next_reading_at = 1.0
         self._length = 1
         if options.warmup is not None:
             self._untimed = options.warmup
@@ -74,7 +74,7 @@ class StoppingRule:
         return min(self._length, short_enough, self.last_step - self.steps_done)
 
     def add(self, steps: int, work: float, seconds: float) -> str | None:
-        """Take a finished block; the answer is the reason to stop, if there is one."""
+        """Take a finished block, and return the reason to stop, if there is one."""
         phase = self.phase
         self._meter.add(work, seconds, phase)
         self.steps_done += steps
@@ -88,7 +88,7 @@ class StoppingRule:
             return "length" if self.steps_done == self.options.total_steps else None
         return self._reason_to_stop()
 
-    def look(self) -> Reading:
+    def update_reading(self) -> Reading:
         """Read the meter, and move the end of warm-up to where it says."""
         reading = self._meter.read()
         assert reading
@@ -96,7 +96,7 @@ class StoppingRule:
             reading = self._meter.read(self._warmup_blocks)
             assert reading
         self.reading, self._warmup_blocks = reading, reading.warmup_blocks
-        self._next_look = (len(self._steps_at) - 1 - self._untimed_blocks) * LOOK_GROWTH
+        self._next_reading_at = (len(self._steps_at) - 1 - self._untimed_blocks) * READING_GROWTH
         return reading
 
     def _is_slow_start(self, reading: Reading) -> bool:
@@ -120,9 +120,9 @@ class StoppingRule:
     def _reason_to_stop(self) -> str | None:
         blocks = len(self._steps_at) - 1 - self._untimed_blocks
         at_an_end = self.steps_done == self.last_step or self._is_out_of_time()
-        if blocks < self._next_look and not at_an_end:
+        if blocks < self._next_reading_at and not at_an_end:
             return None
-        reading = self.look()
+        reading = self.update_reading()
         if self.steps_done == self.last_step:
             return "length"
         precise = (

@@ -1,4 +1,4 @@
-"""Dealing whole variables out to servers or devices."""
+"""Assigning whole variables to servers or devices."""
 
 from collections.abc import Mapping
 

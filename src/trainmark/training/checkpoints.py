@@ -62,7 +62,7 @@ class CheckpointFolder:
 
     def files(self) -> list[Path]:
         """Oldest first."""
-        if self.path.is_file():  # to score one checkpoint
+        if self.path.is_file():  # to evaluate one checkpoint
             return [self.path]
         matches = [(_NAME.fullmatch(file.name), file) for file in self.path.glob("step-*")]
         return [file for _, file in sorted((int(m[1]), file) for m, file in matches if m)]
@@ -123,7 +123,7 @@ class CheckpointFolder:
                 digests = {header.class_names, self.ours.class_names}
                 if len(digests - {None}) > 1:
                     raise UsageError(
-                        f"{file} was trained on other class names than this data has, so the "
+                        f"{file} was trained on other class names than this data's, so the "
                         "labels would not match. Use data with the same class folders, or choose "
                         "another --checkpoint-dir."
                     )

@@ -1,4 +1,4 @@
-"""Top-1 and top-5 accuracy over exactly one pass, and the hook that scores during training."""
+"""Top-1 and top-5 accuracy over exactly one pass, and the hook that evaluates during training."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
 
 
 class Evaluator:
-    """Each rank scores its own `batches`, all of `shape` but perhaps the last, of `size` in all."""
+    """Each rank evaluates its own `batches`, of `shape` but for the last, and `size` in all."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Evaluator:
 
 
 class EvalHook(Periodic):
-    """Scores during training, and stops it at the target."""
+    """Evaluates during training, and stops it at the target."""
 
     def __init__(
         self,

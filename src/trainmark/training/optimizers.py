@@ -1,4 +1,10 @@
-"""The optimizers' formulas, on any framework's arrays. `docs/training.md` states them."""
+"""The optimizers' formulas on any framework's arrays, with loss scaling and gradient clipping.
+
+Nothing here reads a value, so it can be traced by a compiler and never waits for the device.
+
+Variables have one flat naming in every framework and in checkpoints: `conv_1.weight` for a weight,
+`velocity/conv_1.weight` for its optimizer state, and `counter/updates` for a counter.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -97,7 +103,7 @@ def lars(step: Step, velocity: Array) -> tuple[Array, ...]:
 
 
 class OptimizerFormula(NamedTuple):
-    formula: Callable[..., tuple[Array, ...]]  # gives the new weight, then the new slots
+    formula: Callable[..., tuple[Array, ...]]  # gives the new weight, then the new state
     optimizer_state: tuple[str, ...]
     default_lr: float | None = None  # None: the model's own
 
@@ -113,7 +119,7 @@ OPTIMIZERS = {
 
 
 def weight_name(key: str) -> str:
-    """The weight that a variable is, or is a slot of."""
+    """The weight that a variable is, or holds optimizer state for."""
     return key.rpartition("/")[2]
 
 
@@ -136,7 +142,7 @@ class Updater:
         return [f"{kind}/{name}" for kind in self.optimizer.optimizer_state]
 
     def initial_optimizer_state(self) -> dict[str, float]:
-        """Each slot's fill value. Slots are fp32, and shaped like their weights."""
+        """Each state tensor's fill value. They are fp32, and shaped like their weights."""
         keys = [key for name in self.decay for key in self.state_keys(name) if self.spec.trains]
         return {
             key: self.spec.rmsprop_initial if key.startswith("square/") else 0.0 for key in keys

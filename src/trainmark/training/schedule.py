@@ -26,7 +26,7 @@ def make_schedule(
     warmup, period = steps(options.lr_warmup), steps(options.lr_period) or last_step
     boundaries = [steps(span) for span in options.lr_boundaries]
     if any(after <= before for before, after in pairwise(boundaries)):
-        raise UsageError(f"--lr-boundaries must rise, but they are the steps {boundaries}.")
+        raise UsageError(f"--lr-boundaries must increase, but they are the steps {boundaries}.")
     drops = [base * options.lr_factor ** (index + 1) for index in range(len(boundaries))]
     levels = [base, *(options.lr_values or drops)]
 

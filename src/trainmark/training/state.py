@@ -1,4 +1,4 @@
-"""How far training has come, and what falls due along the way."""
+"""How far training has come, resuming it from a checkpoint, and the hooks that save one."""
 
 import dataclasses
 import math
@@ -70,16 +70,16 @@ def resume(
     header, state = newest
     if header.optimizer != folder.ours.optimizer and trainer.spec.forward_only:
         trainer.load_state(state)
-        report.note(f"Ran on the weights of step {header.step:,}.")
+        report.note(f"Loaded the weights of step {header.step:,}.")
         return None
     if header.optimizer != folder.ours.optimizer:
-        raise UsageError(f"{folder.path} holds the state of the optimizer {header.optimizer}.")
+        raise UsageError(f"{folder.path} was saved with another optimizer: {header.optimizer}.")
     if trainer.spec.loss_scale is not None:
         state.pop(LOSS_SCALE, None)
     trainer.load_state(state)
     report.note(f"Resumed from step {header.step:,}.")
     if (header.seed, header.batch_size) != (folder.ours.seed, folder.ours.batch_size):
-        report.note("The seed or batch size has changed, so the data goes on in another order.")
+        report.note("The seed or batch size has changed, so the data order is different.")
     return TrainState(header.step, header.examples, header.seconds)
 
 

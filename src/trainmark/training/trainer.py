@@ -33,7 +33,7 @@ class Trainer(ABC):
     """One process's part in training. On a CPU a step has ended when it returns; on a GPU it is
     queued. A process with several devices takes and gives their batches joined.
 
-    `variables` holds the framework's own arrays, named as in `trainmark.training.optimizers`.
+    `variables` holds the framework's own arrays, named as in `training/optimizers.py`.
     """
 
     compile_steps = 1
@@ -49,7 +49,7 @@ class Trainer(ABC):
         self.pixel_shift = (
             np.array(config.spec.pixel_mean or [127.5]) / config.spec.pixel_std
         ).astype(np.float32)
-        self.communication: Clock = NoClock()  # every other lap is a wait for other ranks
+        self.communication: Clock = NoClock()  # every other interval is a wait for other ranks
 
     @abstractmethod
     def place_inputs(self, inputs: NDArray[Any]) -> Array:
@@ -60,7 +60,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
-        """Add one batch's gradients and, given a rate, update. The answer is loss and logits."""
+        """Add one batch's gradients and, given a rate, update. Returns the loss and logits."""
 
     @abstractmethod
     def forward(self, inputs: Array) -> Array:

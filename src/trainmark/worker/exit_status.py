@@ -27,11 +27,11 @@ def of_exception(error: BaseException) -> Failure:
 
 
 def of_exit(code: int, who: str) -> Failure:
-    """For a process that left without a word."""
+    """For a process that exited without reporting why."""
     if code == -signal.SIGKILL and out_of_memory_kills() > _KILLS_AT_START:
         return Failure("out_of_memory", f"{who} was killed by the kernel because memory ran out.")
     if code < 0:
-        return Failure("failed", f"{who} died of signal {-code} ({signal.strsignal(-code)}).")
+        return Failure("failed", f"{who} was killed by signal {-code} ({signal.strsignal(-code)}).")
     if code:
         return Failure("failed", f"{who} exited with status {code}.")
     return Failure("incomplete", f"{who} exited early, with status 0.")

@@ -45,11 +45,11 @@ def run(
     if size >= (past_caches or least):
         bench.keep_peaks({COPY: copy}, [figures.headline or copy])
     else:
-        report.note("The arrays may fit partly in the caches, so this is not kept as a peak.")
+        report.note("The arrays may fit partly in cache, so this rate is not stored as the peak.")
 
 
 def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
-    """The answer is the copy's figure."""
+    """Returns the copy's figure."""
     kernels = bench.kernels()
     from trainmark.kernels import cpu_dense
 

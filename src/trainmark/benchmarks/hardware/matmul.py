@@ -66,7 +66,7 @@ def run(
     if not plan.size or plan.size >= sides[-1]:
         bench.keep_peaks(found)
     else:
-        report.note("Matrices this small may fall short of the peak, so `mfu` will not use it.")
+        report.note("Matrices this small may not reach peak FLOP/s, so `mfu` will not use this.")
 
 
 def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[Any]:
@@ -79,7 +79,7 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
         except UsageError as error:
             if not usable:
                 raise
-            report.note(f"{precision} is left out: {error}")
+            report.note(f"Skipped {precision}: {error}")
     return usable
 
 

@@ -29,8 +29,11 @@ class _Axis(NamedTuple):
     readings: NDArray[Any]  # what each wave of the start adds to each probe, and to their mean
 
 
-class Answer:
-    """A lattice of one rank's cells, and the mean of them all."""
+class ExactSolution:
+    """The exact values of a lattice of one rank's cells, and of their mean.
+
+    They are found without sweeping, since a sweep only scales each sine wave.
+    """
 
     def __init__(self, box: Box, sweeps: int) -> None:
         self._sweeps, side = sweeps, box.shape[0]
@@ -127,13 +130,16 @@ def run(
         resolved.add(size=[side], precision=precisions[0])
         resolved.require_agreement(bench.gpu, communicator, {"the list of precisions": precisions})
     kernels, box = bench.kernels(), Box((side, side), communicator)
-    answer, figures = Answer(box, spec.sweeps), Figures("GFLOP", options, report, communicator)
+    solution, figures = (
+        ExactSolution(box, spec.sweeps),
+        Figures("GFLOP", options, report, communicator),
+    )
 
     def task(precision: str) -> Task:
         grid = Grid(box, kernels, TYPES[precision], spec.sweeps)
         step = kernels.replayable(grid.run_pass) if communicator.size == 1 else grid.run_pass
         work = FLOPS_PER_CELL * side**2 * spec.sweeps * communicator.size / 1e9
-        return Task(step, kernels.wait, lambda: answer.check(grid.take_cells()), work)
+        return Task(step, kernels.wait, lambda: solution.check(grid.take_cells()), work)
 
     for precision in precisions:
         figure = figures.add(f"throughput_{precision}", task(precision))
@@ -142,7 +148,7 @@ def run(
         if precision == precisions[0]:
             bench.report_traffic(traffic)
     if 2 * side**2 * _cell_bytes(precisions[-1]) < bench.past_caches() // 2:
-        report.note("The grid may fit in the caches, and so move faster than memory could.")
+        report.note("The grid may fit in cache, so its bandwidth may exceed the memory's.")
 
 
 def _cell_bytes(precision: str) -> int:

@@ -23,7 +23,7 @@ class Route(NamedTuple):
 def measure_transfers(
     size: int, memory: str | None, devices: int, copies: int, figures: Figures, bench: Bench
 ) -> Figure:
-    """The answer is the figure of the copy within each GPU."""
+    """Returns the figure of the copy within each GPU."""
     own, communicator, found = (
         torch.device("cuda", torch.cuda.current_device()),
         bench.communicator,
@@ -31,7 +31,9 @@ def measure_transfers(
     )
     peer = torch.device("cuda", (own.index + 1) % devices)
     if peer != own and not torch.cuda.can_device_access_peer(own, peer):
-        bench.report.note("The GPUs have no peer access, so copies between them pass the host.")
+        bench.report.note(
+            "The GPUs have no peer access, so copies between them go through the host."
+        )
     for route in routes(own, peer, memory != "pageable", also_pageable=memory is None):
         found[route.name] = at_once_and_alone(
             route.name, transfer(route, size, copies), figures, communicator

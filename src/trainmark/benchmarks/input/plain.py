@@ -27,7 +27,7 @@ def rows(data: Dataset, options: PipelineOptions, workers: None) -> Iterator[Bat
 
 def _epochs(data: Dataset, options: PipelineOptions) -> Iterator[Batch]:
     if not isinstance(data, ArrayDataset):
-        raise UsageError("This loader decodes nothing, so it needs MNIST or CIFAR-10.")
+        raise UsageError("This loader cannot decode images, so it needs MNIST or CIFAR-10.")
     if not options.training:
         yield Batch(data.images, data.labels)
         return

@@ -111,12 +111,8 @@ def _set_up(job: Job, resolved: Resolution, report: Reporter) -> Training:
 
 
 def _train(training: Training, report: Reporter) -> None:
-    job, train_state, checkpoint_hook, eval_hook = (
-        training.job,
-        training.state,
-        training.checkpoint_hook,
-        training.eval_hook,
-    )
+    job, train_state = training.job, training.train_state
+    checkpoint_hook, eval_hook = training.checkpoint_hook, training.eval_hook
     spec, trainer, communicator = job.spec, job.trainer, job.communicator
     report.emit(Work(job.unit, epoch=train_state.examples / job.data.size if job.data else None))
     utilisation, pipeline = Utilisation(job, report), None
@@ -199,7 +195,7 @@ def _remaining_steps(job: Job, train_state: TrainState, epochs: float, per_epoch
     spec = job.spec
     left = epochs * per_epoch - train_state.examples / (job.config.global_batch * spec.accumulate)
     if round(left, 6) <= 0:
-        raise UsageError(f"The checkpoint has had its {epochs:g} epochs. Raise --epochs.")
+        raise UsageError(f"The checkpoint has already trained {epochs:g} epochs. Raise --epochs.")
     if (remaining := whole_steps(left)) <= (spec.warmup or 0):
         raise UsageError(f"--warmup {spec.warmup} leaves none of the {remaining} steps to time.")
     return remaining

@@ -19,7 +19,7 @@ POLL_SECONDS = 0.2
 def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator:
     spec, communicator, (size, channels, *_) = job.spec, job.communicator, job.examples
     if not channels or job.example_batch:
-        raise UsageError(f"{spec.model} is no image classifier, so it cannot be scored.")
+        raise UsageError(f"{spec.model} is not an image classifier, so it cannot be evaluated.")
     count = (
         (spec.eval_batch_size or job.config.batch_size)
         * job.config.plan.worker_count
@@ -56,7 +56,7 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
 
 
 def evaluate_checkpoints(job: Job, report: Reporter) -> None:
-    """Score the newest checkpoint and, with --eval-follow, each newer one."""
+    """Evaluate the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
     report.emit(Work(job.unit))
     timeout, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()

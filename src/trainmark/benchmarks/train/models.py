@@ -145,7 +145,7 @@ def _own_graph(
 
 def _torch_models(spec: TrainSpec) -> Any:
     if spec.framework != "torch":
-        raise UsageError(f"{spec.model} is no layer graph, so it needs --framework torch.")
+        raise UsageError(f"{spec.model} is not a layer graph, so it needs --framework torch.")
     from trainmark.frameworks.torch import user_models
 
     return user_models

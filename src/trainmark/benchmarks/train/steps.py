@@ -1,4 +1,4 @@
-"""A training or inference step for the timing loop, and the check of its work."""
+"""Batches on the device, the training or inference step, and the check of its work."""
 
 import itertools
 import sys
@@ -104,7 +104,7 @@ class LoaderClock:
         self._total = sum(map(time.clock_gettime, self._clocks))
 
     def elapsed(self) -> float | None:
-        """Seconds since the last lap; None without such threads."""
+        """Seconds since the last call; None without such threads."""
         before, self._total = self._total, sum(map(time.clock_gettime, self._clocks))
         return self._total - before if self._clocks else None
 

@@ -21,7 +21,7 @@ def remaining_length(spec: TfCnnSpec, length: RunLength, train_state: TrainState
         return length
     if train_state.step >= length.steps:
         raise UsageError(
-            f"The checkpoint has had {train_state.step} steps, so none of {length.steps} is left."
+            f"The checkpoint is at step {train_state.step}, so none of {length.steps} is left."
         )
     return dataclasses.replace(length, steps=length.steps - train_state.step)
 

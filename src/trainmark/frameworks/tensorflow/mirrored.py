@@ -48,7 +48,7 @@ class MirroredTrainer(TensorFlowTrainer):
         ]
 
     def _central_variables(self) -> Variables:
-        """One copy of all but the statistics, on the CPU or dealt to the devices by size."""
+        """One copy of all but the statistics, on the CPU or balanced over the devices by size."""
         homes = self._devices if self.spec.parameter_device == "devices" else ["/CPU:0"]
         sizes = {name: int(np.prod(each.shape)) for name, each in self.graph.trainable.items()}
         groups = zip(balance(sizes, len(homes)), homes, strict=True)

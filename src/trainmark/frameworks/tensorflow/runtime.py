@@ -48,7 +48,7 @@ class TensorFlowRuntime(Runtime):
 
     def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
         if spec.compile and spec.has_servers:
-            raise UsageError("XLA cannot use another device's variables, so no --compile here.")
+            raise UsageError("--compile does not work with a parameter server on TensorFlow.")
         # On a CPU, XLA gives up oneDNN's convolutions and is slower.
         is_faster = spec.preset == "tuned" and self.gpu is not None and not spec.has_servers
         return is_faster if spec.compile is None else spec.compile

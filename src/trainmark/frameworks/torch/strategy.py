@@ -18,7 +18,7 @@ class Strategy:
 
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.spec = config, config.spec
-        self.waits: Clock = NoClock()  # every other lap is a wait for communication
+        self.waits: Clock = NoClock()  # every other interval is a wait for communication
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module to call for training."""

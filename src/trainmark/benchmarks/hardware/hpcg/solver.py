@@ -36,7 +36,7 @@ class Solver:
         return self.box.communicator.sum(self.kernels.dot(x[: self.rows], y[: self.rows]))
 
     def multiply(self, x: Array) -> Array:
-        """The answer lasts until the next call."""
+        """The result is valid until the next call."""
         self.finest.halo.exchange(x)
         self.kernels.multiply(self.finest.matrix, x, self._product)
         return self._product
@@ -48,7 +48,7 @@ class Solver:
         preconditioned: bool = True,
         progress: Callable[[int], None] = lambda done: None,
     ) -> list[float]:
-        """From x = 0. The answer is the scaled residual after each iteration."""
+        """From x = 0. Returns the scaled residual after each iteration."""
         add, r, x, p = self.kernels.add_scaled, self.finest.r, self._x, self._p[: self.rows]
         z = self.finest.x[: self.rows] if preconditioned else r
         self.kernels.clear(x)

@@ -22,7 +22,7 @@ MOST_ITERATIONS = 500
 
 
 def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench: Bench) -> float:
-    """Report the rating; the answer is the timed seconds."""
+    """Report the rating, and return the timed seconds."""
     report, communicator = bench.report, bench.communicator
     order = (
         partial(orderings.by_points, lanes=kernels.lanes)

@@ -78,7 +78,7 @@ class Shard:
 
 
 def serve(communicator: TorchCommunicator) -> None:
-    """A server's life. Rank 0 tells it what it holds, and when to stop."""
+    """A parameter server's main loop. Rank 0 sends it its variables, and the command to stop."""
     request = receive_json(0)
     spec, clients = make_spec("train", request["options"]), request["clients"]
     assert isinstance(spec, TrainSpec)
@@ -309,7 +309,7 @@ class ParameterServer(DistributedStrategy):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Score the master weights, which a worker's may trail."""
+        """Evaluate the master weights, which a worker's may trail."""
         self.wait_for_background()
         master, own = (
             self._transport.fetch(),

@@ -160,6 +160,8 @@ def _transfer(
 
 
 class Flat:
+    """Named tensors as views of one flat fp32 buffer, which is sent as one message."""
+
     def __init__(
         self,
         shapes: Mapping[str, Sequence[int]],

@@ -47,7 +47,7 @@ class Rendezvous:
     """This host's place in the store. Calls block on a cut link, so a thread makes them."""
 
     def __init__(self, plan: Plan, timeout: float, scratch: Path, terms: dict[str, Any]) -> None:
-        self.prefix: str | None = None  # of this job's keys, once every host has come
+        self.prefix: str | None = None  # of this job's keys, once every host has joined
         self.first_terms: dict[str, Any] = {}  # host 0's
         self.remote_failure: Failure | None = None
         self.may_leave = threading.Event()
