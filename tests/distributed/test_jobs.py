@@ -192,4 +192,6 @@ def test_jobs_listen_on_loopback_and_end_with_a_dead_server(store):
         with contextlib.suppress(psutil.NoSuchProcess):
             max(tree, key=lambda process: (process.create_time(), process.pid)).kill()
         wait_until(lambda tree=tree: not any(map(is_alive, tree)), seconds=10)
-        assert json.loads(job.communicate()[0])["error"].startswith("Server 0 was killed by signal 9")
+        assert json.loads(job.communicate()[0])["error"].startswith(
+            "Server 0 was killed by signal 9"
+        )

@@ -12,7 +12,7 @@ from trainmark.core.result import Options, RankInfo
 from trainmark.core.serialization import to_json
 from trainmark.machine.limits import cpu_model
 from trainmark.spec.base import Spec
-from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.options import options_of
 from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.stopping import LoopOptions
@@ -68,8 +68,8 @@ class Resolution:
     def __init__(self, spec: Spec, plan: Plan, report: Reporter) -> None:
         self._spec, self._plan, self._report = spec, plan, report
         self._options: dict[str, Any] = {}
-        if isinstance(spec, DistributedSpec):
-            self.add(devices=plan.devices, gpus=plan.gpus, rendezvous=plan.rendezvous)
+        self._keys = {each.key for each in options_of(type(spec))}
+        self.add(devices=plan.devices, gpus=plan.gpus, rendezvous=plan.rendezvous)
 
     def __enter__(self) -> "Resolution":
         return self
@@ -78,7 +78,8 @@ class Resolution:
         self._report.emit(Resolved(Options.of(self._options)))
 
     def add(self, **options: Any) -> None:
-        self._options |= to_json(options)
+        """Keys that are not options of this Spec are dropped."""
+        self._options |= {key: to_json(v) for key, v in options.items() if key in self._keys}
 
     def require_agreement(
         self, gpu: Gpu | None, communicator: Communicator, terms: dict[str, object] | None = None

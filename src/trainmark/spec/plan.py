@@ -93,7 +93,7 @@ class Plan:
         if "hosts_count" in record:
             record |= {key: getattr(self, key) for key in _RECORDED}
         if getattr(spec, "records_largest_size", False):
-            record["largest_size"] = max(spec.sweep_sizes) if self.size else None
+            record["largest_size"] = max(spec.sweep_sizes) if len(spec.sweep_sizes) > 1 else None
         return record
 
     def check(self, spec: Spec) -> None:

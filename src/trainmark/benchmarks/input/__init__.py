@@ -83,14 +83,10 @@ class OurLoader:
 
 
 def _prepare_model(spec: InputSpec, plan: Plan, resolved: Resolution, report: Reporter) -> Job:
-    """The Result records the training options too, since they shape what is measured."""
     keys, own = {each.key for each in options_of(TrainSpec)}, spec.to_options()
     training = TrainSpec.from_options({key: own[key] for key in own.keys() & keys})
-    resolved.add(**{key: v for key, v in plan.record(training).items() if key not in own})
-    resolved.add(devices=plan.devices)
     job = prepare(training, plan, resolved, report)
-    if spec.model and ":" not in spec.model:
-        resolved.add(model=spec.model)  # recorded as it was asked for, even by an alias
+    resolved.add(model=spec.model)  # recorded as it was asked for, even by an alias
     return job
 
 
