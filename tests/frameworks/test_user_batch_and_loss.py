@@ -272,11 +272,11 @@ LOSSES = {
 
 
 @pytest.mark.parametrize(("compute", "targets", "right", "told"), LOSSES.values(), ids=LOSSES)
-def test_every_loss_is_trained_once_and_named(built, compute, targets, right, told):
+def test_every_loss_is_trained_once_and_named(built, compute, targets, right, described):
     net = two_heads(compute)
     run = built((net, (X, targets)))
     assert run.step()[0] == pytest.approx(right(net.a(X), net.b(X)).item())
-    assert (run.loss, run.unit) == told
+    assert (run.loss, run.unit) == described
 
 
 @pytest.mark.parametrize(
@@ -326,11 +326,11 @@ def test_a_classifier_with_an_output_class_gets_the_images_it_was_built_for(buil
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize(("precision", "ran"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
 def test_the_precision_asked_for_runs_however_the_weights_are_stored(built, stored, precision, ran):
-    net, seen = nn.Linear(6, 3).to(stored), []
+    net, dtypes = nn.Linear(6, 3).to(stored), []
     run = built((net, X.to(stored)), precision=precision)
-    net.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    net.register_forward_hook(lambda *call: dtypes.append(call[2].dtype))
     run.step()
-    assert (seen, net.weight.dtype) == ([ran], torch.float32)
+    assert (dtypes, net.weight.dtype) == ([ran], torch.float32)
 
 
 def test_autocast_inside_the_module_is_shown_or_refused(built):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainmark.frameworks.torch.gradients import Convolution, faster_weight_gradient
+from trainmark.frameworks.torch.operators import Convolution, faster_weight_gradient
 
 
 @pytest.mark.parametrize("padding", [(0, 0), (1, 1), (1, 0)])

@@ -48,7 +48,7 @@ class ThreadCommunicator(Communicator):
 
 @pytest.fixture
 def on_ranks():
-    """Call `work(team)` on so many ranks, and give their answers."""
+    """Call `work(communicator)` on so many ranks, and give their answers."""
 
     def on_ranks(count, work):
         board, barrier, turn = (

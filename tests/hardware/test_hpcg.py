@@ -4,10 +4,15 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from trainmark.benchmarks.hardware.hpcg import orderings, validation
+from trainmark.benchmarks.hardware.hpcg import orderings
 from trainmark.benchmarks.hardware.hpcg.problem import generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import flops_per_set, nonzeros, rating
-from trainmark.benchmarks.hardware.hpcg.solver import Solver
+from trainmark.benchmarks.hardware.hpcg.solver import (
+    Solver,
+    check_sets,
+    check_spectrum,
+    check_symmetry,
+)
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.timing.communicator import SINGLE_PROCESS
 
@@ -81,8 +86,8 @@ def test_the_ordering_keeps_many_threads_busy(threads):
 def test_every_order_is_valid_and_symmetric_on_several_ranks(on_ranks, order):
     def work(communicator):
         solver = solver_for(order, communicator, (16, 24, 16))
-        validation.check_spectrum(solver)
-        validation.check_symmetry(solver)
+        check_spectrum(solver)
+        check_symmetry(solver)
         vectors, images = np.random.default_rng(communicator.rank).normal(size=(2, solver.rows)), []
         for vector in vectors:  # the official test is too loose to show much
             solver.finest.r[:] = vector
@@ -90,7 +95,7 @@ def test_every_order_is_valid_and_symmetric_on_several_ranks(on_ranks, order):
             images.append(solver.finest.x.copy())
         assert solver.dot(vectors[0], images[1]) == pytest.approx(solver.dot(vectors[1], images[0]))
         last = solver.solve(30)[-1]
-        return last, validation.check_sets(solver, [last, last])
+        return last, check_sets(solver, [last, last])
 
     last, check = on_ranks(2, work)[0]
     assert last < 1e-9
@@ -100,11 +105,11 @@ def test_every_order_is_valid_and_symmetric_on_several_ranks(on_ranks, order):
 def test_each_validation_can_fail():
     solver = solver_for()
     last = solver.solve(3)[-1]
-    assert "reproducibility" in validation.check_sets(solver, [0.5, last])
-    assert "CG says" in validation.check_sets(solver, [last / 2])
+    assert "reproducibility" in check_sets(solver, [0.5, last])
+    assert "CG says" in check_sets(solver, [last / 2])
     solver.finest.matrix.upper.values[:100] *= 2
     with pytest.raises(FloatingPointError, match="symmetry"):
-        validation.check_symmetry(solver)
+        check_symmetry(solver)
     solver.finest.matrix.upper.values[:] *= 1e5
     with pytest.raises(FloatingPointError, match="spectral"):
-        validation.check_spectrum(solver)
+        check_spectrum(solver)

@@ -20,7 +20,7 @@ from support import TINY_FLAGS, cli, events_of, is_alive, module_with, start, wa
         (["--data", "nowhere"], "nowhere"),
         (["--data", "empty"], "empty"),
         (["--device", "gpu"], "finds no usable GPU"),
-        (["--precision", "tf32"], "no tf32 on a CPU"),
+        (["--precision", "tf32"], "does not support tf32 on a CPU"),
         (["--model", "alexnet", "--dataset", "mnist"], "alexnet does not fit an input of size 28"),
         (["--env", "DNNL_DEFAULT_FPMATH_MODE=BF16"], "would change the arithmetic of fp32"),
         (["--compile", "--env", "CXX=/nowhere"], "there is no compiler"),
@@ -83,7 +83,7 @@ def test_no_process_outlives_a_signal(store, model_file, victim, number, code, s
     escapes = victim == "command"
     child = f"self.steps == 1 and subprocess.Popen(['sleep', '99'], start_new_session={escapes})"
     run = start("run", "--model", model_file(module_with(child)), "--steps", 10**9)
-    wait_until(lambda: sum(event["phase"] == "settling" for event in events_of(store)) > 3)
+    wait_until(lambda: sum(line.get("phase") == "settling" for line in events_of(store)) > 3)
     tree = psutil.Process(run.pid).children(recursive=True)
     assert len(tree) == 3
     os.kill(run.pid if victim == "command" else tree[0].pid, number)

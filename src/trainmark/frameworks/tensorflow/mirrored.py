@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from trainmark.core.errors import UsageError
 from trainmark.frameworks.tensorflow.operators import Operators, Tensor
-from trainmark.frameworks.tensorflow.optimizer import apply_gradients
-from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer
+from trainmark.frameworks.tensorflow.trainer import SUM, TensorFlowTrainer, apply_gradients
 from trainmark.models import Graph
 from trainmark.training.balance import balance
 from trainmark.training.config import TrainConfig

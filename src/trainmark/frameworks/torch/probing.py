@@ -1,5 +1,6 @@
 """Trial passes through a user's module, which settle its batch, loss, precision and layout."""
 
+import collections
 import contextlib
 import dataclasses
 import sys
@@ -8,19 +9,75 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
-from trainmark.frameworks.torch import batch_axes, losses, precision
+from trainmark.frameworks.torch import batch_axes, losses
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
-from trainmark.frameworks.torch.trainer import autocast
+from trainmark.frameworks.torch.trainer import HALF_TYPES, autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
 from trainmark.frameworks.torch.user_models import TARGETS, UserModel, to_device
 from trainmark.models.registry import InputShape
 from trainmark.training.config import TrainConfig
 
+_NAMES = {torch.float64: "fp64", torch.float32: "fp32"} | {v: k for k, v in HALF_TYPES.items()}
+_GEMMS = {
+    *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
+    *(f"conv{form}{axes}d" for form in ("", "_transpose") for axes in (1, 2, 3)),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+}
+
 _IMPORT = "after `from trainmark.models import TorchModel`"
 _TAKE_BATCH_SIZE = "Give the function a `batch_size` parameter, and build a batch of that size."
+
+
+def to_fp32(tensor: Tensor, config: TrainConfig) -> Tensor:
+    """In fp32, if it is in a floating type other than the run's own."""
+    stays = tensor.dtype not in _NAMES or _NAMES[tensor.dtype] == config.precision
+    return tensor if stays else tensor.float()
+
+
+def convert_weights(module: nn.Module, config: TrainConfig) -> list[str]:
+    """To fp32, but for untrained ones in the run's 16-bit type. Gives the types that they had."""
+    # The user's file may have changed these. On a GPU, the trainer sets the second.
+    torch.set_default_dtype(torch.float32)
+    if config.device == "cpu":
+        torch.set_float32_matmul_precision("highest")
+    found = set()
+    for layer in module.modules():
+        weights = list(layer.parameters(recurse=False))
+        is_trained = config.spec.trains and any(each.requires_grad for each in weights)
+        for each in (*weights, *layer.buffers(recurse=False)):
+            name = _NAMES.get(each.dtype, "fp32")
+            if name != "fp32" and (is_trained or name != config.precision):
+                each.data = each.data.float()
+                found.add(name)
+    return sorted(found)
+
+
+class GemmTypes(TorchFunctionMode):
+    """Notes the types of the matrix products inside. A dispatch mode would load the compiler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._elements: collections.Counter[str] = collections.Counter()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) in _GEMMS:
+            product = result[0] if isinstance(result, tuple) else result
+            if isinstance(product, Tensor) and product.dtype in _NAMES and not product.is_nested:
+                self._elements[_NAMES[product.dtype]] += product.numel()
+        return result
+
+    def precision(self, intended: str | None) -> str | None:
+        """Mixed precision leaves a few products in fp32, but fp32 has none in 16 bits."""
+        used = [name for name, _ in self._elements.most_common()]
+        if intended not in HALF_TYPES:
+            used = [name for name in used if name in HALF_TYPES] or used
+        is_as_intended = not used or (used[0], intended) == ("fp32", "tf32")
+        return intended if is_as_intended else used[0]
 
 
 def probe(
@@ -29,18 +86,18 @@ def probe(
     """Fill in the model's `classes`, `axes` and `objective`; give the config that it runs with."""
     if config.spec.trains and not any(each.requires_grad for each in model.module.parameters()):
         raise UsageError(f"{config.spec.model} has no weights to train. Use --forward-only.")
-    if stored := precision.convert_weights(model.module, config):
+    if stored := convert_weights(model.module, config):
         report.note(
             f"{config.spec.model} stores weights in {' and '.join(stored)}. They were converted "
             "to fp32; --precision bf16 and fp16 compute in 16 bits from such weights."
         )
     model.module.to("cuda" if config.device == "gpu" else "cpu").eval()
-    batch = model.batch = mapped(lambda each: precision.to_fp32(each, config), model.batch)
+    batch = model.batch = mapped(lambda each: to_fp32(each, config), model.batch)
     if batch is None:
         images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
         batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
     with _uncompiled():
-        with batch_axes.sequence_calls(model.module) as calls, precision.GemmTypes() as types:
+        with batch_axes.sequence_calls(model.module) as calls, GemmTypes() as types:
             config, output = _first_pass(model, config, batch, stored, report)
         config = _with_precision(
             config, types.precision(config.precision), may_change=not config.spec.precision
@@ -167,7 +224,7 @@ def _try_step(model: UserModel, config: TrainConfig, batch: Any) -> None:
     )
     try:
         with _state_kept(model.module.train()), forgetting:
-            with precision.GemmTypes() as types:
+            with GemmTypes() as types:
                 output = _forward(model, config, batch)
             with autocast(config):
                 model.objective = losses.choose_loss(output, targets, model.loss, size)

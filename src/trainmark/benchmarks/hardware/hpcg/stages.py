@@ -6,10 +6,16 @@ from typing import TypeVar
 
 from trainmark.benchmarks.hardware.bench import Bench
 from trainmark.benchmarks.hardware.figures import Figures, Task, fixed_loop_options
-from trainmark.benchmarks.hardware.hpcg import orderings, validation
+from trainmark.benchmarks.hardware.hpcg import orderings
 from trainmark.benchmarks.hardware.hpcg.problem import Problem, generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import REFERENCE_ITERATIONS, flops_per_set, rating
-from trainmark.benchmarks.hardware.hpcg.solver import SLACK, Solver
+from trainmark.benchmarks.hardware.hpcg.solver import (
+    SLACK,
+    Solver,
+    check_sets,
+    check_spectrum,
+    check_symmetry,
+)
 from trainmark.core import pauses
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.interface import Kernels
@@ -45,8 +51,8 @@ def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench:
     problems.clear()
 
     report.progress("Validating")
-    validation.check_spectrum(solver)
-    validation.check_symmetry(solver)
+    check_spectrum(solver)
+    check_symmetry(solver)
     trial, seconds = timed("Counting iterations", partial(solver.solve, MOST_ITERATIONS, target))
     if not trial[-1] <= target * SLACK:
         raise FloatingPointError(
@@ -62,7 +68,7 @@ def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench:
     task = Task(
         step=lambda: ends.append(solver.solve(iterations)[-1]),
         wait=kernels.wait,
-        check=lambda: validation.check_sets(solver, ends),
+        check=lambda: check_sets(solver, ends),
         work_per_step=earned,
     )
     figures = Figures("GFLOP", fixed_loop_options(spec, sets), report, communicator)
