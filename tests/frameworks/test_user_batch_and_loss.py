@@ -271,7 +271,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize(("compute", "targets", "right", "told"), LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize(("compute", "targets", "right", "described"), LOSSES.values(), ids=LOSSES)
 def test_every_loss_is_trained_once_and_named(built, compute, targets, right, described):
     net = two_heads(compute)
     run = built((net, (X, targets)))
