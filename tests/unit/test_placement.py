@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 
@@ -5,11 +6,21 @@ import pytest
 
 from trainmark import UsageError
 from trainmark.agent.placement import place
+from trainmark.core.result import Machine
 from trainmark.spec.notation import parse_ranges
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.training.balance import balance
 
-EIGHT = {"gpus": [{"uuid": f"GPU-{index}"} for index in range(8)]}
+EIGHT = Machine.of({"gpus": [{"uuid": f"GPU-{index}"} for index in range(8)]})
+
+
+def spec_and_plan(**options):
+    own = {
+        key: options.pop(key) for key in {"device_index", "local_size", "local_rank"} & {*options}
+    }
+    spec = TrainSpec(**options)
+    return spec, dataclasses.replace(Plan.for_spec(spec), **own)
 
 
 @pytest.mark.parametrize(
@@ -26,19 +37,19 @@ EIGHT = {"gpus": [{"uuid": f"GPU-{index}"} for index in range(8)]}
 )
 def test_which_gpus_a_host_uses(options, inherited, visible):
     environment = {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {}
-    placed = place(TrainSpec(**options), True, EIGHT, environment)
+    placed = place(*spec_and_plan(**options), True, EIGHT, environment)
     assert placed.variables == {"CUDA_VISIBLE_DEVICES": visible}
-    assert placed.spec.devices == len(visible.split(","))
+    assert placed.plan.devices == len(visible.split(","))
 
 
 def test_more_gpus_than_exist():
     with pytest.raises(UsageError, match="needs 9 GPU"):
-        place(TrainSpec(devices=9), True, EIGHT, {})
+        place(*spec_and_plan(devices=9), True, EIGHT, {})
 
 
 def test_every_rank_runs_on_exactly_one_host():
-    common = {"hosts_count": 3, "devices": 2, "rendezvous": "a:1", "strategy": "parameter_server"}
-    ranks = [TrainSpec(**common, servers=4, host_rank=host).local_ranks for host in range(3)]
+    spec = TrainSpec(hosts_count=3, rendezvous="a:1", strategy="parameter_server", servers=4)
+    ranks = [Plan(hosts_count=3, host_rank=host, devices=2).local_ranks(spec) for host in range(3)]
     assert ranks == [[0, 1, 6, 9], [2, 3, 7], [4, 5, 8]]
 
 
