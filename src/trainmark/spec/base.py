@@ -162,7 +162,7 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
 
     def check_together(self) -> None:
         if self.host_count > 1 and not self.each and not hasattr(self, "hosts_count"):
-            raise UsageError(f"`{self.benchmark}` is no distributed job. Add --each.")
+            raise UsageError(f"`{self.benchmark}` cannot span several hosts. Add --each.")
         files = (getattr(self, name, None) for name in ("trace", "mlperf_log"))
         if self.each and self.host_count > 1 and (written := next(filter(None, files), None)):
             raise UsageError(f"With --each, every host would write to {written}.")
@@ -204,6 +204,14 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
             name, _, value = text.removeprefix("--env").lstrip("= ").partition("=")
             found.append((name, value))
         return found + [("with", text) for text in self.with_ if secrets.is_secret("with", text)]
+
+    def is_distributed(self, ranks: int) -> bool:
+        """Whether so many run as ranks of torch.distributed, and not as one process."""
+        return False
+
+    def server_count(self, hosts: int) -> int:
+        """The parameter-server processes of a job on so many hosts."""
+        return 0
 
     @property
     def is_sweep(self) -> bool:

@@ -1,4 +1,4 @@
-"""Top-1 and top-5 accuracy over exactly one pass, and the hook that scores during training."""
+"""Top-1 and top-5 accuracy over exactly one pass, and the hook that evaluates during training."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Block, Evaluation, Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
-from trainmark.training.position import Periodic, Position
-from trainmark.training.trainer import Trainer, count_hits
+from trainmark.training.state import Periodic, TrainState
+from trainmark.training.trainer import Trainer, count_correct
 
 Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
 
 
 class Evaluator:
-    """Each rank scores its own `batches`, all of `shape` but perhaps the last, of `size` in all."""
+    """Each rank evaluates its own `batches`, of `shape` but for the last, and `size` in all."""
 
     def __init__(
         self,
@@ -33,34 +33,42 @@ class Evaluator:
         self._batches, self._shape, self._size = batches, shape, size
         self._batches_run = 0
 
-    def score(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
+    def evaluate(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
         """Report one pass, and give its top-1. If `timed`, each batch is a block for the meter."""
         report = self._report
         phase, report.phase = report.phase, "evaluation"
         totals = np.zeros(3, np.int64)
-        start = lap = shown = pauses.clock()
+        start = now = shown = pauses.clock()
         for counts in self._count_batches():
             totals += counts
-            before, lap = lap, pauses.clock()
+            before, now = now, pauses.clock()
             if timed:
                 kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
-                report.emit("block", phase=kind, steps=1, work=int(counts[0]), seconds=lap - before)
+                report.emit(Block(phase=kind, steps=1, work=int(counts[0]), seconds=now - before))
             self._batches_run += 1
-            if lap - shown > 0.5:
-                shown = lap
+            if now - shown > 0.5:
+                shown = now
                 report.progress("Evaluating", int(totals[0]), self._size)
         if not (examples := int(totals[0])):
             raise UsageError("No example of the evaluation split could be read.")
         if self._size and examples < self._size:
             report.note(f"Accuracy leaves out {self._size - examples:,} damaged example(s).")
         top_1, top_5 = (totals[1:] / examples).tolist()
-        scores = {"top_1": top_1, "top_5": top_5, "examples": examples, "seconds": lap - start}
-        report.emit("evaluation", step=step, epoch=epoch, **scores)
+        report.emit(
+            Evaluation(
+                step=step,
+                epoch=epoch,
+                top_1=top_1,
+                top_5=top_5,
+                examples=examples,
+                seconds=now - start,
+            )
+        )
         report.phase = phase
         return float(top_1)
 
     def _count_batches(self) -> Iterator[NDArray[np.int64]]:
-        """Examples, top-1 hits and top-5 hits, over all ranks, which must keep in step."""
+        """Examples, and correct top-1 and top-5 predictions, summed over the ranks in step."""
         trainer = self._trainer
         nothing = np.zeros((0, *self._shape[1:]), np.uint8), np.zeros(0, np.int64)
         with trainer.evaluating():
@@ -72,42 +80,42 @@ class Evaluator:
                 logits = trainer.read([trainer.forward(trainer.place_inputs(images))])[0]
                 if not np.isfinite(logits := logits[: len(labels)]).all():
                     raise FloatingPointError("The model's outputs in evaluation are not finite.")
-                counts = [len(labels), *count_hits(logits, labels).tolist()]
+                counts = [len(labels), *count_correct(logits, labels).tolist()]
                 yield np.sum(self._communicator.exchange(counts), axis=0)
 
 
-class Scorer(Periodic):
-    """Scores during training, and stops it at the target."""
+class EvalHook(Periodic):
+    """Evaluates during training, and stops it at the target."""
 
     def __init__(
         self,
         evaluator: Evaluator,
-        position: Position,
+        train_state: TrainState,
         period: float | None,
         at: Sequence[int],
         epoch_size: int | None,
         target: float | None,
     ) -> None:
-        super().__init__(position, period, at)
+        super().__init__(train_state, period, at)
         self._evaluator, self._epoch_size, self._target = evaluator, epoch_size, target
-        self._scores: list[float] = []
+        self._accuracies: list[float] = []
         self._seconds_to_target: float | None = None
 
     def run(self) -> str | None:
-        at = self.position
+        at = self.train_state
         epoch = at.examples / self._epoch_size if self._epoch_size else None
-        self._scores.append(self._evaluator.score(at.step, epoch))
+        self._accuracies.append(self._evaluator.evaluate(at.step, epoch))
         self.mark_done()
-        if self._target is None or self._scores[-1] < self._target:
+        if self._target is None or self._accuracies[-1] < self._target:
             return None
         self._seconds_to_target = at.seconds
         return "target"
 
     def finish(self, report: Reporter) -> None:
-        if self.done_at != self.position.step:
+        if self.done_at != self.train_state.step:
             self.run()
         if self._target is not None:
             report.metric("time_to_accuracy", self._seconds_to_target, "s", "lower")
             if self._seconds_to_target is None:
-                best = max(self._scores)
+                best = max(self._accuracies)
                 report.note(f"Missed the target of {self._target:.2%}: the best was {best:.2%}.")

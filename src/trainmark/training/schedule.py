@@ -12,10 +12,11 @@ from trainmark.spec.optimizer import ScheduleOptions
 Schedule = Callable[[int], float]
 
 
-def make_schedule(options: ScheduleOptions, steps_per_epoch: float, last_step: int) -> Schedule:
-    """A function of the count of steps already taken."""
-    assert options.learning_rate is not None
-    base, final = options.learning_rate, options.lr_final
+def make_schedule(
+    options: ScheduleOptions, base: float, steps_per_epoch: float, last_step: int
+) -> Schedule:
+    """A function of the count of steps already taken. `base` is the resolved rate."""
+    final = options.lr_final
     if final > base:
         raise UsageError(f"--lr-final {final:g} is above the learning rate, {base:g}.")
 
@@ -25,7 +26,7 @@ def make_schedule(options: ScheduleOptions, steps_per_epoch: float, last_step: i
     warmup, period = steps(options.lr_warmup), steps(options.lr_period) or last_step
     boundaries = [steps(span) for span in options.lr_boundaries]
     if any(after <= before for before, after in pairwise(boundaries)):
-        raise UsageError(f"--lr-boundaries must rise, but they are the steps {boundaries}.")
+        raise UsageError(f"--lr-boundaries must increase, but they are the steps {boundaries}.")
     drops = [base * options.lr_factor ** (index + 1) for index in range(len(boundaries))]
     levels = [base, *(options.lr_values or drops)]
 

@@ -1,7 +1,7 @@
 """What a framework supplies: a training step, a forward pass, a wait, and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,42 +9,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import Clock, HostClock, NoClock
-from trainmark.training.rules import Array
-from trainmark.training.update import Updater
+from trainmark.training.config import TrainConfig
+from trainmark.training.optimizers import Array, Arrays, Updater
+from trainmark.training.tf_cnn import TfCnnUpdater
 
 State = dict[str, NDArray[Any]]
 
 
-def count_hits(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
+def count_correct(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
     """How many labels are in the top 1 and the top 5. Ties and NaN count against the model."""
     own = np.take_along_axis(logits, labels[..., None], axis=-1)
     rank = logits.shape[-1] - (logits < own).sum(axis=-1)
     return np.array([(rank <= 1).sum(), (rank <= 5).sum()])
 
 
+def make_updater(xp: Arrays, config: TrainConfig, is_norm: Mapping[str, bool]) -> Updater:
+    is_plain = config.spec.gradient_scale == 1 and not config.spec.clip_decay
+    return (Updater if is_plain else TfCnnUpdater)(xp, config, is_norm)
+
+
 class Trainer(ABC):
     """One process's part in training. On a CPU a step has ended when it returns; on a GPU it is
     queued. A process with several devices takes and gives their batches joined.
 
-    `variables` holds the framework's own arrays, named as in `trainmark.training.update`.
+    `variables` holds the framework's own arrays, named as in `training/optimizers.py`.
     """
 
     compile_steps = 1
     variables: dict[str, Array]
     updater: Updater
 
-    def __init__(self, spec: TrainSpec) -> None:
-        self.spec = spec
-        self.on_gpu = spec.device == "gpu"
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.spec = config, config.spec
+        self.on_gpu = config.device == "gpu"
         self.settings: dict[str, Any] = {}
         # Images reach the device as bytes, and become pixel * scale - shift there, by channel.
-        self.pixel_scale = 1 / spec.pixel_std
-        self.pixel_shift = (np.array(spec.pixel_mean or [127.5]) / spec.pixel_std).astype(
-            np.float32
-        )
-        self.communication: Clock = NoClock()  # every other lap is a wait for other ranks
+        self.pixel_scale = 1 / config.spec.pixel_std
+        self.pixel_shift = (
+            np.array(config.spec.pixel_mean or [127.5]) / config.spec.pixel_std
+        ).astype(np.float32)
+        self.communication: Clock = NoClock()  # every other interval is a wait for other ranks
 
     @abstractmethod
     def place_inputs(self, inputs: NDArray[Any]) -> Array:
@@ -54,8 +59,8 @@ class Trainer(ABC):
     def place_labels(self, labels: NDArray[np.int64]) -> Array: ...
 
     @abstractmethod
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
-        """Add one batch's gradients and, given a rate, update. The answer is loss and logits."""
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
+        """Add one batch's gradients and, given a rate, update. Returns the loss and logits."""
 
     @abstractmethod
     def forward(self, inputs: Array) -> Array:
@@ -84,9 +89,11 @@ class Trainer(ABC):
     def tracing(self, path: Path) -> AbstractContextManager[None]:
         """Profile what runs inside, and write the profile to `path`."""
 
-    def hits_later(self, logits: Array, labels: Array, on_host: Any) -> Callable[[], NDArray[Any]]:
+    def count_correct_later(
+        self, logits: Array, labels: Array, on_host: Any
+    ) -> Callable[[], NDArray[Any]]:
         """`count_hits` of a step, to be read once its block has ended."""
-        return lambda: count_hits(self.read([logits])[0], on_host)
+        return lambda: count_correct(self.read([logits])[0], on_host)
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""

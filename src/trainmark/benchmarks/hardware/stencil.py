@@ -1,30 +1,82 @@
 """SHOC's Stencil2D, on any device and any number of ranks."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.benchmarks.hardware.bench import open_bench
-from trainmark.benchmarks.hardware.figures import (
-    Figures,
-    Task,
-    iteration_loop_options,
-    with_iterations,
-)
+from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.hardware.halo import Box, Halo
-from trainmark.benchmarks.hardware.stencil_answer import Answer
-from trainmark.benchmarks.ranks import agree_and_report
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.core.events import Reporter
-from trainmark.kernels.interface import Kernels
-from trainmark.spec.hardware import Stencil2DSpec
+from trainmark.kernels.interface import CARDINAL, CENTRE, DIAGONAL, Kernels
+from trainmark.spec.hardware import STENCIL_GROWTH, Stencil2DSpec
+from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
+
+PROBES = 33  # rows, and columns; the first and the last touch other ranks' cells
+_WAVES_AT_ONCE = 256
 
 PASSES = 5
 FLOPS_PER_CELL = 11
 TYPES = {"fp64": "float64", "fp32": "float32"}
 _ROW_ALIGNMENT = 32  # cells
+
+
+class _Axis(NamedTuple):
+    cosines: NDArray[Any]  # of each wave: a cell's two neighbours add up to twice this
+    readings: NDArray[Any]  # what each wave of the start adds to each probe, and to their mean
+
+
+class ExactSolution:
+    """The exact values of a lattice of one rank's cells, and of their mean.
+
+    They are found without sweeping, since a sweep only scales each sine wave.
+    """
+
+    def __init__(self, box: Box, sweeps: int) -> None:
+        self._sweeps, side = sweeps, box.shape[0]
+        self._probes = np.unique(np.linspace(0, side - 1, PROBES).astype(int))
+        down, across = (self._axis(*each, side) for each in zip(box.origin, box.whole, strict=True))
+        self._wanted = np.zeros((len(self._probes) + 1,) * 2)
+        for first in range(0, len(down.cosines), _WAVES_AT_ONCE):
+            part = slice(first, first + _WAVES_AT_ONCE)
+            p, q = down.cosines[part, None], across.cosines
+            growth = (CENTRE + 2 * CARDINAL * (p + q) + 4 * DIAGONAL * p * q) / STENCIL_GROWTH
+            self._wanted += down.readings[:, part] @ growth**sweeps @ across.readings.T
+        self._wanted *= STENCIL_GROWTH**sweeps
+
+    def _axis(self, origin: int, whole: int, side: int) -> _Axis:
+        # Nothing travels more than a cell a sweep, so the rest of the job's grid is left out.
+        first, end = max(0, origin - self._sweeps), min(whole, origin + side + self._sweeps)
+        count, own = end - first, origin - first
+        vectors = np.zeros((len(self._probes) + 2, 2 * count + 2))
+        vectors[np.arange(len(self._probes)), own + self._probes + 1] = 1
+        vectors[-2, own + 1 : own + side + 1] = 1 / side
+        vectors[-1, 1 : count + 1] = np.arange(first, end)
+        *readings, start = np.fft.rfft(vectors).imag[:, 1:-1] * (2 / (count + 1)) ** 0.5
+        cosines = np.cos(np.arange(1, count + 1) * np.pi / (count + 1))
+        # The short waves die out, long before the others.
+        growth = np.maximum(CENTRE + 2 * CARDINAL + (2 * CARDINAL + 4 * DIAGONAL) * cosines, 0.15)
+        alive = (growth / growth[0]) ** self._sweeps > 1e-20
+        return _Axis(cosines[alive], (np.array(readings) * start)[:, alive])
+
+    def check(self, cells: NDArray[Any]) -> str | None:
+        got = np.append(cells[np.ix_(self._probes, self._probes)], _mean(cells))
+        wanted = np.append(self._wanted[:-1, :-1], self._wanted[-1, -1])
+        kind = np.finfo(cells.dtype)
+        rounding = 4 * float(kind.eps) * (self._sweeps + 4) * np.abs(wanted)
+        allowed = rounding + 1e-11 * np.abs(wanted).max() + 1000 * float(kind.tiny)
+        wrong = np.flatnonzero(~(np.abs(got - wanted) <= allowed))
+        if not len(wrong):
+            return None
+        return f"The grid has {got[wrong[0]]:.9g} where {wanted[wrong[0]]:.9g} is right."
+
+
+def _mean(cells: NDArray[Any]) -> float:
+    """By rows, since the sum of them all could overflow."""
+    return float(sum((row / np.float64(cells.size)).sum(dtype=np.float64) for row in cells))
 
 
 class Grid:
@@ -66,27 +118,28 @@ class Grid:
         return cells
 
 
-def run(spec: Stencil2DSpec, report: Reporter, communicator: Communicator = SINGLE_PROCESS) -> None:
-    bench, spec = open_bench(spec, report, communicator)
-    precisions: tuple[Any, ...] = spec.precisions
-    side = spec.sides[0]
-    largest = ((spec.largest_size or side) + _ROW_ALIGNMENT) ** 2 * _cell_bytes(precisions[0])
-    bench.require_memory(on_host=(2 if bench.gpu else 4) * largest, on_gpu=4 * largest)
-    spec = dataclasses.replace(with_iterations(spec, PASSES), size=(side,), precision=precisions[0])
-    agree_and_report(
-        spec, bench.gpu, report, communicator, **{"the list of precisions": precisions}
-    )
+def run(
+    spec: Stencil2DSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
+) -> None:
+    precisions, side = spec.precisions, plan.size or spec.sides[0]
+    with Resolution(spec, plan, report) as resolved:
+        bench = open_bench(spec, plan, resolved, report, communicator)
+        largest = (max(spec.sides) + _ROW_ALIGNMENT) ** 2 * _cell_bytes(precisions[0])
+        bench.require_memory(on_host=(2 if bench.gpu else 4) * largest, on_gpu=4 * largest)
+        options = bench.iteration_options(spec, PASSES, resolved)
+        resolved.add(size=[side], precision=precisions[0])
+        resolved.require_agreement(bench.gpu, communicator, {"the list of precisions": precisions})
     kernels, box = bench.kernels(), Box((side, side), communicator)
-    answer, figures = (
-        Answer(box, spec.sweeps),
-        Figures("GFLOP", iteration_loop_options(spec), report, communicator),
+    solution, figures = (
+        ExactSolution(box, spec.sweeps),
+        Figures("GFLOP", options, report, communicator),
     )
 
     def task(precision: str) -> Task:
         grid = Grid(box, kernels, TYPES[precision], spec.sweeps)
         step = kernels.replayable(grid.run_pass) if communicator.size == 1 else grid.run_pass
         work = FLOPS_PER_CELL * side**2 * spec.sweeps * communicator.size / 1e9
-        return Task(step, kernels.wait, lambda: answer.fault(grid.take_cells()), work)
+        return Task(step, kernels.wait, lambda: solution.check(grid.take_cells()), work)
 
     for precision in precisions:
         figure = figures.add(f"throughput_{precision}", task(precision))
@@ -95,7 +148,7 @@ def run(spec: Stencil2DSpec, report: Reporter, communicator: Communicator = SING
         if precision == precisions[0]:
             bench.report_traffic(traffic)
     if 2 * side**2 * _cell_bytes(precisions[-1]) < bench.past_caches() // 2:
-        report.note("The grid may fit in the caches, and so move faster than memory could.")
+        report.note("The grid may fit in cache, so its bandwidth may exceed the memory's.")
 
 
 def _cell_bytes(precision: str) -> int:

@@ -7,7 +7,6 @@ import torch
 
 from trainmark.benchmarks.hardware.bench import Bench
 from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
-from trainmark.spec.hardware import BandwidthSpec
 from trainmark.timing.communicator import Communicator
 
 WITHIN = "device_to_device"
@@ -22,20 +21,22 @@ class Route(NamedTuple):
 
 
 def measure_transfers(
-    spec: BandwidthSpec, also_pageable: bool, copies: int, figures: Figures, bench: Bench
+    size: int, memory: str | None, devices: int, copies: int, figures: Figures, bench: Bench
 ) -> Figure:
-    """The answer is the figure of the copy within each GPU."""
+    """Returns the figure of the copy within each GPU."""
     own, communicator, found = (
         torch.device("cuda", torch.cuda.current_device()),
         bench.communicator,
         {},
     )
-    peer = torch.device("cuda", (own.index + 1) % spec.device_count)
+    peer = torch.device("cuda", (own.index + 1) % devices)
     if peer != own and not torch.cuda.can_device_access_peer(own, peer):
-        bench.report.note("The GPUs have no peer access, so copies between them pass the host.")
-    for route in routes(own, peer, spec.memory == "pinned", also_pageable):
+        bench.report.note(
+            "The GPUs have no peer access, so copies between them go through the host."
+        )
+    for route in routes(own, peer, memory != "pageable", also_pageable=memory is None):
         found[route.name] = at_once_and_alone(
-            route.name, transfer(route, spec.size[0], copies), figures, communicator
+            route.name, transfer(route, size, copies), figures, communicator
         )
     return found[WITHIN]
 
@@ -44,7 +45,7 @@ def at_once_and_alone(
     name: str, task: Task, figures: Figures, communicator: Communicator
 ) -> Figure:
     at_once = figures.add(name, task._replace(work_per_step=task.work_per_step * communicator.size))
-    idle = task._replace(step=lambda: None, fault=lambda: None)
+    idle = task._replace(step=lambda: None, check=lambda: None)
     for rank in range(communicator.size) if communicator.size > 1 else ():
         title = f"{name.replace('_', ' ')} on rank {rank} alone"
         alone = figures.measure(title, task if rank == communicator.rank else idle)
@@ -84,14 +85,14 @@ def transfer(route: Route, size: int, copies: int) -> Task:
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
 
-    def fault() -> str | None:
+    def check() -> str | None:
         # Each end adds up its own, so the check does not rest on the copy that it checks.
         same = _checksum(target) == expected
         target.zero_()
         return None if same else "What arrived is not what was sent."
 
     # Within a device, the same memory is both read and written.
-    return Task(step, wait, fault, size * copies * (2 if route.name == WITHIN else 1) / 1e9)
+    return Task(step, wait, check, size * copies * (2 if route.name == WITHIN else 1) / 1e9)
 
 
 def _checksum(array: torch.Tensor) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """From `--model` to a layer graph or a PyTorch module, shaped to fit the data."""
 
-import dataclasses
 import importlib.util
 import inspect
 import sys
@@ -13,6 +12,7 @@ from trainmark.data import Dataset
 from trainmark.models import Graph, Node
 from trainmark.models.registry import DATASETS, InputShape, Model, find_model
 from trainmark.spec.options import options_of
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ LIBRARIES = ("torchvision", "timm")
 UNKNOWN = Model("", "imagenet", "", cpu_batch=8, gpu_batch=64, learning_rate=0.001)
 
 
-class Chosen(NamedTuple):
+class ResolvedModel(NamedTuple):
     model: "Graph | UserModel"
     examples: InputShape
     dataset: str | None
@@ -36,7 +36,7 @@ class Chosen(NamedTuple):
         return not isinstance(self.model, Graph) and self.model.batch is not None
 
 
-def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
+def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedModel:
     dataset: str | None = spec.dataset
     if data and data.image_size:
         found = "mnist" if data.channels == 1 else "cifar10"
@@ -45,7 +45,7 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
         dataset = found
     if spec.graph is not None:
         return _own_graph(Graph(spec.graph), spec, data, dataset)
-    source, colon, name = spec.model.rpartition(":")
+    source, colon, name = (plan.paths.model or spec.model).rpartition(":")
     if not colon:
         if name.endswith(".py"):
             raise UsageError(f"Name the function too, as in --model {name}:build.")
@@ -54,11 +54,11 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
             raise UsageError(f"{entry.name} cannot train on {dataset}.")
         own = dataset in (None, entry.dataset)
         examples = _fit(entry.examples if own else DATASETS[dataset or ""], spec, data)
-        return Chosen(entry.graph(examples), examples, dataset or entry.dataset, entry)
+        return ResolvedModel(entry.graph(examples), examples, dataset or entry.dataset, entry)
     # A function may take both sizes, as for images with captions.
     reads_text = spec.sequence_length and source not in LIBRARIES
-    sized = dataclasses.replace(spec, image_size=None) if reads_text else spec
-    examples = _fit(DATASETS[dataset or ("text" if reads_text else "imagenet")], sized, data)
+    default = DATASETS[dataset or ("text" if reads_text else "imagenet")]
+    examples = _fit(default, spec, data, ignore_image_size=bool(reads_text))
     if source in LIBRARIES:
         if not examples.channels:
             raise UsageError(f"{spec.model} cannot train on {dataset}.")
@@ -70,7 +70,7 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
                 f"The auxiliary head of {spec.model} needs --image-size 299 or more. "
                 "timm:inception_v3 has no such head."
             )
-        return Chosen(model, examples, dataset or "imagenet", UNKNOWN)
+        return ResolvedModel(model, examples, dataset or "imagenet", UNKNOWN)
     function = _load_function(source, name)
     passed, defaults = _arguments(function, spec, examples, data, dataset)
     returned = function(**passed)
@@ -85,10 +85,10 @@ def choose_model(spec: TrainSpec, data: Dataset | None) -> Chosen:
             size=own_size if own_size and not (spec.image_size or dataset) else examples.size,
             channels=defaults.get("channels", examples.channels),
         )
-    return Chosen(model, examples, dataset, UNKNOWN, frozenset(passed))
+    return ResolvedModel(model, examples, dataset, UNKNOWN, frozenset(passed))
 
 
-def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
+def refuse_unused_options(asked: TrainSpec, chosen: ResolvedModel) -> None:
     """An option that this model ignores would be stored as if it described the run."""
     model, reasons = chosen.model, {}
     if isinstance(model, Graph):
@@ -113,20 +113,25 @@ def refuse_unused_options(asked: TrainSpec, chosen: Chosen) -> None:
             raise UsageError(f"{each.flag} has no effect on {asked.model}: {reasons[each.name]}.")
 
 
-def _fit(examples: InputShape, spec: TrainSpec, data: Dataset | None) -> InputShape:
+def _fit(
+    examples: InputShape, spec: TrainSpec, data: Dataset | None, ignore_image_size: bool = False
+) -> InputShape:
     """The data's own shape comes first, then the options, then the defaults."""
+    image_size = None if ignore_image_size else spec.image_size
     if examples.channels is None:
-        if data or spec.image_size:
+        if data or image_size:
             raise UsageError(f"{spec.model} reads tokens, so it takes no --data or --image-size.")
     elif spec.sequence_length:
         raise UsageError(f"{spec.model} reads images, so it takes no --sequence-length.")
-    size = spec.image_size or spec.sequence_length or examples.size
+    size = image_size or spec.sequence_length or examples.size
     if data:
         return InputShape(size, data.channels, data.classes, data.size)
     return examples._replace(size=size, classes=spec.classes or examples.classes)
 
 
-def _own_graph(graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str | None) -> Chosen:
+def _own_graph(
+    graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str | None
+) -> ResolvedModel:
     channels = None if graph.reads_tokens else graph.input_shape[-1]
     own = InputShape(graph.input_shape[0], channels, graph.classes, None)
     wanted = _fit(DATASETS[dataset] if dataset else own, spec, data)
@@ -135,12 +140,12 @@ def _own_graph(graph: Graph, spec: TrainSpec, data: Dataset | None, dataset: str
             f"{spec.model} has size, channels and classes {own[:3]}, but the data or the options "
             f"ask for {wanted[:3]}."
         )
-    return Chosen(graph, wanted, dataset, UNKNOWN)
+    return ResolvedModel(graph, wanted, dataset, UNKNOWN)
 
 
 def _torch_models(spec: TrainSpec) -> Any:
     if spec.framework != "torch":
-        raise UsageError(f"{spec.model} is no layer graph, so it needs --framework torch.")
+        raise UsageError(f"{spec.model} is not a layer graph, so it needs --framework torch.")
     from trainmark.frameworks.torch import user_models
 
     return user_models

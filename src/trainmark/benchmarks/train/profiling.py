@@ -1,4 +1,4 @@
-"""The costliest operators of a step, for `--explain`."""
+"""Where a step's time goes: a trace, the costliest operators, and model FLOP/s utilisation."""
 
 import contextlib
 import dataclasses
@@ -7,31 +7,34 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from trainmark.benchmarks import peaks
 from trainmark.benchmarks.train.job import Job
+from trainmark.benchmarks.train.steps import synthetic_batches_on_device
+from trainmark.core.events import OperatorProfile, Reporter, Shares
+from trainmark.core.files import replacing
+from trainmark.core.result import Operator
 from trainmark.frameworks.profiles import operator_totals
-from trainmark.timing.loop import Check, Workload
+from trainmark.models import Graph
+from trainmark.timing.loop import Workload
 
+TRACED_STEPS = 3
 PROFILED_STEPS, OPERATORS = 3, 10
 
 
-def profiled(workload: Workload, job: Job) -> Workload:
+def with_profiler(workload: Workload, job: Job, report: Reporter) -> Workload:
     """Its first timed step is several under the profiler, so its rate means nothing."""
-    counts, seen = itertools.count(), dict[str, Any]()
+    counts = itertools.count()
 
     def step() -> None:
         if next(counts) == job.spec.warmup:
-            seen["operators"] = _costliest(workload, job)
+            report.emit(OperatorProfile(_costliest(workload, job)))
         else:
             workload.step()
 
-    def check() -> Check:
-        found = workload.check()
-        return Check(found.seen | seen, found.fault)
-
-    return dataclasses.replace(workload, step=step, check=check)
+    return dataclasses.replace(workload, step=step)
 
 
-def _costliest(workload: Workload, job: Job) -> list[dict[str, Any]]:
+def _costliest(workload: Workload, job: Job) -> list[Operator]:
     """Of rank 0. The others only keep in step with it."""
     with tempfile.TemporaryDirectory() as folder:
         path, leads = Path(folder, "profile"), job.communicator.rank == 0
@@ -43,12 +46,68 @@ def _costliest(workload: Workload, job: Job) -> list[dict[str, Any]]:
     whole = sum(seconds for seconds, _ in totals.values())
     ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
     return [
-        {
-            "name": name,
-            "share": seconds / whole,
-            "seconds": seconds / PROFILED_STEPS,
-            "calls": round(calls / PROFILED_STEPS, 1),
-        }
+        Operator(
+            name=name,
+            share=seconds / whole,
+            seconds=seconds / PROFILED_STEPS,
+            calls=round(calls / PROFILED_STEPS, 1),
+        )
         for name, (seconds, calls) in ranked[:OPERATORS]
         if seconds
     ]
+
+
+def write_trace(job: Job, workload: Workload, path: Path, report: Reporter) -> None:
+    report.progress(f"Tracing {TRACED_STEPS} more steps")
+    with contextlib.ExitStack() as stack:
+        if job.communicator.rank == 0:
+            stack.enter_context(job.trainer.tracing(stack.enter_context(replacing(path))))
+        for _ in range(TRACED_STEPS):
+            workload.step()
+        workload.wait()
+
+
+class Utilisation:
+    """Reports what the throughput is multiplied by: None without a peak or a count of FLOPs."""
+
+    def __init__(self, job: Job, report: Reporter) -> None:
+        self._job, self._report, config = job, report, job.config
+        known = peaks.Peaks(
+            job.spec,
+            job.communicator,
+            gpu=job.gpu,
+            devices=config.device_count,
+            threads=config.threads,
+        )
+        self._peak = known.of_job(peaks.matmul(config.precision), report)
+        if isinstance(job.model, Graph):
+            self._report_flops(
+                job.model.flops, job.model.backward_flops, job.model.samples_per_input
+            )
+        else:
+            report.emit(Shares({"mfu": None}))
+
+    def finish(self) -> None:
+        """Counting a module's FLOPs runs it, so that waits until nothing can be disturbed."""
+        job = self._job
+        if not self._peak or isinstance(job.model, Graph):
+            return
+        self._report.progress("Counting FLOPs")
+        trainer: Any = job.trainer
+        try:
+            forward, backward = trainer.count_flops(*next(synthetic_batches_on_device(job))[:2])
+        except Exception as error:  # whatever the user's code does, the rate stands
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            self._report.note(f"There is no `mfu`, since the FLOPs cannot be counted: {cause}.")
+            return
+        self._report_flops(forward, backward, job.own_batch)
+
+    def _report_flops(self, forward: int, backward: int, samples: int) -> None:
+        """The counts are for that many of the samples that the throughput counts."""
+        flops = round(forward / samples)
+        self._report.metric("flops_per_sample", flops, "FLOPs")
+        if self._job.spec.trains:
+            flops = round((forward + backward) / samples)
+            self._report.metric("training_flops_per_sample", flops, "FLOPs")
+        factor = flops / (self._peak * 1e9) if self._peak and flops else None
+        self._report.emit(Shares({"mfu": factor}))

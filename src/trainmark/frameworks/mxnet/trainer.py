@@ -12,53 +12,106 @@ from numpy.typing import NDArray
 
 from trainmark.frameworks.graph_trainer import GraphTrainer
 from trainmark.frameworks.mxnet.operators import Operators, Symbol
-from trainmark.frameworks.mxnet.optimizer import ARRAYS, Optimizer
 from trainmark.models import Graph
-from trainmark.spec.train import TrainSpec
-from trainmark.training.update import UPDATES
+from trainmark.training.config import TrainConfig
+from trainmark.training.optimizers import UPDATES, Arrays, Updater, Variables
+
+# On `mx.np` arrays, which unlike `mx.nd` ones can be scalars and broadcast in `where`.
+ARRAYS = Arrays(
+    lambda x: mx.np.sqrt(x),
+    lambda x: x.sum(),
+    lambda x, low, high: x.clip(low, high),
+    lambda condition, x, y: mx.np.where(condition, x, y),
+    lambda x: x - x == 0,
+    lambda x, dtype: x.astype(dtype, copy=False),
+    np.float32,
+)
 
 Array = Any
+
+
+class Optimizer:
+    def __init__(self, updater: Updater, variables: Variables) -> None:
+        self._updater, self._variables, spec = updater, variables, updater.spec
+        self.fused = spec.optimizer in ("sgd", "momentum") and not updater.scales_loss
+
+    def step(self, gradients: Variables, lr: float) -> None:
+        with mx.util.np_shape(True):
+            if self.fused:
+                self._apply_fused(gradients, lr)
+            else:
+                views = _as_numpy(self._variables)
+                for key, value in self._updater.changes(views, _as_numpy(gradients), lr):
+                    value.reshape(views[key].shape).copyto(views[key])
+
+    def _apply_fused(self, gradients: Variables, lr: float) -> None:
+        updater, variables, spec = self._updater, self._variables, self._updater.spec
+        if updater.clips:
+            clipped, _ = updater.prepare(_as_numpy(variables), _as_numpy(gradients))
+            gradients = {name: each.as_nd_ndarray() for name, each in clipped.items()}
+        variables[UPDATES].__iadd__(1)
+        # MXNet's momentum kernel keeps the rate inside its buffer, which is another formula.
+        for name, gradient in gradients.items():
+            weight = variables[name]
+            if decay := updater.decay[name]:
+                _scale_and_add(gradient, 1, weight, decay)
+            if spec.optimizer == "momentum":
+                velocity = variables[f"velocity/{name}"]
+                _scale_and_add(velocity, spec.momentum, gradient, 1)
+                if spec.nesterov:
+                    _scale_and_add(gradient, 1, velocity, spec.momentum)
+                else:
+                    gradient = velocity
+            _scale_and_add(weight, 1, gradient, -lr)
+
+
+def _scale_and_add(x: Any, a: float, y: Any, b: float) -> None:
+    """x = a·x + b·y, in one pass of the SGD kernel."""
+    mx.nd.sgd_update(x, y, lr=-b, wd=0 if a == 1 else (a - 1) / b, out=x)
+
+
+def _as_numpy(arrays: Variables) -> dict[str, Any]:
+    return {key: each.as_np_ndarray() for key, each in arrays.items()}
 
 
 class MXNetTrainer(GraphTrainer):
     filters_last = False
 
-    def __init__(self, spec: TrainSpec, graph: Graph, index: int = 0) -> None:
-        self._context = mx.gpu(index) if spec.device == "gpu" else mx.cpu(index)
-        super().__init__(spec, graph, ARRAYS)
+    def __init__(self, config: TrainConfig, graph: Graph, index: int = 0) -> None:
+        self._context = mx.gpu(index) if config.device == "gpu" else mx.cpu(index)
+        super().__init__(config, graph, ARRAYS)
         self._optimizer = Optimizer(self.updater, self.variables)
-        static = spec.preset == "tuned"
+        static = config.spec.preset == "tuned"
         self._flags = [("static_alloc", static), ("static_shape", static)]
         self.settings |= {
-            "fused_optimizer": spec.trains and self._optimizer.fused,
+            "fused_optimizer": config.spec.trains and self._optimizer.fused,
             **dict(self._flags),
         }
         # On a CPU MXNet averages the biased variance. That is ours times a constant.
         self._variance_factors = {
-            layer.weights["variance"]: 1
-            - 1 / ((spec.batch_size or 1) * math.prod(layer.shape[:-1]))
+            layer.weights["variance"]: 1 - 1 / (config.batch_size * math.prod(layer.shape[:-1]))
             for layer in graph.layers
-            if layer.kind == "batch_norm" and spec.trains and not self.on_gpu
+            if layer.kind == "batch_norm" and config.spec.trains and not self.on_gpu
         }
         for key, factor in self._variance_factors.items():
             self.variables[key] *= factor
-        for name in graph.trainable if spec.trains else ():
-            self.variables[name].attach_grad("add" if spec.accumulate > 1 else "write")
+        for name in graph.trainable if config.spec.trains else ():
+            self.variables[name].attach_grad("add" if config.spec.accumulate > 1 else "write")
         self._build_graphs()
         self._batches, self._drops = 0, graph.has("dropout")
 
     def _build_graphs(self) -> None:
-        operators = Operators("float16" if self.spec.precision == "fp16" else "float32")
+        operators = Operators("float16" if self.config.precision == "fp16" else "float32")
         weights = {name: mx.sym.var(name) for name in self.graph.parameters}
         outputs = self.graph.all_outputs(operators, weights, mx.sym.var("inputs"))
         logits = outputs[-1].astype("float32")
         loss = -mx.sym.pick(mx.sym.log_softmax(logits), mx.sym.var("labels")).mean()
-        loss = loss if self.spec.loss == "cross_entropy" else logits.mean()
-        self._loss = self._cached([loss, mx.sym.BlockGrad(logits)])
-        self._logits = self._cached([logits])
-        self._outputs = self._cached([mx.sym.identity(each) for each in outputs])
+        loss = loss if self.config.loss == "cross_entropy" else logits.mean()
+        self._loss = self._cached_op([loss, mx.sym.BlockGrad(logits)])
+        self._logits = self._cached_op([logits])
+        self._outputs = self._cached_op([mx.sym.identity(each) for each in outputs])
 
-    def _cached(self, outputs: list[Symbol]) -> Callable[..., Any]:
+    def _cached_op(self, outputs: list[Symbol]) -> Callable[..., Any]:
         symbol = mx.sym.Group(outputs)
         names = symbol.list_inputs()
         fed = [index for index, name in enumerate(names) if name in ("inputs", "labels")]
@@ -69,11 +122,11 @@ class MXNetTrainer(GraphTrainer):
         variables = self.variables
         return lambda **given: operator(*(given[n] if n in given else variables[n] for n in names))
 
-    def train(self, inputs: Array, labels: Array, rate: float | None) -> tuple[Array, Array]:
+    def train(self, inputs: Array, labels: Array, lr: float | None) -> tuple[Array, Array]:
         outcome = self.differentiate(inputs, labels)
-        if rate is not None:
-            self.update(rate)
-        self._queued(None)
+        if lr is not None:
+            self.update(lr)
+        self._finish_step(None)
         return outcome
 
     def differentiate(self, inputs: Array, labels: Array, share: float = 1) -> tuple[Array, Array]:
@@ -93,20 +146,20 @@ class MXNetTrainer(GraphTrainer):
     def gradients(self) -> dict[str, Array]:
         return {name: self.variables[name].grad for name in self.updater.decay}
 
-    def update(self, rate: float) -> None:
+    def update(self, lr: float) -> None:
         gradients = self.gradients()
-        self._optimizer.step(gradients, rate)
+        self._optimizer.step(gradients, lr)
         for gradient in gradients.values() if self.spec.accumulate > 1 else ():
             gradient[:] = 0
 
     def forward(self, inputs: Array) -> Array:
-        return self._queued(self.infer(inputs))
+        return self._finish_step(self.infer(inputs))
 
     def infer(self, inputs: Array) -> Array:
         unbiased = {key: self.variables[key] / each for key, each in self._variance_factors.items()}
         return self._logits(inputs=inputs, **unbiased)
 
-    def _queued(self, result: Any) -> Any:
+    def _finish_step(self, result: Any) -> Any:
         if not self.on_gpu:
             self.wait()
         return result

@@ -6,10 +6,16 @@ from typing import TypeVar
 
 from trainmark.benchmarks.hardware.bench import Bench
 from trainmark.benchmarks.hardware.figures import Figures, Task, fixed_loop_options
-from trainmark.benchmarks.hardware.hpcg import orderings, validation
+from trainmark.benchmarks.hardware.hpcg import orderings
 from trainmark.benchmarks.hardware.hpcg.problem import Problem, generate_levels
 from trainmark.benchmarks.hardware.hpcg.rating import REFERENCE_ITERATIONS, flops_per_set, rating
-from trainmark.benchmarks.hardware.hpcg.solver import SLACK, Solver
+from trainmark.benchmarks.hardware.hpcg.solver import (
+    SLACK,
+    Solver,
+    check_sets,
+    check_spectrum,
+    check_symmetry,
+)
 from trainmark.core import pauses
 from trainmark.kernels.cpu import CpuKernels
 from trainmark.kernels.interface import Kernels
@@ -21,8 +27,8 @@ T = TypeVar("T")
 MOST_ITERATIONS = 500
 
 
-def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
-    """Report the rating; the answer is the timed seconds."""
+def rate_machine(spec: HpcgSpec, size: tuple[int, ...], kernels: Kernels, bench: Bench) -> float:
+    """Report the rating, and return the timed seconds."""
     report, communicator = bench.report, bench.communicator
     order = (
         partial(orderings.by_points, lanes=kernels.lanes)
@@ -39,16 +45,14 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
 
     # The rating pays for the set-up, but not for compiling it.
     Solver(generate_levels((16, 16, 16), SINGLE_PROCESS), kernels, order).solve(1)
-    problems, setup = timed(
-        "Generating the problem", partial(generate_levels, spec.size, communicator)
-    )
+    problems, setup = timed("Generating the problem", partial(generate_levels, size, communicator))
     target = _reference_residual(problems, bench)
     solver, optimisation = timed("Reordering", partial(Solver, problems, kernels, order))
     problems.clear()
 
     report.progress("Validating")
-    validation.check_spectrum(solver)
-    validation.check_symmetry(solver)
+    check_spectrum(solver)
+    check_symmetry(solver)
     trial, seconds = timed("Counting iterations", partial(solver.solve, MOST_ITERATIONS, target))
     if not trial[-1] <= target * SLACK:
         raise FloatingPointError(
@@ -64,7 +68,7 @@ def rate_machine(spec: HpcgSpec, kernels: Kernels, bench: Bench) -> float:
     task = Task(
         step=lambda: ends.append(solver.solve(iterations)[-1]),
         wait=kernels.wait,
-        fault=lambda: validation.fault_of_sets(solver, ends),
+        check=lambda: check_sets(solver, ends),
         work_per_step=earned,
     )
     figures = Figures("GFLOP", fixed_loop_options(spec, sets), report, communicator)

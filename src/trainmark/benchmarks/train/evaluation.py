@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
-from trainmark.benchmarks.train.feeds import synthetic_batches
-from trainmark.benchmarks.train.job import Job
-from trainmark.benchmarks.train.storage import checkpoint_folder
+from trainmark.benchmarks.train.job import Job, checkpoint_folder
+from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
 from trainmark.core.errors import NO_CHECKPOINT, UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.events import Reporter, Work
 from trainmark.data import Batch, Dataset
 from trainmark.training.evaluation import Evaluator
 
@@ -20,14 +19,25 @@ POLL_SECONDS = 0.2
 def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator:
     spec, communicator, (size, channels, *_) = job.spec, job.communicator, job.examples
     if not channels or job.example_batch:
-        raise UsageError(f"{spec.model} is no image classifier, so it cannot be scored.")
-    count = (spec.eval_batch_size or spec.batch_size or 1) * spec.worker_count // communicator.size
+        raise UsageError(f"{spec.model} is not an image classifier, so it cannot be evaluated.")
+    count = (
+        (spec.eval_batch_size or job.config.batch_size)
+        * job.config.plan.worker_count
+        // communicator.size
+    )
     # Independent ranks hold different models, and rank 0's is the job's.
     ranks = 1 if spec.strategy == "independent" else communicator.size
 
     def passes(data: Dataset) -> Iterator[Batch]:
-        shares = {"batch_size": count, "rank": communicator.rank, "ranks": ranks}
-        options = pipeline_options(spec, training=False, **shares)
+        options = pipeline_options(
+            spec,
+            count,
+            size,
+            job.loader_threads,
+            training=False,
+            rank=communicator.rank,
+            ranks=ranks,
+        )
         while True:
             with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
                 yield from pipeline
@@ -45,16 +55,16 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
     )
 
 
-def score_checkpoints(job: Job, report: Reporter) -> None:
-    """Score the newest checkpoint and, with --eval-follow, each newer one."""
+def evaluate_checkpoints(job: Job, report: Reporter) -> None:
+    """Evaluate the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
-    report.emit("work", unit=job.unit)
+    report.emit(Work(job.unit))
     timeout, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
     while True:
         if newest := folder.share_newest(job.communicator, scored):
             header, state = newest
             job.trainer.load_state(state)
-            evaluator.score(header.step, timed=True)
+            evaluator.evaluate(header.step, timed=True)
             scored, since = header.step, pauses.clock()
         if job.communicator.exchange(pauses.clock() - since >= timeout)[0]:
             break
