@@ -31,8 +31,8 @@ lint: .venv/.lint
 	$(BIN)/lint-imports
 
 docs: .venv/.run
-	$(BIN)/python -m trainmark.report.reference > docs/options.md
-	$(BIN)/python -m trainmark.tf_cnn.reference > docs/tf_cnn_flags.md
+	$(BIN)/python -m trainmark.report.reference > docs/reference/options.md
+	$(BIN)/python -m trainmark.tf_cnn.reference > docs/reference/tf_cnn_flags.md
 	$(BIN)/python -m trainmark.suites.schema > docs/suite.schema.json
 
 bench: bytecode

@@ -74,14 +74,14 @@ def bare_copies():
     return rates
 
 
-def compare(titles, own, baseline, rounds, target):
+def compare(titles, own, baseline, rounds, *target):
     medians = alternate({"ours": own, "baseline": baseline}, rounds)
     for title, mine, theirs in zip(titles, medians["ours"], medians["baseline"], strict=True):
-        print_ratio(title, mine, theirs, target)
+        print_ratio(title, mine, theirs, *target)
 
 
-def print_ratio(title, mine, theirs, target):
-    print_row(title, f"{mine:,.2f}", f"{theirs:,.2f}", f"{mine / theirs:.2f}x", target)
+def print_ratio(title, mine, theirs, *target):
+    print_row(title, f"{mine:,.2f}", f"{theirs:,.2f}", f"{mine / theirs:.2f}x", *target)
 
 
 def cpu_rows(folder, rounds):
@@ -95,7 +95,6 @@ def cpu_rows(folder, rounds):
         partial(ours, "bandwidth", kinds, size=BYTES, iterations=ITERATIONS, **on_cpu),
         partial(plain_c, *((built["fp64"], kind, BYTES // 8, 2 * ITERATIONS) for kind in kinds)),
         rounds,
-        "0.95x",
     )
     metrics = [f"throughput_{precision}" for precision in TYPES]
     compare(
@@ -103,7 +102,6 @@ def cpu_rows(folder, rounds):
         partial(ours, "stencil2d", metrics, size=SIDE, sweeps=SWEEPS, iterations=PASSES, **on_cpu),
         partial(plain_c, *((each, "stencil", SIDE, SWEEPS, PASSES) for each in built.values())),
         rounds,
-        "1.0x",
     )
 
 
@@ -115,7 +113,6 @@ def hpcg_rows(binary, rounds, seconds):
             partial(ours, "hpcg", ["throughput"], **options),
             partial(reference_hpcg, binary, side, seconds),
             rounds,
-            "1.6x",
         )
 
 
@@ -152,7 +149,13 @@ if __name__ == "__main__":
     parser.add_argument("--hpcg-seconds", type=int, default=5)
     parser.add_argument("--gpu-only", action="store_true")
     given = parser.parse_args()
-    print_header("Measure", "trainmark", "Baseline", "Ratio", "Target")
+    print_header(
+        "Measure",
+        "trainmark",
+        "Baseline",
+        "Ratio",
+        *(["Target"] if shutil.which("nvidia-smi") else []),
+    )
     if not given.gpu_only:
         with tempfile.TemporaryDirectory() as scratch:
             cpu_rows(Path(scratch), given.rounds)

@@ -111,14 +111,14 @@ def resnet_slowdown():
 
 
 if __name__ == "__main__":
-    print_header("Measure", "Found", "Target")
+    print_header("Measure", "Found")
     with tempfile.TemporaryDirectory() as store:
         seconds = statistics.median(watch_true(store) for _ in range(7))
-        print_row("`watch -- true`", f"{seconds:.2f} s", "0.5 s")
+        print_row("`watch -- true`", f"{seconds:.2f} s")
         for name, source in (("one process of 1 GiB", LONE), ("the same with 8 forks", FORKED)):
-            print_row(f"Share of a core, {name}", f"{share_of_a_core(store, source):.2%}", "1%")
-        print_row("A peak of 500 MiB for 50 ms", f"{short_peak(store) / MIB:.0f} MiB", "caught")
-    print_row("A day's series, with 8 GPUs", f"{bytes_of_a_day(8) / 1e6:.1f} MB", "10 MB")
-    print_row("One sample of 500 in a day of 1s", f"peak {peak_after_a_day()}", "kept")
+            print_row(f"Share of a core, {name}", f"{share_of_a_core(store, source):.2%}")
+        print_row("A peak of 500 MiB for 50 ms", f"{short_peak(store) / MIB:.0f} MiB")
+    print_row("A day's series, with 8 GPUs", f"{bytes_of_a_day(8) / 1e6:.1f} MB")
+    print_row("One sample of 500 in a day of 1s", f"peak {peak_after_a_day()}")
     if "--quick" not in sys.argv:
-        print_row("ResNet-50's slowdown", f"{resnet_slowdown():+.1%}", "1%")
+        print_row("ResNet-50's slowdown", f"{resnet_slowdown():+.1%}")

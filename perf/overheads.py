@@ -8,17 +8,18 @@ import time
 from pathlib import Path
 
 from harness import print_header, print_row
-from trainmark.benchmarks.train.feeds import synthetic_feed
-from trainmark.training.position import Position
 
+from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
-from trainmark.benchmarks.train.steps import Steps
+from trainmark.benchmarks.train.steps import Steps, synthetic_batches_on_device
 from trainmark.core.events import EventWriter, Reporter
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import HostClock
 from trainmark.timing.loop import Check, Workload, run_loop
 from trainmark.timing.stopping import LoopOptions
 from trainmark.training.schedule import make_schedule
+from trainmark.training.state import TrainState
 
 ROUNDS = 9
 
@@ -31,7 +32,7 @@ def seconds(call):
 
 def loop_cost(report, steps=200_000):
     """Seconds a step, with events and the meter, around a step that does nothing."""
-    idle = Workload(step=lambda: None, wait=lambda: None, check=lambda: Check({}), work_per_step=1)
+    idle = Workload(step=lambda: None, wait=lambda: None, check=Check, work_per_step=1)
     plan = LoopOptions(steps=steps, warmup=0)
     return (
         statistics.median(seconds(lambda: run_loop(idle, plan, report)) for _ in range(ROUNDS))
@@ -43,10 +44,13 @@ def engine_over_bare_loop(report, steps=40):
     """Our whole step, with every feature off, over a bare PyTorch loop on the same module."""
     import torch
 
-    job = prepare(TrainSpec(model="lenet", device="cpu"), report)
-    schedule = make_schedule(job.spec, 1, 1)
-    workload = Steps(job, synthetic_feed(job), schedule, Position(), HostClock()).workload()
-    module, feed = job.trainer.module, synthetic_feed(job)
+    plan = Plan.for_spec(spec := TrainSpec(model="lenet", device="cpu"))
+    job = prepare(spec, plan, Resolution(spec, plan, report), report)
+    schedule = make_schedule(job.spec, job.learning_rate, 1, 1)
+    workload = Steps(
+        job, synthetic_batches_on_device(job), schedule, TrainState(), HostClock()
+    ).workload()
+    module, feed = job.trainer.module, synthetic_batches_on_device(job)
     optimizer = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9, fused=True)
 
     def bare():

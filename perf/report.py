@@ -107,10 +107,10 @@ def main(folder):
     report = python("-m", "trainmark", "report", "--results", store, "--output", file)
     found = alternate({"ours": report, "parsing": python("-c", ONLY_PARSING, store)}, ROUNDS)
     (ours,), (parsing,) = found.values()
-    print_header(f"{RUNS:,} runs, {stored / 1e6:.0f} MB stored", "Measured", "Must be under")
+    print_header(f"{RUNS:,} runs, {stored / 1e6:.0f} MB stored", "Measured")
     against = f"{ours / parsing:.1f}x only parsing the store with `json`"
-    print_row("Writing the report", f"{ours:.1f} s, {against}", "5 s")
-    print_row("Its size", f"{file.stat().st_size / 1e6:.1f} MB", "15 MB")
+    print_row("Writing the report", f"{ours:.1f} s, {against}")
+    print_row("Its size", f"{file.stat().st_size / 1e6:.1f} MB")
     views = {
         "the overview": ("", "#runs"),
         "the history, to its first chart": ("#history", ".chart[data-drawn]"),
@@ -122,7 +122,7 @@ def main(folder):
         )
         for name, (view, shown) in views.items():
             taken = time_to_open(browser, file.as_uri() + view, shown)
-            print_row(f"Opening it at {name}", f"{taken:.2f} s", "2 s")
+            print_row(f"Opening it at {name}", f"{taken:.2f} s")
 
 
 if __name__ == "__main__":

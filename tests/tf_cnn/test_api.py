@@ -68,7 +68,9 @@ def command(*arguments, **environment):
 
 def test_every_flag_is_there_and_documented():
     assert len(FLAGS) == 137
-    assert (Path(__file__).parents[2] / "docs" / "tf_cnn_flags.md").read_text() == flags_page()
+    assert (
+        Path(__file__).parents[2] / "docs/reference/tf_cnn_flags.md"
+    ).read_text() == flags_page()
 
 
 @pytest.mark.parametrize("key", ORIGINAL_COUNTS)

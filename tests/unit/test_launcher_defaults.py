@@ -9,6 +9,8 @@ import pytest
 
 from trainmark.agent import launcher_defaults, placement
 from trainmark.agent.placement import added_variables
+from trainmark.core.result import Machine
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
@@ -37,8 +39,9 @@ def machine(monkeypatch):
 
 
 def threads(inherited, **options):
-    spec = placement.place(TrainSpec(local_size=2, **options), False, {}, inherited).spec
-    return int((inherited | added_variables(spec, inherited, False))["OMP_NUM_THREADS"])
+    spec = TrainSpec(**options)
+    plan = placement.place(spec, Plan(local_size=2), False, Machine(), inherited).plan
+    return int((inherited | added_variables(spec, plan, inherited, False))["OMP_NUM_THREADS"])
 
 
 @pytest.mark.parametrize(

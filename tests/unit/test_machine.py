@@ -6,8 +6,9 @@ import pynvml
 import pytest
 
 from trainmark.accelerators import nvml
-from trainmark.agent.placement import added_variables
+from trainmark.agent import placement
 from trainmark.machine import limits
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
 
@@ -76,6 +77,10 @@ def test_gpu_facts_from_a_stand_in_for_nvml(monkeypatch):
     ]
     assert nvml.offers_gpu(facts, {})
     assert not nvml.offers_gpu(facts, {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def added_variables(spec, inherited, on_gpu):
+    return placement.added_variables(spec, Plan.for_spec(spec), inherited, on_gpu)
 
 
 def test_the_tuned_preset_never_overrides_a_variable():

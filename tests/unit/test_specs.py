@@ -75,7 +75,7 @@ def test_a_record_holds_no_secret():
 
 
 def test_the_options_page_is_current():
-    page = Path(__file__).parents[2] / "docs" / "options.md"
+    page = Path(__file__).parents[2] / "docs/reference/options.md"
     assert page.read_text() == options_page(), "run `make docs`"
 
 

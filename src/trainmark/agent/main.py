@@ -55,7 +55,7 @@ class Agent:
         pauses.create()
         watchdog = Watchdog(spec, request, channel, report)
         restore_left_behind(report.note)
-        machine = Machine.of(machine_facts())
+        machine = machine_facts()
         report.emit(Facts(machine=machine, software=request.software))
         return cls(request, spec, machine, watchdog, report, writer)
 

@@ -16,7 +16,7 @@ from trainmark.agent.child import make_sampler
 from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
 from trainmark.core.events import EventWriter, Facts, Failure, ProcessStarted, Reporter
-from trainmark.core.result import Machine, Software
+from trainmark.core.result import Software
 from trainmark.core.version import trainmark_facts
 from trainmark.machine import linux
 from trainmark.machine.facts import machine_facts
@@ -33,7 +33,7 @@ def main() -> None:
     pauses.attach(request["pauses"])
     report = Reporter(EventWriter(linux.take_standard_output()), rank=None)
     software = {**trainmark_facts(), "environment": secrets.recorded(os.environ)}
-    report.emit(Facts(machine=Machine.of(machine_facts()), software=Software.of(software)))
+    report.emit(Facts(machine=machine_facts(), software=Software.of(software)))
     try:
         sampler = make_sampler(spec, spec.monitor, Target(Tree(parent), os.environ))
     except UsageError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainmark.agent.request import RunRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, Facts, Reporter, Resolved, TraceChunk
+from trainmark.core.events import Event, Reporter, Resolved, TraceChunk
 from trainmark.core.files import replacing
 from trainmark.core.result import Options
 from trainmark.core.source import with_local_imports
@@ -64,8 +64,6 @@ class Staging:
                 with replacing(Path(self._trace).expanduser()) as partial:
                     partial.write_bytes(b"".join(self._chunks))
             return None
-        if isinstance(event, Facts) and event.spec:  # TRANSITION
-            return dataclasses.replace(event, spec=self._without_paths(event.spec))
         if isinstance(event, Resolved):
             return dataclasses.replace(event, options=self._without_paths(event.options))
         return event

@@ -3,12 +3,6 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 
-NO_CHECKPOINT = "There is no checkpoint in"
-
-
-# TRANSITION: Results are checked against their types when read, so nothing should catch these.
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-
 
 class UsageError(ValueError):
     """Bad options or input. The command line shows the message alone and exits with 2."""

@@ -51,20 +51,6 @@ class Event:
     def __init_subclass__(cls) -> None:
         EVENT_TYPES[cls.kind] = cls
 
-    # TRANSITION: dict access, until every reader uses attributes.
-    def __getitem__(self, key: str) -> Any:
-        return self._as_dict()[key]
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._as_dict()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._as_dict().get(key, default)
-
-    def _as_dict(self) -> dict[str, Any]:
-        found = {k: v for k, v in vars(self).items() if v is not None or k in _required(type(self))}
-        return found | {"event": self.kind}
-
 
 # What the runner adds.
 
@@ -414,14 +400,10 @@ class Reporter:
     """Stamps events with their time, phase and origin, and passes them on."""
 
     def __init__(self, listener: Listener, repeat: int = 0, rank: int | None = 0) -> None:
-        if hasattr(listener, "write"):  # TRANSITION
-            listener = EventWriter(listener)  # type: ignore[arg-type]
         self.phase = "startup"
         self._listener, self._repeat, self._rank = listener, repeat, rank
 
-    def emit(self, event: Event | str, **fields: Any) -> None:
-        if isinstance(event, str):  # TRANSITION
-            event = from_json(EVENT_TYPES[event], fields)
+    def emit(self, event: Event) -> None:
         if self._rank and not event.from_every_rank:
             event = Alive()
         now, phase = event.time or time.time() - pauses.total(), event.phase or self.phase
@@ -444,8 +426,3 @@ class Reporter:
     def pause(self, seconds: float) -> None:
         self.emit(Paused(seconds))
         self.note(f"Paused for {seconds:,.1f} s, which is not timed.")
-
-
-def _required(kind: type[Event]) -> set[str]:  # TRANSITION
-    optional = {"done", "total", "better", "rank"}
-    return optional | {f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING}

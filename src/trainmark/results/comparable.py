@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainmark.core.errors import unknown_name
 from trainmark.core.result import Result
-from trainmark.spec import BENCHMARKS, spec_type
+from trainmark.spec import BENCHMARKS, recorded_options
 from trainmark.spec.base import MonitorOptions, Spec, TimingOptions
 from trainmark.spec.options import options_of
 
@@ -189,7 +189,7 @@ def listed(found: Sequence[object], most: int = 4) -> str:
 
 def check_names(names: Iterable[str]) -> tuple[str, ...]:
     """What a user says may differ, as the keys that it has here."""
-    known = {each.key for name in BENCHMARKS for each in options_of(spec_type(name))}
+    known = {each.key for name in BENCHMARKS for each in recorded_options(name)}
     known |= {*HARDWARE, *CONTENTS, "instance_type", "code", "benchmark", "format", "name"}
     parts = (part.strip(" -") for name in names for part in name.split(","))
     keys = tuple(part.lower().replace("-", "_") for part in parts)
@@ -208,7 +208,7 @@ def is_ours(result: Result) -> bool:
 def _defaults(benchmark: str, kind: str) -> dict[str, Any]:
     return {
         each.key: list(each.default) if isinstance(each.default, tuple) else each.default
-        for each in options_of(spec_type(benchmark))
+        for each in recorded_options(benchmark)
         if each.kind == kind and each.key not in _INCIDENTAL and each.key != "graph"
     }  # a graph's fingerprint is in the model's name
 

@@ -39,7 +39,7 @@ class ClockOptions:
     gpu_clocks: str | None = option(
         None,
         "setting",
-        "Set the GPUs' clocks to MEMORY,GRAPHICS MHz during the run, which takes root.",
+        "Set GPU clocks to MEMORY,GRAPHICS MHz during the run. Requires root.",
         parse=_parse_clocks,
         needs=Needs("a GPU", lambda spec: spec.device != "cpu"),
     )
@@ -53,31 +53,35 @@ class TimingOptions:
         None, "setting", "Time exactly this many steps, after warm-up.", POSITIVE
     )
     warmup: int | None = option(
-        None, "setting", "Untimed steps before the timed ones. Default: detected.", NOT_NEGATIVE
+        None,
+        "setting",
+        "Number of untimed warm-up steps. Default: detected automatically.",
+        NOT_NEGATIVE,
     )
     min_time: float | None = option(
         None,
         "setting",
-        "Measure at least this many seconds. Default: 10 on a GPU, 3 on a CPU.",
+        "Measure for at least this many seconds. Default: 10 on a GPU, 3 on a CPU.",
         NOT_NEGATIVE,
     )
     max_time: float | None = option(
         None,
         "setting",
-        "Stop after this many measured seconds. Default: 30, unless the length is given.",
+        "Measure for at most this many seconds. Default: 30, unless the run has a fixed length.",
         POSITIVE,
     )
     repeats: int = option(
         1,
         "setting",
-        "Run this many fresh processes, and give the interval across them.",
+        "Repeat the run in this many fresh processes, and report the confidence interval across "
+        "them.",
         Bounds(at_least=1, at_most=10_000),
     )
     timeout: float | None = option(
-        None, "setting", "End a process that runs longer than this many seconds.", POSITIVE
+        None, "setting", "Stop a process that runs longer than this many seconds.", POSITIVE
     )
     stall_timeout: float = option(
-        900.0, "setting", "End a process that makes no progress for this many seconds.", POSITIVE
+        900.0, "setting", "Stop a process that makes no progress for this many seconds.", POSITIVE
     )
 
     def check_together(self) -> None:
@@ -96,14 +100,18 @@ _MONITORS_ON = Needs("the monitors on", lambda spec: not spec.no_monitors)
 class MonitorOptions:
     group: ClassVar[str] = "Monitors"
 
-    no_monitors: bool = option(False, "setting", "Sample nothing while it runs.")
+    no_monitors: bool = option(False, "setting", "Turn off resource monitoring.")
     monitor_rate: float = option(
-        10.0, "setting", "Samples a second.", Bounds(at_least=0.01, at_most=100), needs=_MONITORS_ON
+        10.0,
+        "setting",
+        "Resource monitoring rate, in samples per second.",
+        Bounds(at_least=0.01, at_most=100),
+        needs=_MONITORS_ON,
     )
     monitor: tuple[str, ...] = option(
         (),
         "placement",
-        "Add a monitor of your own: FILE.py:CLASS or MODULE:CLASS. Repeatable.",
+        "Add a custom monitor: FILE.py:CLASS or MODULE:CLASS. Repeatable.",
         needs=_MONITORS_ON,
     )
 
@@ -121,31 +129,42 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
         "torch", "setting", "The framework to measure."
     )
     device: Literal["auto", "cpu", "gpu"] = option(
-        "auto", "placement", "auto is the GPU if the machine has one."
+        "auto", "placement", "Device to run on; auto uses the GPU if there is one."
     )
     threads: int | None = option(
         None,
         "setting",
-        "CPU threads for computing. Default: the physical cores allowed.",
+        "Number of CPU compute threads. Default: one per available physical core.",
         Bounds(at_least=1, at_most=4096),
     )
     preset: Literal["tuned", "stock"] = option(
-        "tuned", "setting", "tuned gets the most from the framework; stock keeps its defaults."
+        "tuned",
+        "setting",
+        "Framework settings: tuned applies speed optimizations, and stock keeps the framework's "
+        "defaults.",
     )
     seed: int = option(
-        0, "setting", "Seeds the weights, the data and dropout.", Bounds(at_least=0, below=2**31)
+        0, "setting", "Random seed for weights, data and dropout.", Bounds(at_least=0, below=2**31)
     )
     python: str | None = option(
-        None, "placement", "Measure the framework of this interpreter or virtual environment."
+        None, "placement", "Run with this Python interpreter or virtual environment."
     )
     with_: tuple[str, ...] = option(
-        (), "placement", "Measure in a cached environment with this requirement. Repeatable."
+        (),
+        "placement",
+        "Run in a cached environment with this package installed, such as torch==2.14. Repeatable.",
     )
     env: Mapping[str, str] = option(
-        NO_PAIRS, "setting", "Set KEY=VALUE in the worker. Repeatable.", parse=parse_pairs
+        NO_PAIRS,
+        "setting",
+        "Set an environment variable, KEY=VALUE, in the measured process. Repeatable.",
+        parse=parse_pairs,
     )
     label: Mapping[str, str] = option(
-        NO_PAIRS, "placement", "Store KEY=VALUE with the Result. Repeatable.", parse=parse_pairs
+        NO_PAIRS,
+        "placement",
+        "Attach a label, KEY=VALUE, to the result. Repeatable.",
+        parse=parse_pairs,
     )
 
     def __post_init__(self) -> None:

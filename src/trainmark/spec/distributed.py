@@ -52,33 +52,42 @@ class DistributedSpec(Spec):
     devices: int | str | None = option(
         None,
         "placement",
-        "Ranks on this host, or all: one for each GPU, or CPU ranks that share out the cores.",
+        "Number of GPUs to use per host, or all. On a CPU, the number of ranks that share the "
+        "cores.",
         parse=_parse_devices,
     )
     gpus: tuple[int, ...] = option(
         (),
         "placement",
-        "Use these GPUs, as in 3,5, counted among the visible ones.",
+        "Indices of the visible GPUs to use, such as 3,5. For a number of GPUs, use --devices.",
         parse=_parse_gpus,
     )
-    each_device: bool = option(False, "placement", "Measure each device by itself, in turn.")
+    each_device: bool = option(
+        False, "placement", "Benchmark each device separately, one after another."
+    )
     hosts_count: int = option(
-        1, "placement", "Hosts in the job; start it on each.", Bounds(at_least=1, at_most=65_536)
+        1,
+        "placement",
+        "Number of hosts in a multi-node job. Start the same command on each.",
+        Bounds(at_least=1, at_most=65_536),
     )
     host_rank: int = option(
         0,
         "placement",
-        "This host's number. Host 0 stores the Result.",
+        "Index of this host in a multi-node job. Host 0 stores the result.",
         NOT_NEGATIVE,
         needs=_SEVERAL_HOSTS,
     )
     rendezvous: str | None = option(
-        None, "placement", "HOST:PORT on host 0, where the hosts meet.", parse=_parse_rendezvous
+        None,
+        "placement",
+        "Rendezvous address of a multi-node job: HOST:PORT on host 0.",
+        parse=_parse_rendezvous,
     )
     peer_timeout: float = option(
         120.0,
         "setting",
-        "Seconds to wait for a host that has not joined or is silent.",
+        "Seconds to wait for a host that has not joined or has stopped responding.",
         Bounds(at_least=2),
     )
 
@@ -133,7 +142,7 @@ class StrategyOptions:
     ] = option(
         "allreduce",
         "setting",
-        "How ranks share gradients and weights.",
+        "Distributed training strategy; allreduce is DDP, and sharded is FSDP.",
         needs=Needs("training", lambda spec: spec.trains),
     )
 

@@ -78,10 +78,10 @@ class BandwidthOptions:
         parse=partial(parse_bytes, multiple=8),
     )
     memory: Literal["pinned", "pageable"] | None = option(
-        None, "work", "The host memory of a GPU's transfers. Default: both, pinned first."
+        None, "work", "Type of host memory for GPU transfers. Default: both, pinned first."
     )
     iterations: int | None = option(
-        None, "setting", "Timed iterations of each direction. Default: 30.", _ITERATIONS
+        None, "setting", "Number of timed iterations in each direction. Default: 30.", _ITERATIONS
     )
 
 
@@ -103,11 +103,14 @@ class MatmulOptions:
     size: tuple[int, ...] = option(
         (),
         "work",
-        "The side of the square matrices; several as in 1k,4k. Default: the fastest is sought.",
+        "Size of the square matrices, or a list such as 1k,4k. Default: search for the fastest "
+        "size.",
         parse=parse_sizes,
     )
     precision: Literal["fp64", "fp32", "tf32", "bf16", "fp16"] | None = option(
-        None, "work", "Default: all that the device trains in, training's default first."
+        None,
+        "work",
+        "Data type of the matrices. Default: every training precision that the device supports.",
     )
 
 
@@ -125,14 +128,16 @@ class StencilOptions:
     size: tuple[int, ...] = option(
         (),
         "work",
-        "The side of each rank's grid; several as in 1024,4096. Default: 4096.",
+        "Width of each rank's square grid, or a list such as 1024,4096. Default: 4096.",
         parse=parse_sizes,
     )
-    sweeps: int = option(1000, "work", "Updates of the grid in a pass.", Bounds(at_least=1))
+    sweeps: int = option(1000, "work", "Number of grid updates per pass.", Bounds(at_least=1))
     precision: Literal["fp32", "fp64"] | None = option(
-        None, "work", "Default: both, with fp64 as the headline."
+        None, "work", "Data type of the grid. Default: both, with fp64 as the main result."
     )
-    iterations: int | None = option(None, "setting", "Timed passes. Default: 5.", _ITERATIONS)
+    iterations: int | None = option(
+        None, "setting", "Number of timed passes. Default: 5.", _ITERATIONS
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,13 +183,13 @@ class HpcgOptions:
     size: tuple[int, ...] = option(
         (),
         "work",
-        "Each rank's grid: N or X,Y,Z. Default: 104, and up to 256 on a GPU.",
+        "Grid size per rank: N or X,Y,Z. Default: 104 on a CPU, and up to 256 on a GPU.",
         parse=_parse_box,
     )
     runtime: float = option(
         60.0,
         "setting",
-        "Seconds of timed sets. An official run needs 1800.",
+        "Measure for this many seconds. An official run needs 1800.",
         Bounds(at_least=0, at_most=10**6),
     )
 

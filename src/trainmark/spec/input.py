@@ -19,13 +19,19 @@ class LoaderOptions:
     loader: Literal["trainmark", "dataloader", "tfdata", "slicing", "generator"] = option(
         "trainmark",
         "setting",
-        "Ours, PyTorch's DataLoader, tf.data, array slices, or a generator of single rows.",
+        "Data loader to measure: trainmark's, PyTorch's DataLoader, tf.data, array slicing, or "
+        "a row-by-row generator.",
     )
-    batch_size: int = option(64, "work", "Images in a batch.", BATCH_SIZES)
-    model: str | None = option(None, "work", "Feed this model. Default: the pipeline alone.")
-    restart: bool = option(False, "setting", "Start the loader afresh for every epoch.")
+    batch_size: int = option(64, "work", "Batch size, in images.", BATCH_SIZES)
+    model: str | None = option(
+        None, "work", "Feed the batches to this model. Default: measure the loader alone."
+    )
+    restart: bool = option(False, "setting", "Restart the loader at every epoch.")
     switch_every: int | None = option(
-        None, "work", "Switch between training and validation every so many batches.", POSITIVE
+        None,
+        "work",
+        "Switch between training and validation data after this many batches.",
+        POSITIVE,
     )
     copy_back: bool = option(
         False,

@@ -44,53 +44,71 @@ class OptimizerOptions:
     group: ClassVar[str] = "Optimizer"
 
     optimizer: Literal["sgd", "momentum", "rmsprop", "adam", "adamw", "lars"] = option(
-        "momentum", "work", "The update rule.", needs=TRAINING
+        "momentum", "work", "The optimizer; momentum is SGD with momentum.", needs=TRAINING
     )
     momentum: float = option(
-        0.9, "work", "μ.", FRACTION, needs=one_of("optimizer", "momentum", "rmsprop", "lars")
+        0.9,
+        "work",
+        "Momentum coefficient.",
+        FRACTION,
+        needs=one_of("optimizer", "momentum", "rmsprop", "lars"),
     )
     nesterov: bool = option(
         False, "work", "Use Nesterov momentum.", needs=one_of("optimizer", "momentum")
     )
-    beta1: float = option(0.9, "work", "Adam's β1.", FRACTION, needs=_ADAM)
-    beta2: float = option(0.999, "work", "Adam's β2.", FRACTION, needs=_ADAM)
+    beta1: float = option(
+        0.9, "work", "Adam's decay rate for the first moment.", FRACTION, needs=_ADAM
+    )
+    beta2: float = option(
+        0.999, "work", "Adam's decay rate for the second moment.", FRACTION, needs=_ADAM
+    )
     epsilon: float = option(
         1e-8,
         "work",
-        "ε.",
+        "The optimizer's epsilon, added to its denominator for numerical stability.",
         NOT_NEGATIVE,
         needs=one_of("optimizer", "rmsprop", "adam", "adamw", "lars"),
     )
-    rmsprop_decay: float = option(0.9, "work", "RMSProp's decay.", FRACTION, needs=RMSPROP)
+    rmsprop_decay: float = option(
+        0.9, "work", "RMSProp's decay rate for the mean squared gradient.", FRACTION, needs=RMSPROP
+    )
     lars_trust: float = option(
         0.001, "work", "LARS's trust coefficient.", POSITIVE, needs=one_of("optimizer", "lars")
     )
     weight_decay: float = option(
-        0.0, "work", "λ; never on normalisation parameters.", NOT_NEGATIVE, needs=TRAINING
+        0.0,
+        "work",
+        "Weight decay coefficient. Normalization layers are exempt.",
+        NOT_NEGATIVE,
+        needs=TRAINING,
     )
     clip_norm: float | None = option(
-        None, "work", "Scale gradients down to this global norm.", POSITIVE, needs=TRAINING
+        None, "work", "Clip gradients to this global norm.", POSITIVE, needs=TRAINING
     )
     clip_value: float | None = option(
-        None, "work", "Clip each gradient element to ± this.", POSITIVE, needs=TRAINING
+        None, "work", "Clip each gradient element to this absolute value.", POSITIVE, needs=TRAINING
     )
     accumulate: int = option(
         1,
         "work",
-        "Batches whose gradients are averaged in each step.",
+        "Gradient accumulation: the number of batches per optimizer step.",
         Bounds(at_least=1, at_most=4096),
         needs=TRAINING,
     )
     loss_scale: float | None = option(
-        None, "work", "A static loss scale. Default: dynamic.", POSITIVE, needs=FP16_TRAINING
+        None,
+        "work",
+        "Use this fixed fp16 loss scale. Default: dynamic loss scaling.",
+        POSITIVE,
+        needs=FP16_TRAINING,
     )
     initial_loss_scale: float = option(
-        1024.0, "work", "Where a dynamic loss scale starts.", POSITIVE, needs=_DYNAMIC_SCALE
+        1024.0, "work", "Initial value of the dynamic loss scale.", POSITIVE, needs=_DYNAMIC_SCALE
     )
     loss_scale_period: int = option(
         1000,
         "work",
-        "Clean steps after which a dynamic loss scale doubles.",
+        "Double the dynamic loss scale after this many steps without overflow.",
         Bounds(at_least=1, at_most=10**7),
         needs=_DYNAMIC_SCALE,
     )
@@ -103,44 +121,44 @@ class ScheduleOptions:
     learning_rate: float | None = option(
         None,
         "work",
-        "The base rate. Default: a stable one for the model, optimizer and batch.",
+        "Base learning rate. Default: a stable one for the model, optimizer and batch size.",
         NOT_NEGATIVE,
         needs=TRAINING,
     )
     schedule: Literal["constant", "piecewise", "exponential", "polynomial", "cosine"] = option(
-        "constant", "work", "How the rate changes.", needs=TRAINING
+        "constant", "work", "Learning rate schedule.", needs=TRAINING
     )
     lr_warmup: Span | None = option(
         None,
         "work",
-        "Raise the rate linearly over this many steps (500) or epochs (5epochs).",
+        "Warm the learning rate up linearly over this many steps (500) or epochs (5epochs).",
         parse=parse_span,
         needs=TRAINING,
     )
     lr_warmup_from_zero: bool = option(
         False,
         "work",
-        "Give the first step a rate of 0.",
+        "Start the learning rate warm-up at 0.",
         needs=Needs("--lr-warmup", lambda spec: spec.lr_warmup),
     )
     lr_boundaries: tuple[Span, ...] = option(
         (),
         "work",
-        "Where a piecewise rate changes, as in 30epochs,60epochs.",
+        "Steps or epochs at which a piecewise learning rate changes, such as 30epochs,60epochs.",
         parse=parse_spans,
         needs=one_of("schedule", "piecewise"),
     )
     lr_values: tuple[float, ...] = option(
         (),
         "work",
-        "The rate from each boundary on. Default: the last one times --lr-factor.",
+        "Learning rate after each boundary. Default: the previous rate times --lr-factor.",
         parse=parse_numbers,
         needs=one_of("schedule", "piecewise"),
     )
     lr_factor: float = option(
         0.1,
         "work",
-        "What each drop multiplies the rate by.",
+        "Multiply the learning rate by this factor at each decay step.",
         Bounds(above=0, at_most=1),
         needs=Needs(
             "--schedule exponential, or piecewise without --lr-values",
@@ -150,20 +168,24 @@ class ScheduleOptions:
     lr_period: Span | None = option(
         None,
         "work",
-        "Steps or epochs between exponential drops, or until a polynomial or cosine decay "
-        "ends (default: the run's end).",
+        "Steps or epochs between exponential decay steps; or the end of a polynomial or cosine "
+        "decay (default: the end of the run).",
         parse=parse_span,
         needs=one_of("schedule", "exponential", "polynomial", "cosine"),
     )
     lr_final: float = option(
         0.0,
         "work",
-        "The lowest rate of a decay.",
+        "Minimum learning rate of a decaying schedule.",
         NOT_NEGATIVE,
         needs=one_of("schedule", "exponential", "polynomial", "cosine"),
     )
     lr_power: float = option(
-        2.0, "work", "The polynomial's power.", POSITIVE, needs=one_of("schedule", "polynomial")
+        2.0,
+        "work",
+        "Exponent of the polynomial schedule.",
+        POSITIVE,
+        needs=one_of("schedule", "polynomial"),
     )
 
     def check_together(self) -> None:

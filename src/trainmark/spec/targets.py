@@ -65,33 +65,40 @@ class TargetOptions:
     host: tuple[str, ...] = option(
         (),
         "placement",
-        "Run on [USER@]HOST over SSH. Repeat it for one distributed job, or for --each.",
+        "Run on [USER@]HOST over SSH. Several hosts run one distributed job, unless you add "
+        "--each.",
         parse=_parse_hosts,
     )
     ssh_option: tuple[str, ...] = option(
         (),
         "placement",
-        "An option for ssh, as in Port=2222. Repeatable.",
+        "Pass an option to ssh, such as Port=2222. Repeatable.",
         parse=_parse_ssh_options,
         needs=_HOSTS,
     )
     each: bool = option(
-        False, "placement", "Run on every host by itself, all at once.", needs=_HOSTS
+        False, "placement", "Run a separate benchmark on each host, in parallel.", needs=_HOSTS
     )
     image: str | None = option(
         None, "placement", "Run in this container image.", parse=_parse_image
     )
     engine: Literal["docker", "podman"] | None = option(
-        None, "placement", "Default: the first of these that is installed.", needs=_IN_AN_IMAGE
+        None,
+        "placement",
+        "Container engine. Default: Docker if it is installed, otherwise Podman.",
+        needs=_IN_AN_IMAGE,
     )
     engine_option: tuple[str, ...] = option(
         (),
         "placement",
-        "A flag for the engine's `run`, as in --engine-option=--cpus=4. Repeatable.",
+        "Pass a flag to the container engine's `run`, as in --engine-option=--cpus=4. Repeatable.",
         needs=_IN_AN_IMAGE,
     )
     price_per_hour: float | None = option(
-        None, "placement", "What one host costs an hour, for the cost of its samples.", POSITIVE
+        None,
+        "placement",
+        "Hourly price of one host, used to report the cost per million samples.",
+        POSITIVE,
     )
 
 
@@ -139,50 +146,58 @@ class CloudOptions:
     ssh_from: tuple[str, ...] = option(
         (),
         "placement",
-        "The address or range that may reach them over SSH, which must hold yours. Repeatable.",
+        "IPv4 address or range allowed to reach the instances over SSH; it must include yours. "
+        "Repeatable.",
         parse=_parse_ranges,
         needs=_EC2,
     )
     region: str | None = option(
-        None, "placement", "Default: your AWS configuration's.", parse=parse_region, needs=_EC2
+        None,
+        "placement",
+        "AWS region. Default: the one in your AWS configuration.",
+        parse=parse_region,
+        needs=_EC2,
     )
     ami: str | None = option(
         None,
         "placement",
-        "Their machine image. Default: Ubuntu 24.04, with NVIDIA's driver if they have GPUs.",
+        "AMI for the instances. Default: Ubuntu 24.04, with NVIDIA's driver on GPU instances.",
         parse=_name_like(r"ami-[0-9a-f]+", "ami-0123456789abcdef0"),
         needs=_EC2,
     )
     count: int = option(
-        1, "placement", "How many instances.", Bounds(at_least=1, at_most=MAX_HOSTS), needs=_EC2
+        1, "placement", "Number of instances.", Bounds(at_least=1, at_most=MAX_HOSTS), needs=_EC2
     )
     spot: bool = option(False, "placement", "Use spot instances.", needs=_EC2)
     subnet: str | None = option(
         None,
         "placement",
-        "Their subnet, and so their zone. Default: any of the default VPC.",
+        "Subnet for the instances, which also sets their zone. Default: any in the default VPC.",
         parse=_name_like(r"subnet-[0-9a-f]+", "subnet-0123456789abcdef0"),
         needs=_EC2,
     )
     disk_gib: int = option(
         50,
         "placement",
-        "Room on each one's disk, beyond the AMI's own size.",
+        "Disk space per instance in GiB, in addition to the AMI's size.",
         Bounds(at_least=0, at_most=16_000),
         needs=_EC2,
     )
     ec2_minutes: int = option(
         120,
         "placement",
-        "Each instance terminates itself after this long, whatever happens.",
+        "Time limit in minutes, after which each instance terminates itself.",
         Bounds(at_least=15, at_most=7 * 24 * 60),
         needs=_EC2,
     )
     keep: bool = option(
-        False, "placement", "Leave them running, and use any that were left so.", needs=_EC2
+        False,
+        "placement",
+        "Leave the instances running, and reuse those that an earlier --keep left.",
+        needs=_EC2,
     )
     upload: str | None = option(
-        None, "placement", "Copy each run's folder to s3://BUCKET/PREFIX.", parse=_parse_upload
+        None, "placement", "Upload each run's folder to s3://BUCKET/PREFIX.", parse=_parse_upload
     )
 
     def check_together(self: Any) -> None:

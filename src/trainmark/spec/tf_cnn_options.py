@@ -36,27 +36,28 @@ class TfCnnOptimizerOptions(OptimizerOptions):
     epsilon_placement: Literal["torch", "tensorflow"] = option(
         "torch",
         "work",
-        "Whose form of RMSProp or Adam to compute.",
+        "Use PyTorch's or TensorFlow's formula for RMSProp and Adam, which apply epsilon "
+        "differently.",
         needs=one_of("optimizer", "rmsprop", "adam", "adamw"),
     )
     rmsprop_initial: float = option(
         0.0,
         "work",
-        "RMSProp's first mean square; TensorFlow 1 used 1.",
+        "Initial value of RMSProp's mean squared gradient; TensorFlow 1 used 1.",
         NOT_NEGATIVE,
         needs=RMSPROP,
     )
     gradient_scale: float = option(
         1.0,
         "work",
-        "Multiply the gradient and λ by this, as summing over devices would.",
+        "Multiply gradients and weight decay by this factor, to imitate summing over devices.",
         POSITIVE,
         needs=TRAINING,
     )
     clip_decay: bool = option(
         False,
         "work",
-        "Add λw before clipping, as an L2 term in the loss would.",
+        "Add weight decay to the gradient before clipping, like an L2 term in the loss.",
         needs=Needs(
             "clipping, and an optimizer other than adamw or lars",
             lambda spec: (
@@ -76,40 +77,41 @@ class ReductionOptions:
     all_reduce_spec: str | None = option(
         None,
         "setting",
-        "Algorithms by tensor size in elements, as in pscpu:2k:xring: nccl, collective, xring, "
-        "pscpu or psgpu, each with an optional #SHARDS.",
+        "All-reduce algorithm for each range of tensor sizes (in elements), as in "
+        "pscpu:2k:xring. Each is nccl, collective, xring, pscpu or psgpu, with an optional "
+        "#SHARDS.",
         parse=_parse_reduction,
         needs=_REDUCING,
     )
     hierarchical_copy: bool = option(
         False,
         "setting",
-        "Sum each half of the ranks on a leader, add the two, and copy back.",
+        "Reduce gradients in two levels: within each half of the ranks, then between the halves.",
         needs=_REDUCING,
     )
     repack: int | None = option(
         None,
         "setting",
-        "Join all gradients, and cut them into this many equal buckets.",
+        "Concatenate all gradients and split them into this many equal buckets.",
         Bounds(at_least=1, at_most=65_536),
         needs=_REDUCING,
     )
     merge_small: int | None = option(
         None,
         "setting",
-        "Join neighbouring gradients of at most this many bytes.",
+        "Merge adjacent gradients of at most this many bytes before reducing them.",
         POSITIVE,
         needs=_REDUCING,
     )
     merge_group: int = option(
         10,
         "setting",
-        "The most gradients that are joined into one.",
+        "Maximum number of small gradients to merge into one.",
         POSITIVE,
         needs=Needs("--merge-small", lambda spec: spec.merge_small),
     )
     transfer: Literal["fp32", "fp16", "bf16"] = option(
-        "fp32", "work", "The precision in which gradients travel.", needs=_REDUCING
+        "fp32", "work", "Data type of the gradient all-reduce.", needs=_REDUCING
     )
 
     def check_together(self) -> None:
@@ -134,7 +136,8 @@ class ParameterServerOptions(StrategyOptions):
     servers: int | None = option(
         None,
         "placement",
-        "Server processes in the job. Default: one a host, or 0 where a local copy serves.",
+        "Number of parameter server processes. Default: one per host, or 0 where a local copy "
+        "of the weights is enough.",
         Bounds(at_least=0, at_most=MAX_DEVICES),
         needs=Needs(
             "--strategy parameter_server or replicated_server", lambda spec: spec.has_servers
@@ -143,17 +146,27 @@ class ParameterServerOptions(StrategyOptions):
     parameter_device: Literal["cpu", "devices"] = option(
         "cpu",
         "setting",
-        "Without servers, keep the variables on the CPU or spread over the devices.",
+        "Where the weights live when there are no server processes: on the CPU, or spread over "
+        "the devices.",
         needs=Needs(_NO_SERVERS, lambda spec: spec.strategy == "parameter_server"),
     )
     asynchronous: bool = option(
-        False, "work", "Servers apply each worker's gradient as it comes.", needs=_PARAMETER_SERVER
+        False,
+        "work",
+        "Let the parameter servers apply each worker's gradient as it arrives.",
+        needs=_PARAMETER_SERVER,
     )
     staged: bool = option(
-        False, "work", "Compute on weights fetched one step earlier.", needs=_PARAMETER_SERVER
+        False,
+        "work",
+        "Use weights that are one step stale, to overlap communication with compute.",
+        needs=_PARAMETER_SERVER,
     )
     late_gradients: bool = option(
-        False, "work", "Apply each averaged gradient one step late.", needs=_REDUCING
+        False,
+        "work",
+        "Apply gradients one step late, to overlap the all-reduce with the next step.",
+        needs=_REDUCING,
     )
 
     def server_count(self, hosts: int) -> int:

@@ -44,47 +44,57 @@ class ModelOptions:
     model: str = option(
         "resnet50",
         "work",
-        "A name from `trainmark models`, torchvision:NAME, timm:NAME or file.py:function.",
+        "The model: a name from `trainmark models`, torchvision:NAME, timm:NAME or "
+        "file.py:function.",
     )
     graph: list[Any] | None = option(
         None, "work", "A user's layer graph, as data.", parse=list, hidden=True
     )
     batch_size: int | None = option(
-        None, "work", "Samples per device in a batch. Default: suits the device.", BATCH_SIZES
+        None, "work", "Batch size per device. Default: chosen for the device.", BATCH_SIZES
     )
     dataset: Literal["imagenet", "cifar10", "mnist", "text"] | None = option(
-        None, "work", "The data set whose shape synthetic data has. Default: the model's."
+        None,
+        "work",
+        "Give synthetic data the shape of this dataset. Default: the model's own dataset.",
     )
     sequence_length: int | None = option(
-        None, "work", "Tokens per sample of a language model. Default: 1024.", POSITIVE
+        None, "work", "Sequence length of a language model, in tokens. Default: 1024.", POSITIVE
     )
     precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = option(
-        None, "work", "bf16 and fp16 are mixed. Default: bf16 on a GPU that has it, else fp32."
+        None,
+        "work",
+        "Compute precision; bf16 and fp16 use mixed precision. Default: bf16 on a GPU that "
+        "supports it, otherwise fp32.",
     )
-    forward_only: bool = option(False, "work", "Measure inference: no loss, no update.")
+    forward_only: bool = option(False, "work", "Measure inference: the forward pass only.")
     epochs: float | None = option(
-        None, "work", "Train until this many passes over the data.", POSITIVE, needs=TRAINING
+        None, "work", "Train for this many epochs.", POSITIVE, needs=TRAINING
     )
     pixel_mean: tuple[float, ...] = option(
         (),
         "work",
-        "Subtracted from pixels: one number, or one a channel. Default: 127.5.",
+        "Mean for input normalization: one number, or one per channel. Default: 127.5.",
         parse=parse_numbers,
     )
-    pixel_std: float = option(127.5, "work", "What pixels are then divided by.", POSITIVE)
+    pixel_std: float = option(
+        127.5, "work", "Standard deviation for input normalization.", POSITIVE
+    )
     compile: bool | None = option(
-        None, "setting", "Use torch.compile, XLA or hybridization. Default: by preset."
+        None,
+        "setting",
+        "Compile the model with torch.compile, XLA or MXNet's hybridize. Default: set by --preset.",
     )
     layout: Literal["auto", "channels_last", "channels_first"] = option(
-        "auto", "setting", "The order of image tensors in memory. auto is by preset."
+        "auto", "setting", "Memory layout of image tensors; auto lets --preset choose."
     )
     trace: str | None = option(
-        None, "setting", "Write the framework's profile of a few untimed steps to this file."
+        None, "setting", "Profile a few extra, untimed steps and write the trace to this file."
     )
     explain: bool = option(
         False,
         "placement",  # it adds to the Result, and changes nothing that is measured
-        "Afterwards, make short control runs and list the costliest operators.",
+        "Look for the bottleneck with short extra runs, and list the slowest operators.",
         needs=Needs("no --eval", lambda spec: not spec.eval),
     )
     profile: bool = option(
@@ -97,19 +107,32 @@ class CheckpointOptions:
     group: ClassVar[str] = "Checkpoints"
 
     checkpoint_dir: str | None = option(
-        None, "setting", "Resume from the newest checkpoint here, and save at the end."
+        None,
+        "setting",
+        "Resume from the newest checkpoint in this folder, and save one at the end.",
     )
     checkpoint_every: Span | None = option(
-        None, "setting", "Also save every so many steps or epochs.", parse=parse_span, needs=_SAVING
+        None,
+        "setting",
+        "Also save a checkpoint at this interval, in steps (500) or epochs (1epoch).",
+        parse=parse_span,
+        needs=_SAVING,
     )
     checkpoint_seconds: float | None = option(
-        None, "setting", "Also save every so many seconds.", POSITIVE, needs=_SAVING
+        None,
+        "setting",
+        "Also save a checkpoint at this interval, in seconds.",
+        POSITIVE,
+        needs=_SAVING,
     )
     checkpoint_keep: int = option(
-        5, "setting", "Keep this many of the newest checkpoints.", POSITIVE, needs=_SAVING
+        5, "setting", "Number of recent checkpoints to keep.", POSITIVE, needs=_SAVING
     )
     checkpoint_mode: Literal["blocking", "background"] = option(
-        "blocking", "setting", "Whether training waits for the file.", needs=_SAVING
+        "blocking",
+        "setting",
+        "Write checkpoints while training waits, or in the background.",
+        needs=_SAVING,
     )
 
 
@@ -120,7 +143,7 @@ class EvaluationOptions:
     eval: bool = option(
         False,
         "work",
-        "Score the newest checkpoint instead of training.",
+        "Evaluate the newest checkpoint instead of training.",
         needs=Needs(
             "--checkpoint-dir, and --data or --eval-batches",
             lambda spec: spec.checkpoint_dir and (spec.data or spec.eval_batches),
@@ -129,42 +152,42 @@ class EvaluationOptions:
     eval_follow: float | None = option(
         None,
         "setting",
-        "Score each new checkpoint, until none has come for this many seconds.",
+        "Keep evaluating new checkpoints until none has appeared for this many seconds.",
         POSITIVE,
         needs=Needs("--eval", lambda spec: spec.eval),
     )
     eval_every: Span | None = option(
         None,
         "setting",
-        "Score every so many steps (500) or epochs (1epoch), and at the end.",
+        "Evaluate at this interval, in steps (500) or epochs (1epoch), and at the end.",
         parse=parse_span,
         needs=_EVALUATED_TRAINING,
     )
     eval_at: tuple[Span, ...] = option(
         (),
         "setting",
-        "Or score at these steps or epochs, and at the end.",
+        "Evaluate at these steps or epochs, and at the end.",
         parse=parse_spans,
         needs=_EVALUATED_TRAINING,
     )
     eval_batches: int | None = option(
         None,
         "work",
-        "Score this many batches, and not exactly one pass.",
+        "Evaluate on this many batches. Default: exactly one pass over the data.",
         POSITIVE,
         needs=_EVALUATING,
     )
     eval_batch_size: int | None = option(
         None,
         "setting",
-        "The batch for scoring. Default: --batch-size.",
+        "Batch size for evaluation. Default: --batch-size.",
         BATCH_SIZES,
         needs=_EVALUATING,
     )
     eval_split: str | None = option(
         None,
         "work",
-        "The split to score during training. Default: the held-out one.",
+        "Dataset split for evaluation during training. Default: the held-out split.",
         needs=Needs(
             "--data, and evaluation during training",
             lambda spec: spec.data and spec.evaluates_while_training,
@@ -173,31 +196,33 @@ class EvaluationOptions:
     target_accuracy: float | None = option(
         None,
         "work",
-        "Stop at this top-1 accuracy (0 to 1), and report the time to it.",
+        "Stop at this top-1 accuracy (0 to 1), and report the time to reach it.",
         Bounds(above=0, at_most=1),
         needs=_EVALUATED_TRAINING,
     )
     train_accuracy: bool = option(
         False,
         "work",
-        "Also report accuracy on the timed batches.",
+        "Also report accuracy on the timed training batches.",
         needs=Needs("no --eval", lambda spec: not spec.eval),
     )
     mlperf_log: str | None = option(
         None,
         "placement",
-        "Write MLPerf's log of the run to this file.",
+        "Write an MLPerf log of the run to this file.",
         needs=Needs(
             "--data, and evaluation during training",
             lambda spec: spec.data and spec.evaluates_while_training,
         ),
     )
-    mlperf_org: str = option("unnamed", "placement", "The submitter to log.", needs=_MLPERF)
+    mlperf_org: str = option(
+        "unnamed", "placement", "Submitting organization in the MLPerf log.", needs=_MLPERF
+    )
     mlperf_division: Literal["open", "closed"] = option(
-        "open", "placement", "The division to log.", needs=_MLPERF
+        "open", "placement", "Division in the MLPerf log.", needs=_MLPERF
     )
     mlperf_status: Literal["research", "onprem", "cloud", "preview"] = option(
-        "research", "placement", "The system's status to log.", needs=_MLPERF
+        "research", "placement", "System status in the MLPerf log.", needs=_MLPERF
     )
 
     @property

@@ -46,13 +46,15 @@ class WatchSpec(ForeignSpec):
         (), "work", "The program and its arguments.", parse=_parse_command, hidden=True
     )
     pattern: str | None = option(
-        None, "setting", "Read the throughput with this regular expression."
+        None,
+        "setting",
+        "Read the throughput from the program's output with this regular expression.",
     )
     grace_period: float = option(
         GRACE_SECONDS,
         "setting",
-        "Seconds that the program gets to save after --timeout, and to wait for what it leaves "
-        "running.",
+        "Seconds to let the program save after --timeout, and to wait for processes that it "
+        "leaves running.",
         Bounds(at_least=0),
     )
 

@@ -1,4 +1,4 @@
-"""`docs/tf_cnn_flags.md`, from the table of flags. `make docs` writes it."""
+"""`docs/reference/tf_cnn_flags.md`, from the table of flags. `make docs` writes it."""
 
 from trainmark.tf_cnn.flags import COMMAND_LINE_FLAGS, FLAGS, OWN_FLAGS
 

@@ -8,7 +8,7 @@ from trainmark.benchmarks.reading import open_pipeline, pipeline_options
 from trainmark.benchmarks.train.job import Job, checkpoint_folder
 from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
-from trainmark.core.errors import NO_CHECKPOINT, UsageError
+from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter, Work
 from trainmark.data import Batch, Dataset
 from trainmark.training.evaluation import Evaluator
@@ -71,4 +71,4 @@ def evaluate_checkpoints(job: Job, report: Reporter) -> None:
         report.progress("Waiting for a new checkpoint")
         time.sleep(POLL_SECONDS)
     if scored is None:
-        raise UsageError(f"{NO_CHECKPOINT} {folder.path}.")
+        raise UsageError(f"There is no checkpoint in {folder.path}.")

@@ -20,8 +20,8 @@ from trainmark.results.comparable import (
     differences,
     is_ours,
 )
-from trainmark.spec.distributed import ReductionOptions
 from trainmark.spec.options import options_of
+from trainmark.spec.tf_cnn_options import ReductionOptions
 from trainmark.stats.change_points import SHORTEST_LEVEL, change_points
 
 T = TypeVar("T")
