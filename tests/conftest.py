@@ -78,14 +78,14 @@ def cifar10(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def photo_folder(tmp_path_factory):
+def image_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     make_dataset(folder, format="folder", images=24, validation_images=9, classes=3)
     return folder
 
 
 @pytest.fixture(scope="session")
-def photo_records(tmp_path_factory):
+def image_records(tmp_path_factory):
     folder = tmp_path_factory.mktemp("records")
     make_dataset(folder, format="tfrecords", images=24, validation_images=9, classes=3)
     return folder

@@ -237,7 +237,7 @@ def executable(words):
 
 
 @pytest.fixture
-def prepared(tmp_path_factory, photo_folder, mnist):
+def prepared(tmp_path_factory, image_folder, mnist):
     """A folder with the files and the stored runs that the pages name."""
     folder = tmp_path_factory.mktemp("reader")
     store = Store(folder / "trainmark-results")
@@ -256,7 +256,7 @@ def prepared(tmp_path_factory, photo_folder, mnist):
     for name, text in files.items():
         (folder / name).write_text(text)
     (folder / "run2.log.gz").write_bytes(gzip.compress(files["run1.log"].encode() + b"\n"))
-    for name, data in (("photos", photo_folder), ("imagenet", photo_folder), ("mnist", mnist)):
+    for name, data in (("photos", image_folder), ("imagenet", image_folder), ("mnist", mnist)):
         (folder / name).symlink_to(data)
     with sshd.serving(tmp_path_factory.mktemp("hosts"), count=3):
         yield folder

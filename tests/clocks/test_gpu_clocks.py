@@ -9,14 +9,14 @@ import pytest
 
 from trainmark import UsageError
 from trainmark.accelerators import clocks
-from trainmark.accelerators.clocks import holding, restore_left_behind
+from trainmark.accelerators.clocks import gpu_clocks, restore_left_behind
 from trainmark.core.errors import RunError
 
 HOLDER = """
 import pynvml, sys
-from trainmark.accelerators.clocks import holding
+from trainmark.accelerators.clocks import gpu_clocks
 assert pynvml.nvmlInit.__module__ == "nvml_stand_in"
-with holding(["GPU-bb"], (877, 900), print):
+with gpu_clocks(["GPU-bb"], (877, 900), print):
     print(flush=True)
     sys.stdin.read()
 """
@@ -54,7 +54,7 @@ def test_only_the_named_card_is_set_and_it_gets_back_what_it_had(cards, refusals
     before = cards.state()
     with (
         contextlib.suppress(KeyboardInterrupt),
-        holding(["GPU-bb"], (877, 900), pytest.fail) as kinds,
+        gpu_clocks(["GPU-bb"], (877, 900), pytest.fail) as kinds,
     ):
         assert (cards.graphics(), kinds) == ([1312, 900], {"GPU-bb": kind})
         raise KeyboardInterrupt
@@ -78,7 +78,7 @@ def test_only_the_named_card_is_set_and_it_gets_back_what_it_had(cards, refusals
 )
 def test_clocks_that_do_not_take_stop_the_run(cards, state, wanted, error, message):
     cards.change(**state)
-    with pytest.raises(error, match=message), holding(["GPU-aa"], wanted, pytest.fail):
+    with pytest.raises(error, match=message), gpu_clocks(["GPU-aa"], wanted, pytest.fail):
         pytest.fail("it ran")
     assert (cards.graphics(), notes_of_a_new_run()) == ([1312, 1312], [])
 
@@ -90,7 +90,7 @@ def test_a_killed_runs_clocks_are_restored_but_not_a_living_ones(cards, refusals
         assert notes_of_a_new_run() == []
         with (
             pytest.raises(UsageError, match="another run"),
-            holding(["GPU-aa", "GPU-bb"], (877, 1200), pytest.fail),
+            gpu_clocks(["GPU-aa", "GPU-bb"], (877, 1200), pytest.fail),
         ):
             pytest.fail("it ran")
         assert cards.graphics() == [1312, 900]
@@ -105,11 +105,11 @@ def test_clocks_that_someone_has_set_since_the_kill_stay(cards):
 
 
 def test_a_restore_that_fails_is_told_and_tried_again(cards):
-    with holding(["GPU-aa"], (877, 900), (notes := []).append):
+    with gpu_clocks(["GPU-aa"], (877, 900), (notes := []).append):
         cards.change(refusals={"DeviceResetApplicationsClocks": 4})
     assert "could not be restored" in notes[0]
     assert "Cannot restore" in notes_of_a_new_run()[0]
     cards.change(refusals={})
-    with holding(["GPU-aa"], (877, 1200), pytest.fail):
+    with gpu_clocks(["GPU-aa"], (877, 1200), pytest.fail):
         assert cards.graphics() == [1200, 1312]
     assert cards.graphics() == [1312, 1312]

@@ -26,9 +26,9 @@ def test_a_clean_run_raises_nothing(model_file):
     assert "stands out" in cli("results", "show").stdout
 
 
-def test_a_starved_run_is_diagnosed_and_explained(photo_folder, store, tmp_path):
+def test_a_starved_run_is_diagnosed_and_explained(image_folder, store, tmp_path):
     saved, trace = tmp_path / "saved", tmp_path / "trace.json"
-    options = {"model": "trivial", "data": photo_folder, "image_size": 16, "batch_size": 8}
+    options = {"model": "trivial", "data": image_folder, "image_size": 16, "batch_size": 8}
     options |= {"loader_threads": 1, "checkpoint_dir": saved, "trace": trace, "explain": True}
     result = run_ok(**options, warmup=3, steps=5)
     found = result.diagnosis

@@ -25,7 +25,7 @@ from trainmark.core.events import (
 from trainmark.core.result import Control, DataInfo, GpuInfo, Machine, Options, RankInfo
 from trainmark.frameworks.profiles import operator_totals
 from trainmark.machine import limits
-from trainmark.monitors import contention
+from trainmark.monitors import system
 from trainmark.monitors.base import Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Track
@@ -212,11 +212,11 @@ def test_the_kernels_counters_raise_doubts(tmp_path, monkeypatch, busy, stolen, 
 
     (tmp_path / "membership").write_text("0::/")
     (tmp_path / "cpu.max").write_text("50000 100000")
-    monkeypatch.setattr(contention, "STAT", tmp_path / "stat")
+    monkeypatch.setattr(system, "STAT", tmp_path / "stat")
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(limits, "allowed_cpus", lambda: {0})
-    track, target = Track(contention.Contention(), 0.1), Target(Tree(os.getpid()), {})
+    track, target = Track(system.Contention(), 0.1), Target(Tree(os.getpid()), {})
     target.tree.refresh()
     track.start(target)
     for seconds, counters in enumerate([(0, 0, 0), (busy, stolen, held)]):

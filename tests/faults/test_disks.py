@@ -89,7 +89,7 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_last_one(disk):
     assert disk.files() == before
 
 
-def test_data_that_does_not_fit_leaves_nothing(disk, photo_folder, photo_records, monkeypatch):
+def test_data_that_does_not_fit_leaves_nothing(disk, image_folder, image_records, monkeypatch):
     def fill_meanwhile(what, *_):
         if what.startswith("Building"):
             disk.fill()
@@ -97,10 +97,10 @@ def test_data_that_does_not_fit_leaves_nothing(disk, photo_folder, photo_records
     before = disk.files()
     options = PipelineOptions(batch_size=2, image_size=32, training=True, cache=disk.path)
     with pytest.raises(UsageError, match=r"use the cache in .*No space left"):
-        Pipeline(open_dataset(photo_folder), options, progress=fill_meanwhile)
+        Pipeline(open_dataset(image_folder), options, progress=fill_meanwhile)
     with pytest.raises(UsageError, match=r"has 0\.0 MB free"):
         make_dataset(disk.path / "set", format="folder", images=2, validation_images=0, classes=2)
     monkeypatch.setenv("TRAINMARK_CACHE", str(disk.path))
     with pytest.raises(UsageError, match=r"TRAINMARK_CACHE.*No space left"):
-        open_dataset(photo_records)
+        open_dataset(image_records)
     assert disk.files() == before

@@ -109,10 +109,10 @@ signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_kill_within_a_write_leaves_nothing_in_the_way(tmp_path, photo_folder, writer):
+def test_a_kill_within_a_write_leaves_nothing_in_the_way(tmp_path, image_folder, writer):
     for limit, status in ((LIMIT, -signal.SIGXFSZ), ("", 0)):
         script = f"import resource, signal, sys{limit}{WRITERS[writer]}"
-        command = [sys.executable, "-B", "-c", script, tmp_path, photo_folder]
+        command = [sys.executable, "-B", "-c", script, tmp_path, image_folder]
         assert subprocess.run(command, check=False).returncode == status
     if writer == "store":
         assert len(list(Store(tmp_path).results(pytest.fail))) == 1

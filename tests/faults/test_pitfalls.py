@@ -34,7 +34,7 @@ def test_ranks_get_their_own_shares_of_real_data(mnist):
 
 
 @pytest.mark.slow
-def test_too_little_shared_memory_is_explained(photo_folder):
+def test_too_little_shared_memory_is_explained(image_folder):
     small = [
         "unshare",
         "--mount",
@@ -45,7 +45,7 @@ def test_too_little_shared_memory_is_explained(photo_folder):
     ]
     if subprocess.run([*small, "true"], check=False).returncode:
         pytest.skip("needs the right to mount a tmpfs")
-    flags = ["--data", photo_folder, "--loader", "dataloader", "--loader-threads", "1"]
+    flags = ["--data", image_folder, "--loader", "dataloader", "--loader-threads", "1"]
     command = [*small, *COMMAND, "run", "input", *flags, "--batch-size", "8", "--json"]
     done = subprocess.run([*command, "--stall-timeout", "40"], capture_output=True, check=False)
     assert done.returncode == 3

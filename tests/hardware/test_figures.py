@@ -92,8 +92,8 @@ def peaks_of(gpu=None, communicator=SINGLE_PROCESS, threads=2, devices=1, **opti
 
 def test_a_peak_serves_only_what_reached_it(monkeypatch, peak_cache):
     for rate in (100.0, 40.0):
-        peaks_of().remember("matmul-fp32", [rate])
-    peaks_of(CARD).remember("matmul-fp32", [500.0])
+        peaks_of().save_peak("matmul-fp32", [rate])
+    peaks_of(CARD).save_peak("matmul-fp32", [500.0])
     assert peaks_of().of_job("matmul-fp32") == 100
     assert peaks_of(CARD, threads=8).of_job("matmul-fp32") == 500
     assert peaks_of(CARD).of_job("matmul-tf32") is None
@@ -115,11 +115,11 @@ def test_a_jobs_peak_needs_every_device(on_ranks, monkeypatch):
             CARD._replace(uuid=f"GPU-{communicator.rank}"), communicator, devices=communicator.size
         )
 
-    on_ranks(2, lambda communicator: on_cards(communicator).remember("copy", [3.0, 4.0]))
+    on_ranks(2, lambda communicator: on_cards(communicator).save_peak("copy", [3.0, 4.0]))
     assert on_ranks(2, lambda communicator: on_cards(communicator).of_job("copy")) == [7, 7]
     assert on_ranks(3, lambda communicator: on_cards(communicator).of_job("copy")) == [None] * 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0,GPU-1")
     assert peaks_of(CARD._replace(uuid="GPU-0"), framework="jax", devices=2).of_job("copy") == 7
 
-    peaks_of(threads=2).remember("copy", [10.0])  # CPU ranks share the host's
+    peaks_of(threads=2).save_peak("copy", [10.0])  # CPU ranks share the host's
     assert on_ranks(2, lambda t: peaks_of(None, t, threads=1, devices=2).of_job("copy")) == [10, 10]

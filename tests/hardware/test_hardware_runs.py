@@ -15,7 +15,7 @@ RANKS = [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytes
 
 def stored_peak(what, rate=50.0):
     """A real run leaves none while other tests keep the machine busy."""
-    Peaks(make_spec("train", {}), SINGLE_PROCESS, gpu=None, devices=1, threads=1).remember(
+    Peaks(make_spec("train", {}), SINGLE_PROCESS, gpu=None, devices=1, threads=1).save_peak(
         what, [rate]
     )
     return rate

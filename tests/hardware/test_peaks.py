@@ -15,7 +15,7 @@ from trainmark.benchmarks.hardware.figures import Task
 from trainmark.benchmarks.peaks import Peaks
 from trainmark.core.events import Note, Reporter, of_type
 from trainmark.machine import limits
-from trainmark.monitors import contention
+from trainmark.monitors import system
 from trainmark.spec import make_spec
 from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS
@@ -33,7 +33,7 @@ class Machine:
         for name in ("perf_counter", "monotonic", "process_time"):
             monkeypatch.setattr(time, name, lambda: self.now)
         monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-        monkeypatch.setattr(contention, "STAT", stat)
+        monkeypatch.setattr(system, "STAT", stat)
         monkeypatch.setattr(limits, "cpu_quota", lambda: None)
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         runtime = SimpleNamespace(

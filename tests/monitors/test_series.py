@@ -9,7 +9,7 @@ import pytest
 from trainmark.core.events import Block, Reporter
 from trainmark.core.result import Metric
 from trainmark.machine import limits
-from trainmark.monitors import MONITORS, contention, make_monitors, system
+from trainmark.monitors import MONITORS, make_monitors, system
 from trainmark.monitors.base import Channel, Monitor, Target
 from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Sampler, Track
@@ -162,10 +162,10 @@ def test_contention_reads_the_allowed_cores_and_the_quota(tmp_path, monkeypatch,
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(contention, "STAT", tmp_path / "stat")
+    monkeypatch.setattr(system, "STAT", tmp_path / "stat")
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(limits, "allowed_cpus", lambda: {1})
-    monitor = contention.Contention()
+    monitor = system.Contention()
     monitor.start(target)
     assert monitor.sample() == {"other_processes": 4, "steal": 0.5, "throttled": 1.5}

@@ -25,10 +25,10 @@ def environment(folder, *requirements):
     return folder
 
 
-def test_another_interpreter_is_measured_and_left_unchanged(tmp_path, photo_records):
+def test_another_interpreter_is_measured_and_left_unchanged(tmp_path, image_records):
     folder = environment(tmp_path / "env", "jax==0.6.2")
     before = sorted(folder.rglob("*"))
-    options = {"data": photo_records, "checkpoint_dir": tmp_path / "saved", "batch_size": 4}
+    options = {"data": image_records, "checkpoint_dir": tmp_path / "saved", "batch_size": 4}
     result = run_ok(model="lenet", framework="jax", python=folder, steps=2, **options)
     assert result.software["framework_version"] == "0.6.2"
     assert sorted(folder.rglob("*")) == before

@@ -101,8 +101,8 @@ def test_a_trace_names_the_operators(tmp_path, framework):
         assert json.loads(trace.read_text())["traceEvents"]
 
 
-def test_a_checkpoint_is_refused_for_other_class_names(photo_folder, tmp_path):
-    data = shutil.copytree(photo_folder, tmp_path / "data")
+def test_a_checkpoint_is_refused_for_other_class_names(image_folder, tmp_path):
+    data = shutil.copytree(image_folder, tmp_path / "data")
     common = {"model": "lenet", "data": data, "checkpoint_dir": tmp_path / "saved", "batch_size": 4}
     run_ok(**common, steps=1)
     run_ok(**common, eval=True)

@@ -69,8 +69,8 @@ def test_it_learns_from_real_data(mnist, tmp_path, options):
     assert run_ok(**common, eval=True, device="cpu").value("top_1_accuracy") > 0.95
 
 
-def test_photographs_are_uploaded_and_a_replayed_graph_is_explained(photo_folder):
-    options = {"model": "trivial", "data": photo_folder, "image_size": 32, "batch_size": 8}
+def test_photographs_are_uploaded_and_a_replayed_graph_is_explained(image_folder):
+    options = {"model": "trivial", "data": image_folder, "image_size": 32, "batch_size": 8}
     found = on_gpu(**options, steps=20, explain=True).diagnosis
     assert min(found["time"]["copy"], found["time"]["compute"]) > 0
     assert sum(found["time"].values()) == pytest.approx(1)

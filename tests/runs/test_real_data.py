@@ -7,8 +7,8 @@ from support import SLOW_BUT_TORCH, cli, run_ok
 FORMATS = {
     "mnist": (28, 10),
     "cifar10": (32, 10),
-    "photo_folder": (28, 3),
-    "photo_records": (28, 3),
+    "image_folder": (28, 3),
+    "image_records": (28, 3),
 }
 
 
@@ -23,15 +23,15 @@ def test_each_framework_trains_from_each_format(request, framework, source):
     assert 0 < result.value("loss") < 5
 
 
-def test_a_cached_run_records_its_resolution(photo_folder, tmp_path):
-    options = {"data": photo_folder, "cache": True, "env": {"TRAINMARK_CACHE": tmp_path}}
+def test_a_cached_run_records_its_resolution(image_folder, tmp_path):
+    options = {"data": image_folder, "cache": True, "env": {"TRAINMARK_CACHE": tmp_path}}
     result = run_ok(model="resnet20", batch_size=4, steps=2, **options)
     assert result.data["cache_resolution"] > 32
     assert any("page cache" in note for note in result.notes)
 
 
-def test_a_truncated_image_is_named_or_skipped(photo_folder, tmp_path):
-    data = shutil.copytree(photo_folder, tmp_path / "data")
+def test_a_truncated_image_is_named_or_skipped(image_folder, tmp_path):
+    data = shutil.copytree(image_folder, tmp_path / "data")
     broken = next(file for file in sorted((data / "train").rglob("*")) if file.is_file())
     broken.write_bytes(broken.read_bytes()[:20_000])
     flags = ["run", "input", "--data", data, "--batch-size", 8, "--steps", 6, "--json"]
@@ -44,14 +44,14 @@ def test_a_truncated_image_is_named_or_skipped(photo_folder, tmp_path):
 @pytest.mark.parametrize(
     ("loader", "source"),
     [
-        ("trainmark", "photo_records"),
-        ("dataloader", "photo_folder"),
-        ("tfdata", "photo_records"),
+        ("trainmark", "image_records"),
+        ("dataloader", "image_folder"),
+        ("tfdata", "image_records"),
         ("slicing", "mnist"),
         ("generator", "cifar10"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("dataloader", "mnist"), ("tfdata", "photo_folder"), ("tfdata", "cifar10")]
+            for case in [("dataloader", "mnist"), ("tfdata", "image_folder"), ("tfdata", "cifar10")]
         ),
     ],
 )

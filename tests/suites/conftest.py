@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from trainmark.suites.file import Request, read_suite
+from trainmark.suites.file import SuiteOverrides, read_suite
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def suite_file(tmp_path):
 @pytest.fixture
 def specs(suite_file):
     def specs(text, **request):
-        suite = read_suite(str(suite_file(text)), Request(**request))
+        suite = read_suite(str(suite_file(text)), SuiteOverrides(**request))
         return [entry.spec for entry in suite.entries]
 
     return specs

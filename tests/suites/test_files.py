@@ -13,7 +13,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.yaml_document import load_document
 from trainmark.spec import make_spec
 from trainmark.spec.command_line import command_for
-from trainmark.suites.file import Request, built_in_suites, read_suite
+from trainmark.suites.file import SuiteOverrides, built_in_suites, read_suite
 from trainmark.suites.schema import suite_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -73,9 +73,9 @@ def test_values_mean_what_the_user_meant(specs):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(suite_file, encoding):
     file = suite_file(EXAMPLE)
-    clean = read_suite(str(file), Request()).entries
+    clean = read_suite(str(file), SuiteOverrides()).entries
     file.write_bytes(f"\n{EXAMPLE}\n\n".replace("\n", "\r\n").encode(encoding))
-    assert read_suite(str(file), Request()).entries == clean
+    assert read_suite(str(file), SuiteOverrides()).entries == clean
     assert len(clean) > 5
 
 
@@ -141,7 +141,7 @@ def test_any_damage_gives_a_suite_or_a_message(suite_file):
         junk = rng.choice(["", "[", "{", ": ", "\n", "- ", "~", "*", "[]", "{}", "\n  "])
         file = suite_file(EXAMPLE[:at] + junk + EXAMPLE[at + rng.randrange(12) :])
         try:
-            read_suite(str(file), Request())
+            read_suite(str(file), SuiteOverrides())
         except UsageError as error:
             refused += f"{file}, line " in str(error)
     assert refused > 100
@@ -159,7 +159,7 @@ def test_the_published_schema_is_current_and_agrees_with_the_reader():
 
 @pytest.mark.parametrize("name", built_in_suites())
 def test_each_built_in_run_s_command_asks_for_that_run(name):
-    for entry in read_suite(name, Request()).entries:
+    for entry in read_suite(name, SuiteOverrides()).entries:
         spec = entry.spec
         words = shlex.split(command_for(spec.benchmark, spec.to_record()))
         assert make_spec(spec.benchmark, app.parse_args(words[1:])[1].kwargs) == spec
@@ -169,7 +169,7 @@ def test_each_built_in_run_s_command_asks_for_that_run(name):
 def test_a_run_s_key_follows_its_variables_but_not_its_secrets(suite_file):
     def key(variables):
         file = suite_file(RUN + f"env: {{{variables}}}")
-        return read_suite(str(file), Request()).entries[0].key
+        return read_suite(str(file), SuiteOverrides()).entries[0].key
 
     assert key("BATCH: 1, HF_TOKEN: a") == key("BATCH: 1, HF_TOKEN: b")
     assert key("BATCH: 1, HF_TOKEN: a") != key("BATCH: 2, HF_TOKEN: a")

@@ -13,7 +13,7 @@ from typing import Any
 
 import pynvml
 
-from trainmark.accelerators.nvml import application_clocks, ask
+from trainmark.accelerators.nvml import application_clocks, query_or_none
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.files import lock, replacing
 from trainmark.core.paths import cache_dir
@@ -110,8 +110,10 @@ class _Card:
 
     def _require_support(self, wanted: Clocks) -> None:
         lists = {
-            "memory": ask(pynvml.nvmlDeviceGetSupportedMemoryClocks, self._handle),
-            "graphics": ask(pynvml.nvmlDeviceGetSupportedGraphicsClocks, self._handle, wanted[0]),
+            "memory": query_or_none(pynvml.nvmlDeviceGetSupportedMemoryClocks, self._handle),
+            "graphics": query_or_none(
+                pynvml.nvmlDeviceGetSupportedGraphicsClocks, self._handle, wanted[0]
+            ),
         }
         for (name, supported), value in zip(lists.items(), wanted, strict=True):
             if supported and value not in supported:
@@ -153,11 +155,11 @@ def _nvml() -> Iterator[None]:
     try:
         yield
     finally:
-        ask(pynvml.nvmlShutdown)
+        query_or_none(pynvml.nvmlShutdown)
 
 
 @contextlib.contextmanager
-def holding(
+def gpu_clocks(
     uuids: Sequence[str], wanted: Clocks, note: Callable[[str], None]
 ) -> Iterator[dict[str, str]]:
     """Inside, these cards have the clocks. Yields the kind that was set on each."""

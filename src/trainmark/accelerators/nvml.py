@@ -19,11 +19,13 @@ def gpu_facts() -> Machine:
         return Machine(gpus=[], gpus_missing_because=str(error))
     try:
         count = pynvml.nvmlDeviceGetCount()
-        handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        handles = [
+            query_or_none(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)
+        ]
         handles = [handle for handle in handles if handle is not None]
-        cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion)
+        cuda = query_or_none(pynvml.nvmlSystemGetCudaDriverVersion)
         undeclared = {
-            "gpu_driver": ask(pynvml.nvmlSystemGetDriverVersion),
+            "gpu_driver": query_or_none(pynvml.nvmlSystemGetDriverVersion),
             "gpu_driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
             "gpu_topology": [[None if a is b else _link(a, b) for b in handles] for a in handles],
         }
@@ -38,7 +40,7 @@ def offers_gpu(machine: Mapping[str, Any], environment: Mapping[str, str]) -> bo
     return not hidden and (bool(machine["gpus"]) or any(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def query_or_none(query: Callable[..., Any], *arguments: Any) -> Any:
     """None where NVML has no answer."""
     try:
         return query(*arguments)
@@ -53,21 +55,21 @@ def application_clocks(handle: Any) -> tuple[int, int]:
 
 
 def _gpu_info(handle: Any) -> GpuInfo:
-    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    milliwatts = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    memory = query_or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    milliwatts = query_or_none(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     clocks = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
     queries = {"": pynvml.nvmlDeviceGetClockInfo, "max_": pynvml.nvmlDeviceGetMaxClockInfo}
-    boost = ask(pynvml.nvmlDeviceGetAutoBoostedClocksEnabled, handle)
-    memory_mhz, graphics_mhz = ask(application_clocks, handle) or (None, None)
+    boost = query_or_none(pynvml.nvmlDeviceGetAutoBoostedClocksEnabled, handle)
+    memory_mhz, graphics_mhz = query_or_none(application_clocks, handle) or (None, None)
     gpu = GpuInfo(
-        name=ask(pynvml.nvmlDeviceGetName, handle),
-        uuid=ask(pynvml.nvmlDeviceGetUUID, handle),
+        name=query_or_none(pynvml.nvmlDeviceGetName, handle),
+        uuid=query_or_none(pynvml.nvmlDeviceGetUUID, handle),
         memory=memory and memory.total,
     )
     undeclared = {
         "power_limit_watts": milliwatts and milliwatts / 1000,
         **{
-            f"{prefix}{name}_clock_mhz": ask(query, handle, clock)
+            f"{prefix}{name}_clock_mhz": query_or_none(query, handle, clock)
             for prefix, query in queries.items()
             for name, clock in clocks.items()
         },
@@ -81,10 +83,10 @@ def _gpu_info(handle: Any) -> GpuInfo:
 
 def _link(first: Any, second: Any) -> dict[str, Any]:
     def supports(capability: int) -> bool | None:
-        status = ask(pynvml.nvmlDeviceGetP2PStatus, first, second, capability)
+        status = query_or_none(pynvml.nvmlDeviceGetP2PStatus, first, second, capability)
         return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
-    ancestor = ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
+    ancestor = query_or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
     return {
         "path": None if ancestor is None else _LINKS.get(ancestor, "system"),
         "peer_to_peer": supports(pynvml.NVML_P2P_CAPS_INDEX_WRITE),

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from trainmark.accelerators.clocks import holding
+from trainmark.accelerators.clocks import gpu_clocks
 from trainmark.agent.launcher_defaults import (
     launcher_cpus,
     launcher_set_one_thread,
@@ -158,7 +158,7 @@ def setting_clocks(
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     memory, graphics = map(int, str(spec.gpu_clocks).split(","))
     uuids = cards_used(spec, request, machine, {**os.environ, **spec.env})
-    with holding(uuids, (memory, graphics), report.note) as kinds:
+    with gpu_clocks(uuids, (memory, graphics), report.note) as kinds:
         report.emit(Facts(settings=Settings(gpu_clock_kinds=kinds)))
         yield
 

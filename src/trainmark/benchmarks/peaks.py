@@ -47,7 +47,7 @@ class Peaks:
 
     def of_job(self, what: str, report: Reporter | None = None) -> float | None:
         """None unless every device has one. It is reported with the oldest one's date."""
-        own = [peaks.recall(what, each) for each in self._hardware if self._leads]
+        own = [peaks.load_peak(what, each) for each in self._hardware if self._leads]
         everyone = self._communicator.exchange(
             [peak and [peak.rate, peak.measured] for peak in own]
         )
@@ -60,11 +60,11 @@ class Peaks:
             report.emit(PeakUsed(Peak(value=sum(rates), unit=unit, measured=min(dates))))
         return float(sum(rates))
 
-    def remember(self, what: str, rank_rates: list[float]) -> None:
+    def save_peak(self, what: str, rank_rates: list[float]) -> None:
         # Those that finish first leave more for the others, so the slowest stands for all.
         rate = min(rank_rates[rank] for rank in self._sharers) * len(self._sharers)
         if self._leads:
-            peaks.remember(what, self._hardware[0], rate)
+            peaks.save_peak(what, self._hardware[0], rate)
 
     @property
     def _leads(self) -> bool:

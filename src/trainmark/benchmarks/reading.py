@@ -12,7 +12,7 @@ from trainmark.core.paths import cache_dir
 from trainmark.core.result import DataInfo
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
 from trainmark.machine.limits import usable_cores
-from trainmark.machine.packages import supplying_packages
+from trainmark.machine.packages import with_missing_packages
 from trainmark.spec.input import InputSpec
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
@@ -29,7 +29,7 @@ def _open(
     spec: TrainSpec | InputSpec, path: Path, split: str, classes: int | None, report: Reporter
 ) -> Dataset:
     report.progress(f"Counting the examples in {path}")
-    dataset = supplying_packages(
+    dataset = with_missing_packages(
         lambda: open_dataset(
             path, split, label_offset=spec.label_offset, classes=classes, skip_bad=spec.skip_bad
         )
@@ -94,8 +94,8 @@ def open_pipeline(
     dataset: Dataset, options: PipelineOptions, report: Reporter, allocate: Any = None
 ) -> Pipeline:
     if dataset.image_size is None:  # loader threads import it only when they meet a rare format
-        supplying_packages(lambda: importlib.import_module("PIL"))
-    return supplying_packages(
+        with_missing_packages(lambda: importlib.import_module("PIL"))
+    return with_missing_packages(
         lambda: Pipeline(dataset, options, allocate=allocate, progress=report.progress)
     )
 

@@ -137,7 +137,7 @@ def save(
     from trainmark.gates.history import chosen_runs
     from trainmark.report.text import printable
     from trainmark.results.comparable import comparison_key, contents_key, software_key
-    from trainmark.stats.estimates import FEWEST_PROCESSES
+    from trainmark.stats.estimates import MIN_PROCESSES
 
     chosen = chosen_runs(Store(results), runs, warn)
     document = save_baseline(Path(file).expanduser(), chosen, note, replace)
@@ -146,9 +146,9 @@ def save(
         for run in chosen
         for _ in range(len(run.repeats) or 1)
     )
-    if few := sum(count < FEWEST_PROCESSES for count in processes.values()):
+    if few := sum(count < MIN_PROCESSES for count in processes.values()):
         warn(
-            f"{few} setup(s) have fewer than {FEWEST_PROCESSES} processes, so no gate can pass "
+            f"{few} setup(s) have fewer than {MIN_PROCESSES} processes, so no gate can pass "
             "against them. Measure with --repeats 5 or more."
         )
     if json:

@@ -44,7 +44,7 @@ def command(
     from trainmark.report.text import console
     from trainmark.runner.cloud import check_access
     from trainmark.store import Store
-    from trainmark.suites.file import Request, read_suite
+    from trainmark.suites.file import SuiteOverrides, read_suite
     from trainmark.suites.run import SuiteRun
 
     try:
@@ -52,7 +52,7 @@ def command(
     except ValueError:
         raise UsageError("--data takes NAME=DIR, as in imagenet=/data/imagenet.") from None
     given = {key.rstrip("_"): value for key, value in options.items()}
-    suite = read_suite(file, Request(given, folders, target or ()))
+    suite = read_suite(file, SuiteOverrides(given, folders, target or ()))
     if (junit or markdown) and not suite.gates:
         raise UsageError("--junit and --markdown write verdicts, and this suite has no gates.")
     if dry_run:

@@ -20,7 +20,7 @@ from trainmark.results.comparable import (
 )
 from trainmark.stats.estimates import (
     ERROR_RATE,
-    FEWEST_PROCESSES,
+    MIN_PROCESSES,
     TOLERANCE,
     Estimate,
     Sample,
@@ -113,7 +113,7 @@ def compare_stored(a: Sequence[Result], b: Sequence[Result], question: Question)
     old, new = (sample_in(side, question.metric, metric.unit) for side in (a, b))
     _require_comparable(a, b, question)
     draft, sign = _draft(a, b, old, new, question), sign_of(metric.better)
-    if old.count + new.count > FEWEST_PROCESSES:
+    if old.count + new.count > MIN_PROCESSES:
         change = log_ratio(new, old)
         gain = dataclasses.replace(change, value=sign * change.value)
         return _judged(draft, gain, metric.better, ERROR_RATE)
@@ -145,7 +145,7 @@ def compare_pairs(
     sign, pairs = sign_of(metric.better), zip(old.values, new.values, strict=True)
     gain = mean_of([sign * math.log(after / before) for before, after in pairs])
     draft = dataclasses.replace(_draft(a, b, old, new, question), pairs=len(a))
-    if len(a) >= FEWEST_PROCESSES:
+    if len(a) >= MIN_PROCESSES:
         return _judged(draft, gain, metric.better, error_rate)
     reason = f"{len(a)} pair(s) cannot show the noise between processes."
     return dataclasses.replace(draft, reason=reason, ratio=Ratio(math.exp(gain.value)))

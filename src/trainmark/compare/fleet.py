@@ -12,7 +12,7 @@ from trainmark.core.errors import RunError
 from trainmark.core.result import Result
 from trainmark.stats.estimates import ERROR_RATE, Estimate, Sample, Verdict, sign_of, worst
 
-FEWEST_MEMBERS = 3
+MIN_MEMBERS = 3
 _MAD_TO_DEVIATION = 1.4826
 _LEAST_NOISE = 0.01  # between processes, where no repeats show it
 
@@ -89,7 +89,7 @@ def _judge_group(
         yield Member(
             *place,
             runs=[run.id for run in runs],
-            standing=standing if len(group) >= FEWEST_MEMBERS else "too few",
+            standing=standing if len(group) >= MIN_MEMBERS else "too few",
             group=number,
             value=sample.centre,
             unit=metric.unit,

@@ -12,7 +12,7 @@ from trainmark.results.process import Process
 STRAGGLER = "straggler"
 
 _STRAGGLING = 1.15  # times the other ranks' median
-_FEWEST_BLOCKS_TO_STRAGGLE = 4
+_MIN_BLOCKS_FOR_STRAGGLER = 4
 
 
 def doubts_about(result: Result, processes: list[Process]) -> Iterator[Doubt]:
@@ -62,7 +62,7 @@ def _over_peak(result: Result) -> Iterator[Doubt]:
 def _straggler(result: Result, blocks: list[Block]) -> Iterator[Doubt]:
     """Some rank is always the slowest. A straggler is far behind in three blocks of four."""
     slowest = result.value("slowest_rank")
-    if slowest is None or len(result.ranks) < 2 or len(blocks) < _FEWEST_BLOCKS_TO_STRAGGLE:
+    if slowest is None or len(result.ranks) < 2 or len(blocks) < _MIN_BLOCKS_FOR_STRAGGLER:
         return
     ratios, rank = [], int(slowest)
     for block in blocks:

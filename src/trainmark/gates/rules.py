@@ -24,7 +24,7 @@ from trainmark.results.comparable import (
 )
 from trainmark.stats.change_points import MIN_RUNS, predict, would_have_failed
 from trainmark.stats.estimates import (
-    FEWEST_PROCESSES,
+    MIN_PROCESSES,
     Estimate,
     Sample,
     Verdict,
@@ -217,7 +217,7 @@ def _against_baseline(
         return _final_case(draft, "error", reason)
     if not (old := positive_sample(comparable, metric, draft.unit)):
         return _final_case(draft, "error", f"The baseline has no {metric} above 0 in {draft.unit}.")
-    if old.count < FEWEST_PROCESSES:
+    if old.count < MIN_PROCESSES:
         reason = f"The baseline has {old.count} repeat(s), too few to estimate run-to-run noise."
         return _final_case(draft, "inconclusive", f"{reason} Save one with --repeats 5 or more.")
     reference, details = f"the baseline ({old.count} repeats)", _changes(comparable[-1], run)

@@ -31,7 +31,7 @@ PACKAGES = {
 }
 
 
-def supplying_packages(call: Callable[[], T]) -> T:
+def with_missing_packages(call: Callable[[], T]) -> T:
     """Call, and if that needs one of our packages that is missing, supply it and call again."""
     while True:
         try:

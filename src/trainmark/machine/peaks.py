@@ -44,7 +44,7 @@ def cpu_hardware(cpus: list[int], threads: int) -> Hardware:
     }
 
 
-def recall(what: str, hardware: Hardware) -> Peak | None:
+def load_peak(what: str, hardware: Hardware) -> Peak | None:
     """A file without `measured` is from a version that kept disturbed rates too."""
     try:
         stored = json.loads(_file(what, hardware).read_text())
@@ -53,9 +53,9 @@ def recall(what: str, hardware: Hardware) -> Peak | None:
         return None
 
 
-def remember(what: str, hardware: Hardware, rate: float) -> None:
+def save_peak(what: str, hardware: Hardware, rate: float) -> None:
     """A lower rate changes nothing. Raises OSError if the cache cannot be written."""
-    known = recall(what, hardware)
+    known = load_peak(what, hardware)
     if known is None or rate > known.rate:
         peak = Peak(rate, f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}")
         file = _file(what, hardware)

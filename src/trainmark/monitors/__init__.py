@@ -10,7 +10,7 @@ from trainmark.monitors.base import Monitor
 MONITORS = {
     "cpu": "trainmark.monitors.system:Cpu",
     "memory": "trainmark.monitors.memory:Memory",
-    "contention": "trainmark.monitors.contention:Contention",
+    "contention": "trainmark.monitors.system:Contention",
     "disk": "trainmark.monitors.system:Disk",
     "network": "trainmark.monitors.system:Network",
     "rapl": "trainmark.monitors.system:Rapl",

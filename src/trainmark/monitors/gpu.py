@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import pynvml
 
-from trainmark.accelerators.nvml import ask
+from trainmark.accelerators.nvml import query_or_none
 from trainmark.machine.doubts import THROTTLE_BITS
 from trainmark.monitors.base import Channel, Monitor, Target, UnavailableError, Unknown, Value
 from trainmark.monitors.gpu_search import GpuSearch, find_handle
@@ -116,10 +116,10 @@ class Card:
 
     def stop(self) -> Iterable[str]:
         if self._events is not None:
-            ask(pynvml.nvmlEventSetFree, self._events)
+            query_or_none(pynvml.nvmlEventSetFree, self._events)
         if self.xids:
             yield f"{self.uuid} reported Xid errors: {', '.join(map(str, sorted(self.xids)))}."
-        maximum = self._widest and ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self._handle)
+        maximum = self._widest and query_or_none(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self._handle)
         if maximum and self._widest < maximum:
             yield f"{self.uuid}'s PCIe link ran at x{self._widest}, of a possible x{maximum}."
 
@@ -155,7 +155,7 @@ class Gpu(Monitor):
 
     def stop(self) -> Iterable[str]:
         notes = [note for card in self._cards.values() for note in card.stop()]
-        ask(pynvml.nvmlShutdown)
+        query_or_none(pynvml.nvmlShutdown)
         if not self._cards:
             raise UnavailableError(self._search.why_none)
         if self._search.guessed:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from trainmark.accelerators.nvml import ask
+from trainmark.accelerators.nvml import query_or_none
 from trainmark.monitors.base import Target, Unknown, Value
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
@@ -22,16 +22,22 @@ def sees_host_pids() -> bool:
 
 def find_handle(uuid: str) -> Any:
     """CUDA gives a MIG instance's UUID without saying that it is one."""
-    handle = ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
-    return handle or ask(pynvml.nvmlDeviceGetHandleByUUID, uuid.replace("GPU-", "MIG-", 1))
+    handle = query_or_none(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+    return handle or query_or_none(
+        pynvml.nvmlDeviceGetHandleByUUID, uuid.replace("GPU-", "MIG-", 1)
+    )
 
 
 class GpuSearch:
     def __init__(self, target: Target) -> None:
         self._target = target
         indices = range(pynvml.nvmlDeviceGetCount())
-        handles = filter(None, (ask(pynvml.nvmlDeviceGetHandleByIndex, each) for each in indices))
-        self._cards = {ask(pynvml.nvmlDeviceGetUUID, handle): handle for handle in handles}
+        handles = filter(
+            None, (query_or_none(pynvml.nvmlDeviceGetHandleByIndex, each) for each in indices)
+        )
+        self._cards = {
+            query_or_none(pynvml.nvmlDeviceGetUUID, handle): handle for handle in handles
+        }
         self._visible = visible_cards(list(self._cards), target.environment)
         self.guessed = False  # the GPUs are those it may use, not those it was seen on
         self.why_none = "The run used no GPU."
@@ -42,7 +48,7 @@ class GpuSearch:
             return instances[: len(named)] if instances else named
         if sees_host_pids() and not instances:
             query, ours = pynvml.nvmlDeviceGetComputeRunningProcesses, set(self._target.tree.pids)
-            users = {uuid: ask(query, handle) for uuid, handle in self._cards.items()}
+            users = {uuid: query_or_none(query, handle) for uuid, handle in self._cards.items()}
             if None not in users.values():
                 return [uuid for uuid in users if ours & {each.pid for each in users[uuid]}]
         if self._visible is None:

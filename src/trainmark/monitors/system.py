@@ -1,19 +1,23 @@
 """The monitors that read the Linux kernel's counters: CPU, disk, network and energy."""
 
+import os
 import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from trainmark.machine import limits
 from trainmark.machine.limits import allowed_cores, read_words
-from trainmark.monitors.base import Channel, Monitor, Target, UnavailableError, Value
+from trainmark.monitors.base import Channel, Monitor, Target, UnavailableError, Unknown, Value
 from trainmark.monitors.process_tree import TreeCounter, cpu_counter, labelled_number, read_proc
 
 _IO_LABELS = {"read": b"read_bytes:", "written": b"write_bytes:"}
 NETWORK_COUNTERS = Path("/proc/net/dev")
 INTERFACES = Path("/sys/class/net")
 POWERCAP = Path("/sys/class/powercap")
+
+STAT = Path("/proc/stat")
 
 
 class KernelMonitor(Monitor):
@@ -132,3 +136,38 @@ class Rapl(KernelMonitor):
 
 def _microjoules(zone: Path, file: str = "energy_uj") -> int:
     return int((zone / file).read_text())
+
+
+class Contention(KernelMonitor):
+    """CPU time lost to other processes, the hypervisor and a cgroup's quota."""
+
+    name = "contention"
+    channels: ClassVar = {
+        "other_processes": Channel("cores", "rate"),
+        "steal": Channel("cores", "rate"),
+        "throttled": Channel("s/s", "rate"),
+    }
+    shortest_period = 0.5  # the kernel counts these in ticks of 10 ms
+
+    def start(self, target: Target) -> None:
+        super().start(target)
+        self._own_seconds = cpu_counter(target.tree)
+        self._cpus = {f"cpu{index}" for index in limits.allowed_cpus()}
+        self._has_quota = limits.cpu_quota() is not None
+
+    def sample(self) -> Mapping[str, Value]:
+        ours = self._own_seconds.read()
+        if ours is None:
+            return {}
+        rows = [line.split(None, 9) for line in STAT.read_text().splitlines() if line[:3] == "cpu"]
+        rows = [row for row in rows if row[0] in self._cpus]
+        user, nice, system, steal = (
+            sum(int(row[column]) for row in rows) / os.sysconf("SC_CLK_TCK")
+            for column in (1, 2, 3, 8)
+        )
+        throttled = limits.throttled_seconds() if self._has_quota else None
+        found: dict[str, Value] = {"other_processes": user + nice + system - ours, "steal": steal}
+        if not user:
+            found = dict.fromkeys(found, Unknown("This kernel does not report CPU time by core."))
+        no_quota = Unknown("There is no CPU quota, or it reports no throttling statistics.")
+        return found | {"throttled": no_quota if throttled is None else throttled}

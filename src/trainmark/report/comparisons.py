@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from trainmark.compare.comparison import POWER, Comparison, Side
-from trainmark.compare.fleet import FEWEST_MEMBERS, Member
+from trainmark.compare.fleet import MIN_MEMBERS, Member
 from trainmark.report.text import number, plural, printable, table
 
 
@@ -66,6 +66,6 @@ def print_fleet(out: Console, members: Sequence[Member]) -> None:
         out.print(f"No outliers among the {typical} that were compared.")
     if few := sum(each.standing == "too few" for each in members):
         out.print(
-            f"{few} could not be compared: a group needs at least {FEWEST_MEMBERS} with the same "
+            f"{few} could not be compared: a group needs at least {MIN_MEMBERS} with the same "
             "workload, settings and hardware. See --may-differ."
         )

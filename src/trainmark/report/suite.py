@@ -13,7 +13,7 @@ from trainmark.report.progress import show_progress
 from trainmark.report.text import console, duration, printable, table
 from trainmark.spec.command_line import command_for
 from trainmark.suites.entries import Suite, brief
-from trainmark.suites.run import Row
+from trainmark.suites.run import EntryOutcome
 
 POINT_OPTIONS = ("host", "size", "device_index")
 
@@ -24,17 +24,17 @@ class SuiteProgress:
     def __init__(self, suite: Suite) -> None:
         self._out, self._total = console(errors=True), len(suite.entries)
         self._started = time.monotonic()
-        self._announced: Row | None = None
+        self._announced: EntryOutcome | None = None
 
     @contextlib.contextmanager
-    def running(self, row: Row, repeats: int) -> Iterator[Listener]:
+    def running(self, row: EntryOutcome, repeats: int) -> Iterator[Listener]:
         self._announce(row)
         if row.results:
             self._print(f"  A gate is inconclusive, so this is rerun with {repeats} more repeats.")
         with show_progress(repeats) as listener:
             yield listener
 
-    def ended(self, row: Row, results: list[Result]) -> None:
+    def ended(self, row: EntryOutcome, results: list[Result]) -> None:
         self._announce(row)
         lines = [f"skipped. {reason}" for reason in row.skipped]
         origin = " (from the earlier command)" if row.resumed else ""
@@ -47,7 +47,7 @@ class SuiteProgress:
     def warn(self, text: str) -> None:
         self._print(f"trainmark: {text}")
 
-    def _announce(self, row: Row) -> None:
+    def _announce(self, row: EntryOutcome) -> None:
         if row is not self._announced:
             elapsed = time.monotonic() - self._started
             after = f", after {duration(elapsed)}" if elapsed >= 1 else ""
@@ -85,7 +85,7 @@ def dry_run_text(suite: Suite) -> str:
     return printable("\n".join(map(str, lines)))
 
 
-def print_rows(out: Console, rows: Sequence[Row]) -> None:
+def print_rows(out: Console, rows: Sequence[EntryOutcome]) -> None:
     cells: list[list[object]] = [
         [
             " ".join([row.entry.title, *_point(result, row.results)]),

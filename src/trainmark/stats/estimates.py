@@ -13,7 +13,7 @@ from trainmark.core.result import Result
 Verdict = Literal["pass", "fail", "inconclusive", "error"]
 
 TOLERANCE, ERROR_RATE = 0.03, 0.01
-FEWEST_PROCESSES = 3  # that say anything about their spread
+MIN_PROCESSES = 3  # that say anything about their spread
 
 
 def worst(verdicts: Sequence[Verdict]) -> Verdict:

@@ -150,7 +150,7 @@ def _plain(value: Value) -> Any:
 
 
 @dataclass(frozen=True)
-class Entry:
+class SuiteEntry:
     """One Spec of a suite."""
 
     title: str
@@ -163,7 +163,7 @@ class Entry:
 @dataclass(frozen=True)
 class Suite:
     name: str
-    entries: list[Entry]
+    entries: list[SuiteEntry]
     gates: list[Gate]
 
 
@@ -184,7 +184,7 @@ def brief(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def with_keys(entries: list[Entry]) -> Iterator[Entry]:
+def with_keys(entries: list[SuiteEntry]) -> Iterator[SuiteEntry]:
     counts: Counter[str] = Counter()
     for entry in entries:
         spec = entry.spec

@@ -20,10 +20,10 @@ from trainmark.suites.entries import (
     SHAPING,
     SYNTHETIC,
     WATCH,
-    Entry,
     Fields,
     Matrix,
     Suite,
+    SuiteEntry,
     keys_for,
     options_for,
     read_key,
@@ -42,7 +42,7 @@ _MERGED = ("env", "label")
 
 
 @dataclass(frozen=True)
-class Request:
+class SuiteOverrides:
     """What the command line adds to the file."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def built_in_suites() -> dict[str, Path]:
     return {file.stem: file for file in sorted(BUILT_IN.glob("*.yaml"))}
 
 
-def read_suite(name: str, request: Request) -> Suite:
+def read_suite(name: str, request: SuiteOverrides) -> Suite:
     path = Path(name).expanduser()
     if not path.exists() or path.is_dir():
         if name.lower() not in built_in_suites() and re.fullmatch(r"[\w-]+", name):
@@ -64,7 +64,7 @@ def read_suite(name: str, request: Request) -> Suite:
 
 
 class _Reader:
-    def __init__(self, document: Value, stem: str, request: Request) -> None:
+    def __init__(self, document: Value, stem: str, request: SuiteOverrides) -> None:
         self._document, self._request = document, request
         self._top = top = document.mapping(FILE_KEYS)
         self._name = top["name"].text() if "name" in top else stem
@@ -101,7 +101,7 @@ class _Reader:
         for name in self._request.data.keys() - self._data_names:
             raise unknown_name("--data name", name, self._data_names)
 
-    def _entries(self, value: Value) -> Iterator[Entry]:
+    def _entries(self, value: Value) -> Iterator[SuiteEntry]:
         benchmark = self._benchmark(value)
         known = keys_for(benchmark)
         self._taken |= set(known)
@@ -120,7 +120,7 @@ class _Reader:
                 layers = [self._defaults, placed, run, combination]
                 given = [(k, v) for layer in layers for k, v in layer.items() if k in known]
                 spec, lacking = self._spec(benchmark, given, run, target, value)
-                yield Entry(title_of(run, combination, spec, target), spec, only, lacking)
+                yield SuiteEntry(title_of(run, combination, spec, target), spec, only, lacking)
 
     def _benchmark(self, value: Value) -> str:
         run = {key.strip().lower(): item for key, item in value.mapping().items()}

@@ -20,7 +20,7 @@ from trainmark.runner.cloud import AfterRunError, sharing_instances, upload
 from trainmark.runner.recorder import source_of
 from trainmark.store import SUPERSEDED, Store, read_result
 from trainmark.suites.conditions import TargetProbe
-from trainmark.suites.entries import Entry, Suite
+from trainmark.suites.entries import Suite, SuiteEntry
 
 # Marks an entry's last run. Without it, a sweep may have been cut short.
 _FINISHED = "finished-in-suite"
@@ -76,7 +76,7 @@ def continue_latest(suite: Suite, store: Store, warn: Callable[[str], None]) -> 
     return done, by_key
 
 
-def _has_same_code(entry: Entry, results: list[Result], warn: Callable[[str], None]) -> bool:
+def _has_same_code(entry: SuiteEntry, results: list[Result], warn: Callable[[str], None]) -> bool:
     """Not `dirty`, which an edit to the suite file or to another entry's script also sets."""
     spec = entry.spec
     model = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
@@ -95,11 +95,11 @@ def _has_same_code(entry: Entry, results: list[Result], warn: Callable[[str], No
 
 
 @dataclass
-class Row:
+class EntryOutcome:
     """What came of an entry."""
 
     number: int
-    entry: Entry
+    entry: SuiteEntry
     results: list[Result] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # why
     resumed: bool = False
@@ -107,14 +107,16 @@ class Row:
 
 
 class Display(Protocol):
-    def running(self, row: Row, repeats: int) -> contextlib.AbstractContextManager[Listener]: ...
-    def ended(self, row: Row, results: list[Result]) -> None: ...
+    def running(
+        self, row: EntryOutcome, repeats: int
+    ) -> contextlib.AbstractContextManager[Listener]: ...
+    def ended(self, row: EntryOutcome, results: list[Result]) -> None: ...
     def warn(self, text: str) -> None: ...
 
 
 class SuiteRun:
     def __init__(self, suite: Suite, store: Store, display: Display) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[EntryOutcome] = []
         self.outcome: Outcome | None = None  # of the gates
         self._suite, self._store, self._display = suite, store, display
 
@@ -135,7 +137,9 @@ class SuiteRun:
         last_to_rent = {reuse_key(e.spec): e for e in suite.entries if e.spec.ec2}
         with sharing_instances(warn_of_progress) as instance_groups:
             for number, entry in enumerate(suite.entries, 1):
-                row = Row(number, entry, done.get(entry.key, []), resumed=entry.key in done)
+                row = EntryOutcome(
+                    number, entry, done.get(entry.key, []), resumed=entry.key in done
+                )
                 self.rows.append(row)
                 self._upload(row, [*row.results, *dropped.get(entry.key, [])])
                 if name := entry.lacks_data:
@@ -154,7 +158,7 @@ class SuiteRun:
             if suite.gates:
                 self.outcome = judge(self.results, suite.gates, store, warn, self._rerun)
 
-    def _run_entry(self, row: Row, target_probe: TargetProbe) -> None:
+    def _run_entry(self, row: EntryOutcome, target_probe: TargetProbe) -> None:
         spec = row.entry.spec
         with self._attempt(row, spec.repeats) as runner:
             hosts, row.skipped = target_probe.admit(spec, row.entry.only, runner.listener)
@@ -176,7 +180,7 @@ class SuiteRun:
         return row.results[-1]
 
     @contextlib.contextmanager
-    def _attempt(self, row: Row, repeats: int) -> Iterator[Runner]:
+    def _attempt(self, row: EntryOutcome, repeats: int) -> Iterator[Runner]:
         """The row gains the runner's Results, however that ends."""
         suite = SuiteInfo(name=self._suite.name, key=row.entry.key)
         runner = Runner(row.entry.spec, self._store, suite=suite)
@@ -196,7 +200,7 @@ class SuiteRun:
         if any(result.status == "interrupted" for result in runner.results):
             raise KeyboardInterrupt
 
-    def _upload(self, row: Row, results: list[Result]) -> None:
+    def _upload(self, row: EntryOutcome, results: list[Result]) -> None:
         try:
             upload(row.entry.spec, results, self._store)
         except RunError as error:

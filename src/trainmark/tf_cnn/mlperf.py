@@ -102,9 +102,9 @@ def _log_preprocessing(spec: TfCnnSpec, size: int, training: bool) -> None:
     log(tags.INPUT_ORDER)
     if training:
         log(tags.INPUT_DISTORTED_CROP_MIN_OBJ_COV, 0.0)  # bounding boxes are not read
-        log(tags.INPUT_DISTORTED_CROP_RATIO_RANGE, [1 / crops.WIDEST, crops.WIDEST])
-        log(tags.INPUT_DISTORTED_CROP_AREA_RANGE, [crops.LEAST_AREA, 1.0])
-        log(tags.INPUT_DISTORTED_CROP_MAX_ATTEMPTS, crops.TRIES)
+        log(tags.INPUT_DISTORTED_CROP_RATIO_RANGE, [1 / crops.MAX_ASPECT, crops.MAX_ASPECT])
+        log(tags.INPUT_DISTORTED_CROP_AREA_RANGE, [crops.MIN_AREA, 1.0])
+        log(tags.INPUT_DISTORTED_CROP_MAX_ATTEMPTS, crops.MAX_ATTEMPTS)
         log(tags.INPUT_RANDOM_FLIP)
     else:
         log(tags.INPUT_RESIZE_ASPECT_PRESERVING, {"min": crops.resolution_before_crop(size)})

@@ -51,7 +51,7 @@ def run(
 def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
     """Returns the copy's figure."""
     kernels = bench.kernels()
-    from trainmark.kernels import cpu_dense
+    from trainmark.kernels import cpu
 
     out, x, y = (kernels.zeros(count) for _ in range(3))
     # Whole numbers, so that every sum is exact, and different at each place.
@@ -64,10 +64,10 @@ def _stream(count: int, copies: int, figures: Figures, bench: Bench) -> Figure:
                 if is_triad:
                     kernels.add_scaled(x, TRIAD_FACTOR, y, out)
                 else:
-                    cpu_dense.copy(x, 1.0, out)
+                    cpu.copy(x, 1.0, out)
 
         def check() -> str | None:
-            wrong = cpu_dense.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)
+            wrong = cpu.count_wrong_and_clear(x, TRIAD_FACTOR * is_triad, y, out)
             return f"{wrong:,} of {count:,} values are wrong." if wrong else None
 
         return Task(

@@ -19,7 +19,7 @@ from trainmark.frameworks import GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import Runtime, python_facts, start_runtime, threads_in
 from trainmark.kernels.interface import Kernels
 from trainmark.machine.limits import available_memory, cache_bytes
-from trainmark.machine.packages import supplying_packages
+from trainmark.machine.packages import with_missing_packages
 from trainmark.spec.hardware import HardwareSpec, SweptSpec
 from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import Communicator
@@ -82,7 +82,7 @@ class Bench:
         self.report.progress("Loading Numba, and compiling for the first run")
         os.environ["NUMBA_NUM_THREADS"] = str(self.threads)
         os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
-        numba = supplying_packages(lambda: importlib.import_module("numba"))
+        numba = with_missing_packages(lambda: importlib.import_module("numba"))
         numba.get_num_threads()  # starts them
         settings = Settings.of({"numba_threading": numba.threading_layer()})
         self.report.emit(
@@ -119,7 +119,7 @@ class Bench:
         failure = None
         try:
             for what, figure in peaks.items():
-                self.peaks.remember(what, figure.rank_rates)
+                self.peaks.save_peak(what, figure.rank_rates)
         except OSError as error:
             failure = str(error)
         if failure := next(filter(None, self.communicator.exchange(failure)), None):

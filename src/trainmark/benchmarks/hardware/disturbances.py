@@ -15,8 +15,8 @@ from trainmark.accelerators.cuda import Gpu
 from trainmark.machine.doubts import THROTTLE_BITS, Doubt, cpu_doubts, gpu_doubts, is_crowded
 from trainmark.machine.limits import allowed_cpus
 from trainmark.monitors.base import Target, UnavailableError, Value
-from trainmark.monitors.contention import Contention
 from trainmark.monitors.process_tree import Tree
+from trainmark.monitors.system import Contention
 from trainmark.timing.communicator import Communicator
 
 _SUCCESS, _INSUFFICIENT_SIZE = 0, 7  # of NVML's calls

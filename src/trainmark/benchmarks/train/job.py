@@ -18,7 +18,7 @@ from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.machine.limits import usable_cores
-from trainmark.machine.packages import supplying_packages
+from trainmark.machine.packages import with_missing_packages
 from trainmark.models import Graph
 from trainmark.models.registry import InputShape
 from trainmark.spec.plan import Plan
@@ -235,7 +235,7 @@ def _check_batch_norm(graph: Graph, config: TrainConfig) -> None:
 
 def checkpoint_folder(job: Job) -> "CheckpointFolder":
     """safetensors is imported only for a run that has checkpoints."""
-    supplying_packages(lambda: importlib.import_module("safetensors"))
+    with_missing_packages(lambda: importlib.import_module("safetensors"))
     from trainmark.training.checkpoints import CheckpointFolder, Header
 
     spec, path, (size, channels, classes, _) = job.spec, job.config.plan.paths, job.examples

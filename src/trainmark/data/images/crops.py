@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-TRIES = 10
-LEAST_AREA = 0.08
-WIDEST = 4 / 3
-CROP_DRAWS = 2 + 2 * TRIES
+MAX_ATTEMPTS = 10
+MIN_AREA = 0.08
+MAX_ASPECT = 4 / 3
+CROP_DRAWS = 2 + 2 * MAX_ATTEMPTS
 
 
 class Box(NamedTuple):
@@ -38,13 +38,13 @@ def centre_crop(image_size: int, height: int, width: int) -> Box:
 def random_crop(draws: Sequence[float], height: int, width: int) -> Box:
     """The distribution of torchvision's RandomResizedCrop, from uniform numbers."""
     for index in range(2, CROP_DRAWS, 2):
-        area = height * width * (LEAST_AREA + (1 - LEAST_AREA) * draws[index])
-        aspect = WIDEST ** (2 * draws[index + 1] - 1)
+        area = height * width * (MIN_AREA + (1 - MIN_AREA) * draws[index])
+        aspect = MAX_ASPECT ** (2 * draws[index + 1] - 1)
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = draws[0] * (height - rows + 1), draws[1] * (width - columns + 1)
             return Box(int(top), int(left), rows, columns)
-    rows, columns = min(height, round(width * WIDEST)), min(width, round(height * WIDEST))
+    rows, columns = min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
     return _centred(height, width, rows, columns)
 
 

@@ -90,6 +90,7 @@ def _decode_jpeg(
     height = frame.height
     if fast_dct and frame.single_scan and encoded.endswith(_END_OF_IMAGE):
         # The decoder cannot crop, but it stops at whatever height the header states.
+        # Huffman decoding, over half the time, cannot skip what lies above or beside the crop.
         height = min(height, box.top + box.height + shrink)
         source = bytearray(encoded)
         source[frame.height_at : frame.height_at + 2] = height.to_bytes(2, "big")

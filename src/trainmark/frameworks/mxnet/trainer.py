@@ -51,6 +51,7 @@ class Optimizer:
             gradients = {name: each.as_nd_ndarray() for name, each in clipped.items()}
         variables[UPDATES].__iadd__(1)
         # MXNet's momentum kernel keeps the rate inside its buffer, which is another formula.
+        # Two kernel calls for each weight, where Gluon makes one, keep a resumed run exact.
         for name, gradient in gradients.items():
             weight = variables[name]
             if decay := updater.decay[name]:

@@ -16,6 +16,8 @@ WeightGradient = Callable[[Tensor, Tensor, Tensor, Pair], Tensor]
 _CHANNELS_LAST = torch.channels_last
 
 # From this many weights on, a 1×1 convolution's gradient is faster as a matrix product.
+# oneDNN's blocked layout would gain 4%, but rules these products out. NNPACK's Winograd is
+# faster on large 3×3 layers, but its call is private and it rounds differently.
 WIDE_POINTWISE = 256 * 512
 
 
