@@ -55,7 +55,7 @@ def list_runs(
         else store.results(warn, brief=not json)
     )
     if json:
-        from trainmark.interop.tables import write_json
+        from trainmark.interop.export import write_json
 
         write_json(sys.stdout, found)
     else:
@@ -132,7 +132,7 @@ def export_runs(
     results: Results = None,
 ) -> int:
     """Write runs as JSON or CSV, in our own form or in PerfKit Benchmarker's."""
-    from trainmark.interop.tables import WRITERS
+    from trainmark.interop.export import WRITERS
 
     if json and format not in (None, "json"):
         raise UsageError(f"--json contradicts --format {format}. Drop one.")

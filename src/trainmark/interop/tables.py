@@ -7,7 +7,6 @@ from typing import IO, Any
 
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
-from trainmark.interop.perfkit import export
 
 Cells = Mapping[str, Any]
 
@@ -76,19 +75,3 @@ def _flat(prefix: str, facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _flat(f"{prefix}.{key}", value)
         elif value is not None and value != []:
             yield f"{prefix}.{key}", value
-
-
-def write_json(out: IO[str], results: Iterable[Result]) -> None:
-    """One list, with a Result on each line."""
-    out.write("[")
-    for index, result in enumerate(results):
-        out.write(f"{',' if index else ''}\n{json.dumps(result, default=vars)}")
-    out.write("\n]\n")
-
-
-WRITERS: dict[str, Callable[[IO[str], Sequence[Result]], None]] = {
-    "json": write_json,
-    "csv": write_runs,
-    "perfkit": export.write_lines,
-    "perfkit-csv": export.write_csv,
-}

@@ -59,6 +59,7 @@ class TorchRuntime(Runtime):
         return "channels_last" if spec.preset == "tuned" else "channels_first"
 
     def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+        # Not on a CPU, where MobileNetV2 compiles for a minute and then runs at 0.82x.
         by_default = spec.preset == "tuned" and self.gpu is not None
         if not (by_default if spec.compile is None else spec.compile):
             return False
