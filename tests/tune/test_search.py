@@ -9,6 +9,7 @@ import pytest
 from trainmark import Result, UsageError
 from trainmark.core.errors import RunError
 from trainmark.core.events import Block, Paused, ProcessStarted, ignore_event
+from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.tune import trials
 from trainmark.tune.search import SETTINGS, Search, free_settings, speedup
@@ -25,7 +26,7 @@ class Machine:
         self.speed, self.seconds, self.remaining, self.spent = speed, seconds, budget, 0
 
     def run(self, changes, limit, to_beat=None):
-        spec = TrainSpec().to_record() | START | changes
+        spec = Plan().record(TrainSpec()) | START | changes
         outcome, seconds = self.speed(spec), self.seconds(spec)
         if seconds > limit:
             outcome, seconds = "timeout", limit
