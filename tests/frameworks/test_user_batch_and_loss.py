@@ -1,94 +1,21 @@
 """What is worked out about a user's module, and what is refused. All in this process."""
 
-from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
 import torch
+from frameworks.user_modules import PEAK, Net, X, Y, built, labels, rows, takes_anything
 from torch import nn
-from torch.nn import functional
 
-from trainmark.benchmarks import peaks
-from trainmark.benchmarks.resolve import Resolution
-from trainmark.benchmarks.train import models
-from trainmark.benchmarks.train.job import prepare
-from trainmark.benchmarks.train.profiling import Utilisation
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Measurement, Reporter, Resolved, Shares, of_type
 from trainmark.frameworks.torch.distributed.fsdp import units
 from trainmark.frameworks.torch.flops import count_flops
 from trainmark.models import TorchModel, images, tokens
 from trainmark.spec.input import InputSpec
-from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
-PEAK = 2.0  # GFLOP/s
-
-
-class Net(nn.Module):
-    """`compute(self, *inputs)` over the named layers."""
-
-    def __init__(self, compute, **layers):
-        super().__init__()
-        self.compute = compute
-        for name, layer in (layers or {"a": nn.Linear(6, 3)}).items():
-            self.add_module(name, layer)
-
-    def forward(self, *arguments, **keywords):
-        return self.compute(self, *arguments, **keywords)
-
-
-def takes_anything():
-    return Net(lambda net, *_, **__: net.a.weight.sum())
-
-
-def two_heads(compute):
-    return Net(compute, a=nn.Linear(6, 3), b=nn.Linear(6, 3))
-
-
-def rows(*shape):
-    return torch.randn(*shape)
-
-
-def labels(*shape):
-    return torch.randint(3, shape)
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """Prepare a run of what a model function returns, or of the function."""
-    torch.manual_seed(0)
-    monkeypatch.setattr(peaks.Peaks, "of_job", lambda *_: PEAK)
-
-    def built(model, **options):
-        is_function = callable(model) and not isinstance(model, nn.Module)
-        function = model if is_function else lambda: model
-        monkeypatch.setattr(models, "_load_function", lambda *_: function)
-        events = []
-        spec = TrainSpec(model="net.py:build", device="cpu", **options)
-        plan, report = Plan.for_spec(spec), Reporter(events.append)
-        with Resolution(spec, plan, report) as resolved:
-            job = prepare(spec, plan, resolved, report)
-
-        def step():
-            """The loss, and the weights that it reached."""
-            loss, _ = job.trainer.train(*next(synthetic_batches_on_device(job))[:2], None)
-            weights = job.trainer.module.named_parameters()
-            return loss.item(), {name for name, each in weights if each.grad is not None}
-
-        def flops():
-            Utilisation(job, report).finish()
-            found = {each.name: each.value for each in of_type(Measurement, events)}
-            return found | of_type(Shares, events)[-1].factors
-
-        facts = next(each for each in of_type(Facts, events) if each.model)
-        (chosen,) = of_type(Resolved, events)
-        recorded = SimpleNamespace(**spec.to_record() | chosen.options)
-        described = {"unit": facts.loss_unit, **facts.model}
-        return SimpleNamespace(job=job, spec=recorded, step=step, flops=flops, **described)
-
-    return built
+__all__ = ["built"]  # a fixture
 
 
 def running_sum(net, x):
@@ -160,7 +87,11 @@ UNKNOWN_BATCHES = {
     "differ in their first axis": lambda: (takes_anything(), {"x": rows(5, 6), "y": rows(2, 7)}),
     "inputs differ": lambda: (takes_anything(), {"ids": labels(1, 9), "mask": rows(9, 9)}),
     "list of samples or of batches": lambda: (takes_anything(), {"x": [rows(4, 6)] * 5}),
-    "no output has the 6 rows": lambda: (nn.Linear(6, 4), rows(6)),
+    "no output has the 6 rows": lambda: (Net(lambda net, x: net.a.weight @ x), rows(6)),
+    "Linear takes 1 for the batch": lambda: (nn.Linear(6, 6), torch.ones(6)),
+    "Conv1d takes 1 for the batch": lambda: (nn.Conv1d(6, 6, 1), rows(6, 9)),
+    "GRU takes 1 for the batch": lambda: (nn.GRU(6, 3, batch_first=True), rows(9, 6)),
+    "batch_size of 9": lambda batch_size=9: (nn.Embedding(3, 2), labels(5, 9)),
     "LSTM takes 1 for the batch": lambda: (nn.LSTM(6, 3), rows(9, 6)),
     "unlike": lambda: (nn.LSTM(6, 3), (rows(5, 9, 6), labels(5))),
     "affect each other": lambda: (Net(lambda n, x: running_sum(n, x).cumsum(1)), rows(9, 5, 6)),
@@ -183,8 +114,8 @@ def test_a_batch_whose_axis_is_unknown_is_never_cut(built):
 
 
 def test_a_function_builds_the_batch_that_it_is_asked_for(built):
-    run = built(lambda batch_size=4: (takes_anything(), rows(9, batch_size)), batch_size=3)
-    assert (run.spec.batch_size, run.input_shapes) == (3, {"input_0": [9, 3]})
+    run = built(lambda batch_size=4: (nn.GRU(6, 3), rows(9, batch_size, 6)), batch_size=3)
+    assert (run.spec.batch_size, run.input_shapes) == (3, {"input": [9, 3, 6]})
 
 
 def test_a_detector_is_given_its_targets_and_trains_every_loss(built):
@@ -203,105 +134,6 @@ def test_a_detector_is_given_its_targets_and_trains_every_loss(built):
     run = built((Detector(), batch), batch_size=3)
     assert (run.loss, run.unit, len(run.step()[1])) == ("sum of box, label", "unitless", 4)
     assert run.input_shapes["targets[2].boxes"] == [1, 4]
-
-
-X, Y = torch.linspace(-1, 1, 30).view(5, 6), torch.arange(5) % 3
-Heads = namedtuple("Heads", "logits aux")
-
-
-def entropy(logits):
-    return functional.cross_entropy(logits, Y)
-
-
-def total_and_parts(net, x):
-    a, b = net.a(x).sum(), net.b(x).sum()
-    return {"a_loss": a, "loss": (total := a + 2 * b), "perplexity": total.exp()}
-
-
-# What the module returns; its targets; the right loss from its two heads; the label; the unit.
-LOSSES = {
-    "logits and loss": (
-        lambda net, x: (logits := net.a(x), entropy(logits)),
-        None,
-        lambda a, b: entropy(a),
-        ("the model's own cross-entropy", "nats"),
-    ),
-    "total and parts": (
-        total_and_parts,
-        None,
-        lambda a, b: a.sum() + 2 * b.sum(),
-        ("the model's own loss", "unitless"),
-    ),
-    "loss and another": (
-        lambda net, x: {"loss": net.a(x).sum(), "kl": net.b(x).sum(), "accuracy": x.mean()},
-        None,
-        lambda a, b: a.sum() + b.sum(),
-        ("sum of loss, kl", "unitless"),
-    ),
-    "auxiliary head": (
-        lambda net, x: Heads(net.a(x), net.b(x)) if net.training else net.a(x),
-        Y,
-        lambda a, b: entropy(a) + entropy(b),
-        ("sum of cross-entropy of logits, cross-entropy of aux", "nats"),
-    ),
-    "logits and a penalty": (
-        lambda net, x: (net.a(x), net.b(x).sum()),
-        Y,
-        lambda a, b: entropy(a) + b.sum(),
-        ("sum of cross-entropy of output[0], output[1]", "unitless"),
-    ),
-    "features and logits": (
-        lambda net, x: {"features": (found := net.a(x)), "logits": 2 * found},
-        Y,
-        lambda a, b: entropy(2 * a),
-        ("cross-entropy", "nats"),
-    ),
-    "regression": (
-        lambda net, x: net.a(x),
-        torch.ones(5, 3),
-        lambda a, b: (a - 1).square().mean(),
-        ("mean squared error", "unitless"),
-    ),
-    "no targets": (
-        lambda net, x: (net.a(x), net.b(x)),
-        None,
-        lambda a, b: a.square().mean() + b.square().mean(),
-        ("mean square of the output", "unitless"),
-    ),
-}
-
-
-@pytest.mark.parametrize(("compute", "targets", "right", "described"), LOSSES.values(), ids=LOSSES)
-def test_every_loss_is_trained_once_and_named(built, compute, targets, right, described):
-    net = two_heads(compute)
-    run = built((net, (X, targets)))
-    assert run.step()[0] == pytest.approx(right(net.a(X), net.b(X)).item())
-    assert (run.loss, run.unit) == described
-
-
-@pytest.mark.parametrize(
-    ("compute", "targets"),
-    [
-        (lambda net, x: (net.a(x), net.b.bias[0].exp()), None),  # features and a temperature
-        (lambda net, x: (net.a(x), net.b(x)[:, :2]), Y),
-        (lambda net, x: net.a(x), rows(5)),
-        (lambda net, x: net.a(x)[:, :1], Y),
-        (lambda net, x: net.a(x).detach(), Y),
-    ],
-)
-def test_a_loss_in_doubt_is_refused_with_the_line_to_add(built, compute, targets):
-    with pytest.raises(UsageError, match=r"loss of .* is not known.*TorchModel\(.*loss=lambda"):
-        built((two_heads(compute), (X, targets)))
-
-
-def test_a_stated_loss_is_used_with_or_without_a_batch(built):
-    net = nn.Linear(6, 3)
-    run = built(TorchModel(net, X, Y, loss=lambda output, _: output.sum()))
-    assert (run.step()[0], run.unit) == (pytest.approx(net(X).sum().item()), "unitless")
-    assert built((net, (X, Y), nn.CrossEntropyLoss())).unit == "nats"
-    classifier = nn.Sequential(nn.Flatten(), nn.Linear(12, 3))
-    run = built(TorchModel(classifier, loss=lambda output, _: 0 * output.sum()), image_size=2)
-    assert run.step()[0] == 0
 
 
 def test_trial_passes_leave_the_running_statistics_alone(built):

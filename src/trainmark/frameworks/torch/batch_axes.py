@@ -41,7 +41,7 @@ class BatchAxes:
 
 @dataclass(frozen=True)
 class SequenceCall:
-    """What a recurrent or attention layer took for its batch and its sequence length."""
+    """The batch and length taken by a recurrent or attention layer, or by any unbatched one."""
 
     layer: str
     batch: int
@@ -50,8 +50,14 @@ class SequenceCall:
 
 
 @contextlib.contextmanager
-def sequence_calls(module: nn.Module) -> Iterator[list[SequenceCall]]:
+def sequence_calls(module: nn.Module, inputs: Any) -> Iterator[list[SequenceCall]]:
     calls: list[SequenceCall] = []
+    shapes = [each.shape for each in tensors(inputs).values()]
+
+    def note_unbatched(layer: nn.Module, arguments: Any) -> None:
+        axes = 1 + len(getattr(layer, "kernel_size", ()))
+        if arguments and arguments[0].ndim == axes and arguments[0].shape in shapes:
+            calls.append(SequenceCall(type(layer).__name__, 1, None, batch_first=False))
 
     def note(layer: nn.Module, arguments: Any, keywords: Any) -> None:
         x, batch_first = [*arguments, *keywords.values()][0], getattr(layer, "batch_first", False)
@@ -69,6 +75,8 @@ def sequence_calls(module: nn.Module) -> Iterator[list[SequenceCall]]:
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
                 hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+            elif type(layer) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
+                hooks.enter_context(layer.register_forward_pre_hook(note_unbatched))
         yield calls
 
 
@@ -94,7 +102,7 @@ def find_batch_axes(
             return _axes_of_size(call.batch, plain)
         raise UnknownBatchError("its inputs differ in their first axis")
     size = next(iter(sizes.values()))
-    if call and not call.batch_first and call.batch != size:
+    if call and call.batch != size and (call.batch == 1 or not call.batch_first):
         raise UnknownBatchError(f"its {call.layer} takes {call.batch} for the batch, not {size}")
     others = {path: each for path, each in lists.items() if path not in per_sample}
     for path, each in others.items():

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from trainmark.core.errors import UsageError
 from trainmark.training.config import TrainConfig
 from trainmark.training.optimizers import LOSS_SCALE, UPDATES, Arrays, Updater, Variables
 
@@ -29,6 +30,27 @@ def uses_fused_kernel(config: TrainConfig) -> bool:
     # Only the fused kernels can skip a step without telling the host.
     wanted = config.spec.preset == "tuned" or config.precision == "fp16"
     return wanted and _has_kernel(config) and config.spec.optimizer != "rmsprop"
+
+
+def check_sparse_gradients(module: nn.Module, config: TrainConfig) -> None:
+    """Only PyTorch's plain SGD takes them, and making them dense would time other work."""
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    if not any(each.sparse and each.weight.requires_grad for each in tables):
+        return
+    spec = config.spec
+    obstacles = {
+        f"--optimizer {spec.optimizer}": spec.optimizer not in ("sgd", "momentum"),
+        "--nesterov": spec.nesterov,
+        "--weight-decay": spec.weight_decay,
+        "gradient clipping": spec.clip_norm or spec.clip_value,
+        "--precision fp16": config.precision == "fp16",
+        "several devices": config.plan.is_distributed(spec) and spec.strategy != "independent",
+    }
+    if found := [name for name, applies in obstacles.items() if applies]:
+        raise UsageError(
+            f"{spec.model} has sparse gradients, which cannot be used with {' or '.join(found)}. "
+            "Change that, or build its embeddings with `sparse=False`."
+        )
 
 
 class Optimizer:
@@ -67,20 +89,26 @@ class Optimizer:
             gradients, finite = updater.prepare(variables, gradients)
         if finite is not None:
             scaling["found_inf"] = (~finite).float()
-        for decay in {updater.decay[name] for name in gradients}:
-            group = {name: g for name, g in gradients.items() if updater.decay[name] == decay}
-            self._update_group(group, lr=lr, weight_decay=decay, maximize=False, **scaling)
+        groups: dict[tuple[float, bool], dict[str, Tensor]] = {}
+        for name, gradient in gradients.items():
+            groups.setdefault((updater.decay[name], gradient.is_sparse), {})[name] = gradient
+        for (decay, is_sparse), group in groups.items():
+            self._update_group(
+                group, is_sparse, lr=lr, weight_decay=decay, maximize=False, **scaling
+            )
         for key, value in updater.counters(variables, finite).items():
             variables[key].copy_(value)
 
-    def _update_group(self, gradients: Variables, **common: Any) -> None:
+    def _update_group(self, gradients: Variables, is_sparse: bool, **common: Any) -> None:
         spec, variables = self._spec, self._variables
         tensors = [variables[name] for name in gradients], list(gradients.values())
         optimizer_state = {
             kind: [variables[f"{kind}/{name}"] for name in gradients]
             for kind in self._updater.optimizer.optimizer_state
         }
-        if self._fused:
+        if is_sparse:  # which no fused kernel takes
+            common["has_sparse_grad"] = True
+        elif self._fused:
             common["fused"] = True
         if spec.optimizer in ("sgd", "momentum"):
             velocities: Any = optimizer_state.get("velocity", [None] * len(gradients))

@@ -15,6 +15,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Reporter
 from trainmark.frameworks.torch import batch_axes, losses
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
+from trainmark.frameworks.torch.optimizer import check_sparse_gradients
 from trainmark.frameworks.torch.trainer import HALF_TYPES, autocast
 from trainmark.frameworks.torch.trees import mapped, shapes_text, tensors
 from trainmark.frameworks.torch.user_models import TARGETS, UserModel, to_device
@@ -86,6 +87,8 @@ def probe(
     """Fill in the model's `classes`, `axes` and `objective`; give the config that it runs with."""
     if config.spec.trains and not any(each.requires_grad for each in model.module.parameters()):
         raise UsageError(f"{config.spec.model} has no weights to train. Use --forward-only.")
+    if config.spec.trains:
+        model.pass_targets()
     if stored := convert_weights(model.module, config):
         report.note(
             f"{config.spec.model} stores weights in {' and '.join(stored)}. They were converted "
@@ -97,7 +100,7 @@ def probe(
         images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
         batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
     with _uncompiled():
-        with batch_axes.sequence_calls(model.module) as calls, GemmTypes() as types:
+        with batch_axes.sequence_calls(model.module, batch) as calls, GemmTypes() as types:
             config, output = _first_pass(model, config, batch, stored, report)
         config = _with_precision(
             config, types.precision(config.precision), may_change=not config.spec.precision
@@ -112,6 +115,7 @@ def probe(
             batch = model.resized_batch(config.batch_size, rank=0)
         del output
         if config.spec.trains:
+            check_sparse_gradients(model.module, config)
             _try_step(model, config, batch)
     return config
 
@@ -207,9 +211,15 @@ def _built_or_found(model: UserModel, output: Any, calls: Any, run: Any) -> Batc
     if model.built_for is None:
         return batch_axes.find_batch_axes(model.batch, output, calls, run)
     lengths = {len(each) for each in model.batch.values() if isinstance(each, list | tuple)}
-    lengths |= {length for each in tensors(model.batch).values() for length in each.shape[:2]}
-    if model.built_for not in lengths:
-        raise UnknownBatchError(f"no input shows the batch_size of {model.built_for} it was given")
+    shapes = [each.shape for each in tensors(model.batch).values() if each.ndim]
+    if model.built_for not in lengths | {shape[0] for shape in shapes}:
+        # A second axis of that length may as well be the sequence.
+        is_second = any(model.built_for in shape[:2] for shape in shapes)
+        found = is_second and batch_axes.find_batch_axes(model.batch, output, calls, run).size
+        if found != model.built_for:
+            raise UnknownBatchError(
+                f"no input shows the batch_size of {model.built_for} it was given as its batch axis"
+            )
     return BatchAxes(model.built_for)
 
 
@@ -227,7 +237,9 @@ def _try_step(model: UserModel, config: TrainConfig, batch: Any) -> None:
             with GemmTypes() as types:
                 output = _forward(model, config, batch)
             with autocast(config):
-                model.objective = losses.choose_loss(output, targets, model.loss, size)
+                model.objective = losses.choose_loss(
+                    output, targets, model.loss, size, model.given_labels
+                )
     except losses.UnknownLossError as error:
         raise UsageError(
             f"The loss of {config.spec.model} is not known, since {error}. State it, {_IMPORT}: "

@@ -27,6 +27,8 @@ from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
 
 TARGETS = "(targets)"  # their key in a batch, which no argument can have
+_LABEL_NAMES = ("labels", "label", "targets", "target")
+_STATE_NAMES = ("hidden", "state", "hx", "h0", "cache")
 
 
 @dataclass
@@ -63,7 +65,13 @@ class UserModel:
         """Those of TorchModel that a line shown to the user must have."""
         if self.batch is None:
             return "module"
-        return "module, inputs, targets" if TARGETS in self.batch else "module, inputs"
+        has_targets = TARGETS in self.batch or self.given_labels
+        return "module, inputs, targets" if has_targets else "module, inputs"
+
+    @property
+    def given_labels(self) -> str | None:
+        """The name of the argument in which the module receives labels."""
+        return next((path[0] for path in tensors(self.batch) if path[0] in _LABEL_NAMES), None)
 
     @property
     def has_layout(self) -> bool:
@@ -71,6 +79,16 @@ class UserModel:
         weights = [each for each in self.module.parameters() if not nn.parameter.is_lazy(each)]
         given = [*weights, *tensors(self.batch).values()]
         return self.batch is None or any(each.ndim == 4 for each in given)
+
+    def pass_targets(self) -> None:
+        """To a module that can compute its own loss from them, as nanoGPT does."""
+        if self.loss is not None or TARGETS not in (self.batch or ()):
+            return
+        names = [each.name for each in _parameters(self.module)]
+        name = next((each for each in names if each in _LABEL_NAMES), None)
+        if name and self.batch.get(name) is None:
+            self.batch[name] = self.batch.pop(TARGETS)
+            self.by_keyword |= list(self.batch) != names[: len(self.batch)]
 
     def resized_batch(self, count: int, rank: int) -> Any:
         """With its samples cycled to `count`, from where the ranks before left off."""
@@ -144,6 +162,13 @@ def from_function(returned: Any, name: str, built_for: int | None) -> UserModel:
         raise UsageError(f"The batch_size of {name} must be a whole number above 0, not {size!r}.")
     if not any(each.ndim and each.numel() for each in tensors(given.inputs).values()):
         raise UsageError(f"The example batch of {name} holds no tensor with a batch dimension.")
+    if given is not returned and (argument := _second_argument_in_doubt(given)):
+        raise UsageError(
+            f"The second tensor of {name} may be the targets or the module's `{argument}` "
+            "argument. State which, after `from trainmark.models import TorchModel`: "
+            f"`return TorchModel(module, inputs, targets)` or "
+            f"`return TorchModel(module, (inputs, {argument}))`."
+        )
     return UserModel(
         module,
         batch=_named_batch(given),
@@ -164,16 +189,38 @@ def _from_tuple(returned: Any) -> TorchModel | None:
     return TorchModel(module, batch, loss=loss)
 
 
+def _parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of its `forward` that have names, in order."""
+    module = getattr(module, "_orig_mod", module)  # torch.compile hides the signature
+    try:
+        found = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # a traced module has no signature
+        return []
+    return [each for each in found if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+
+
+def _second_argument_in_doubt(given: TorchModel) -> str | None:
+    """The optional parameter that `b` may be meant for in `module, (a, b)`."""
+    second, optional = given.targets, _parameters(given.module)[1:2]
+    if not (isinstance(given.inputs, Tensor) and isinstance(second, Tensor) and optional):
+        return None
+    name = optional[0].name
+    is_positional = optional[0].kind != optional[0].KEYWORD_ONLY
+    if optional[0].default is not None or name in _LABEL_NAMES or not is_positional:
+        return None
+    if "mask" in name:
+        fits = second.ndim > 1 and (second.is_floating_point() or bool(second.max() <= 1))
+    else:
+        fits = second.is_floating_point() or not any(word in name for word in _STATE_NAMES)
+    return name if fits else None
+
+
 def _named_batch(given: TorchModel) -> dict[str, Any]:
     inputs, targets = given.inputs, given.targets
     if isinstance(inputs, Mapping):
         batch = dict(inputs)
     else:
-        try:
-            parameters = list(inspect.signature(given.module.forward).parameters.values())
-        except ValueError:  # a traced module has no signature
-            parameters = []
-        named = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+        named = [each for each in _parameters(given.module) if each.kind != each.KEYWORD_ONLY]
         required = sum(each.default is each.empty for each in named)
         # A list is one argument, unless the module needs just that many.
         unpacks = isinstance(inputs, list) and len(inputs) == required > 1
