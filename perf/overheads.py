@@ -12,7 +12,7 @@ from harness import print_header, print_row
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.steps import Steps, synthetic_batches_on_device
-from trainmark.core.events import EventWriter, Reporter
+from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.clocks import HostClock

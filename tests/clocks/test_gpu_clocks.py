@@ -26,7 +26,7 @@ ONE_MEMORY_SPEED = ONLY_LOCKS | {"DeviceSetMemoryLockedClocks": UNSUPPORTED}
 
 
 @pytest.fixture(autouse=True)
-def no_patience(monkeypatch):
+def short_timeout(monkeypatch):
     monkeypatch.setattr(clocks, "SETTLING_SECONDS", 0)
 
 

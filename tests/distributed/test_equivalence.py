@@ -11,7 +11,8 @@ from support import run_ok
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
-from trainmark.core.events import Reporter, ignore_event
+from trainmark.core.events import ignore_event
+from trainmark.core.reporter import Reporter
 from trainmark.models import Graph, images
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec

@@ -156,7 +156,7 @@ def test_ctrl_z_pauses_a_watched_tree_and_is_not_timed(terminal, program, place,
 LIMITS = """
 import time
 from trainmark.core import heartbeats, pauses
-from trainmark.core.events import EventWriter, Reporter
+from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.spec import make_spec
 from trainmark.spec.plan import Plan
 from trainmark.agent import protocol, watchdog

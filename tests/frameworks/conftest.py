@@ -10,7 +10,8 @@ import uv
 import trainmark
 from trainmark.agent.environments import worker_python
 from trainmark.agent.placement import added_variables
-from trainmark.core.events import Reporter, ignore_event
+from trainmark.core.events import ignore_event
+from trainmark.core.reporter import Reporter
 from trainmark.machine.packages import UV_VARIABLE
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec

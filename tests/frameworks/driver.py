@@ -13,7 +13,8 @@ import numpy as np
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
-from trainmark.core.events import Reporter, ignore_event
+from trainmark.core.events import ignore_event
+from trainmark.core.reporter import Reporter
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.training.optimizers import LOSS_SCALE

@@ -12,7 +12,8 @@ from trainmark.benchmarks.train import models
 from trainmark.benchmarks.train.job import prepare
 from trainmark.benchmarks.train.profiling import Utilisation
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
-from trainmark.core.events import Facts, Measurement, Reporter, Resolved, Shares, of_type
+from trainmark.core.events import Facts, Measurement, Resolved, Shares, of_type
+from trainmark.core.reporter import Reporter
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 

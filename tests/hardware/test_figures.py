@@ -9,7 +9,8 @@ from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware import gemm, transfers
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.peaks import Peaks
-from trainmark.core.events import Block, Measurement, Reporter, of_type
+from trainmark.core.events import Block, Measurement, of_type
+from trainmark.core.reporter import Reporter
 from trainmark.spec import make_spec
 from trainmark.timing.communicator import SINGLE_PROCESS
 from trainmark.timing.stopping import LoopOptions

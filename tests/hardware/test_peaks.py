@@ -13,7 +13,8 @@ from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.hardware import bandwidth, bench, disturbances, gemm, matmul
 from trainmark.benchmarks.hardware.figures import Task
 from trainmark.benchmarks.peaks import Peaks
-from trainmark.core.events import Note, Reporter, of_type
+from trainmark.core.events import Note, of_type
+from trainmark.core.reporter import Reporter
 from trainmark.machine import limits
 from trainmark.monitors import system
 from trainmark.spec import make_spec

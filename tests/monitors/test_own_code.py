@@ -12,7 +12,7 @@ import pytest
 
 import trainmark
 from trainmark import BenchmarkMonitor, BenchmarkUtil, CPUMonitor, GPUMonitor, MemoryMonitor
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.results.process import Process
 from trainmark.store import Store
 from trainmark.timing import step_timer

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from trainmark.core.events import Block, Reporter
+from trainmark.core.events import Block
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Metric
 from trainmark.machine import limits
 from trainmark.monitors import MONITORS, make_monitors, system

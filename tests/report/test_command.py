@@ -16,7 +16,7 @@ from trainmark.cli.report import command
 from trainmark.cli.results import show
 from trainmark.core.result import Options
 from trainmark.report.entries import entries_of, markdown
-from trainmark.store.selection import Run
+from trainmark.store.selection import StoredRun
 
 
 def test_an_empty_store_is_named_and_nothing_is_written(store, tmp_path):
@@ -73,7 +73,7 @@ def test_markdown_has_failures_first_and_keeps_text_as_text(add_run, capsys, tmp
 def test_markdown_fits_in_a_comment_and_keeps_the_failures(add_run):
     good = add_run()
     runs = [dataclasses.replace(good, status="failed", error="Oldest."), *[good] * 1000]
-    text = markdown(entries_of([Run(each, None) for each in runs], pytest.fail), [])
+    text = markdown(entries_of([StoredRun(each, None) for each in runs], pytest.fail), [])
     assert len(text) < 65_536
     assert "Oldest." in text
     assert f"And {1000 - text.count('| ok |')} more" in text

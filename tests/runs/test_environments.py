@@ -9,7 +9,7 @@ import uv
 from support import TINY, TINY_FLAGS, cli, run_ok
 
 from trainmark.agent.environments import cached_environment
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.machine.packages import UV_VARIABLE
 
 CHECKOUT = Path(__file__).parents[2]

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.results.process import Process
 from trainmark.timing import loop
 from trainmark.timing.clocks import NoClock

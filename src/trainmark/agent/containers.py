@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from trainmark.agent.child import wants_gpu
 from trainmark.core import secrets
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
 from trainmark.core.paths import cache_dir
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Machine, Software
 from trainmark.core.secrets import without_credentials
 from trainmark.spec.base import Spec
@@ -37,7 +38,9 @@ class Mount(NamedTuple):
     def flag(self) -> str:
         fields = ["type=bind", f"source={os.path.realpath(self.path)}", f"target={self.path}"]
         # Both engines read it as CSV.
-        csv.writer(text := io.StringIO()).writerow(fields + ["readonly"] * (not self.writable))
+        csv.writer(text := io.StringIO()).writerow(
+            fields if self.writable else [*fields, "readonly"]
+        )
         return f"--mount={text.getvalue()[:-2]}"
 
 

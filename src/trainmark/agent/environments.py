@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
 from trainmark.core.paths import cache_dir
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Source
 from trainmark.core.secrets import without_credentials
 from trainmark.frameworks import FRAMEWORKS

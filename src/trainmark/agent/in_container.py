@@ -29,9 +29,10 @@ from trainmark.agent.staging import absolute
 from trainmark.agent.watchdog import GracefulStop, Watchdog
 from trainmark.core import secrets
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Facts, Failure, Reporter
+from trainmark.core.events import Facts, Failure
 from trainmark.core.files import replacing
 from trainmark.core.heartbeats import LineSender
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Software
 from trainmark.core.serialization import to_json
 from trainmark.frameworks import FRAMEWORKS

@@ -17,7 +17,8 @@ from trainmark.agent.staging import staged
 from trainmark.agent.watchdog import Watchdog
 from trainmark.core import pauses
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import EventWriter, Facts, Failure, Reporter
+from trainmark.core.events import Facts, Failure
+from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.core.result import Machine
 from trainmark.core.serialization import from_json
 from trainmark.machine import linux

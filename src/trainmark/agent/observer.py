@@ -15,7 +15,8 @@ import psutil
 from trainmark.agent.child import make_sampler
 from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.events import EventWriter, Facts, Failure, ProcessStarted, Reporter
+from trainmark.core.events import Facts, Failure, ProcessStarted
+from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.core.result import Software
 from trainmark.core.version import trainmark_facts
 from trainmark.machine import linux

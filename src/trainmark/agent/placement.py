@@ -15,7 +15,8 @@ from trainmark.agent.launcher_defaults import (
 )
 from trainmark.agent.request import RunRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Machine, Settings
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine.limits import allowed_cpus, cpu_quota, physical_cores, usable_physical_cores

@@ -18,7 +18,8 @@ from trainmark.agent.child import Child, in_threads
 from trainmark.agent.watchdog import GracefulStop
 from trainmark.core import pauses, secrets
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Done, Facts, Output, Reporter
+from trainmark.core.events import Done, Facts, Output
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Software, Source
 from trainmark.core.source import code_digest, scripts_in
 from trainmark.machine import linux

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from trainmark.agent.request import RunRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Event, Reporter, Resolved, TraceChunk
+from trainmark.core.events import Event, Resolved, TraceChunk
 from trainmark.core.files import replacing
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Options
 from trainmark.core.source import with_local_imports
 from trainmark.spec.plan import Paths, Plan

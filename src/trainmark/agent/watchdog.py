@@ -18,8 +18,9 @@ from trainmark.agent import processes, protocol
 from trainmark.agent.request import RunRequest
 from trainmark.core import heartbeats, pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import INTERRUPTION, Failure, Reporter
+from trainmark.core.events import INTERRUPTION, Failure
 from trainmark.core.heartbeats import HeartbeatMonitor
+from trainmark.core.reporter import Reporter
 from trainmark.spec.base import Spec
 from trainmark.spec.watch import GRACE_SECONDS
 

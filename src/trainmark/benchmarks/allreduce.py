@@ -4,7 +4,8 @@ import torch
 
 from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter, Work
+from trainmark.core.events import Work
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.frameworks.torch.cuda import EventClock
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator

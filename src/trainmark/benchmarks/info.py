@@ -4,7 +4,8 @@ import importlib.metadata
 import importlib.util
 import os
 
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Software
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import start_runtime

@@ -4,7 +4,8 @@ import os
 import platform
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.core.events import PeakUsed, Reporter
+from trainmark.core.events import PeakUsed
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Peak
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine import peaks

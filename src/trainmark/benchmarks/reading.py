@@ -7,8 +7,9 @@ from typing import Any
 
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
 from trainmark.core.paths import cache_dir
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import DataInfo
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
 from trainmark.machine.limits import usable_cores

@@ -7,7 +7,8 @@ from typing import Any
 
 from trainmark.accelerators.cuda import Gpu
 from trainmark.core.errors import UsageError, require_hosts_agree
-from trainmark.core.events import Ranks, Reporter, Resolved
+from trainmark.core.events import Ranks, Resolved
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Options, RankInfo
 from trainmark.core.serialization import to_json
 from trainmark.machine.limits import cpu_model

@@ -11,7 +11,8 @@ from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.steps import DeviceBatch, synthetic_batches_on_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import LayerErrors, Reporter
+from trainmark.core.events import LayerErrors
+from trainmark.core.reporter import Reporter
 from trainmark.models import Graph
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import VerifySpec

@@ -30,7 +30,7 @@ def bounds_for(comparisons: Sequence[LayerErrors]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Difference:
+class LayerMismatch:
     step: int
     quantity: str
     layer: str
@@ -44,7 +44,7 @@ class Agreement:
     version: str
     losses: list[float]
     worst: dict[str, float]  # the largest relative error of each quantity
-    first_difference: Difference | None
+    first_difference: LayerMismatch | None
 
 
 def judge(
@@ -61,7 +61,7 @@ def judge(
                 error = math.inf if reported is None else reported
                 worst[quantity] = max(worst.get(quantity, 0.0), error)
                 if first is None and error > bound:
-                    first = Difference(comparison.step, quantity, name, error, bound)
+                    first = LayerMismatch(comparison.step, quantity, name, error, bound)
     return Agreement(framework, version, [each.loss for each in comparisons], worst, first)
 
 

@@ -5,13 +5,10 @@ Each travels, and is stored, as one line of JSON, with its `kind` under the key 
 
 import dataclasses
 import json
-import threading
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-from trainmark.core import pauses
 from trainmark.core.result import (
     Control,
     DataInfo,
@@ -379,50 +376,3 @@ def decode(data: dict[str, Any]) -> Event | None:
     """None for a kind that this process does not know."""
     kind = EVENT_TYPES.get(data["event"])
     return from_json(kind, data) if kind else None
-
-
-class EventWriter:
-    """A Listener that writes whole lines to a stream, from any thread."""
-
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream, self._lock = stream, threading.Lock()
-
-    def __call__(self, event: Event) -> None:
-        self.write_line(encode(event))
-
-    def write_line(self, line: str) -> None:
-        with self._lock:
-            self._stream.write(line)
-            self._stream.flush()
-
-
-class Reporter:
-    """Stamps events with their time, phase and origin, and passes them on."""
-
-    def __init__(self, listener: Listener, repeat: int = 0, rank: int | None = 0) -> None:
-        self.phase = "startup"
-        self._listener, self._repeat, self._rank = listener, repeat, rank
-
-    def emit(self, event: Event) -> None:
-        if self._rank and not event.from_every_rank:
-            event = Alive()
-        now, phase = event.time or time.time() - pauses.total(), event.phase or self.phase
-        stamped = dataclasses.replace(
-            event, time=now, phase=phase, rank=self._rank, repeat=self._repeat
-        )
-        self._listener(stamped)
-
-    def progress(self, text: str, done: int | None = None, total: int | None = None) -> None:
-        self.emit(Progress(text, done, total))
-
-    def note(self, text: str) -> None:
-        self.emit(Note(text))
-
-    def metric(
-        self, name: str, value: float | None, unit: str, better: Direction | None = None
-    ) -> None:
-        self.emit(Measurement(name, value, unit, better))
-
-    def pause(self, seconds: float) -> None:
-        self.emit(Paused(seconds))
-        self.note(f"Paused for {seconds:,.1f} s, which is not timed.")

@@ -36,7 +36,7 @@ def remove_partials(folder: Path, pattern: str) -> None:
 def lock(
     path: Path, timeout: float = math.inf, waiting: Callable[[], object] = lambda: None
 ) -> IO[bytes]:
-    """Held until it is closed or its process dies. BlockingIOError after `patience` seconds."""
+    """Held until it is closed or its process dies. BlockingIOError after `timeout` seconds."""
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as unless_taken:
         file = unless_taken.enter_context(path.open("ab"))

@@ -15,14 +15,14 @@ _BLOCK_BYTES = 2**16
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
 
 
-class Source(NamedTuple):
+class DownloadSource(NamedTuple):
     url: str
     md5: dict[str, str]  # by file name; the sums that are published for these sets
     members: tuple[str, ...] = ()  # what to take out of the files, if they are archives
 
 
 SOURCES = {
-    "mnist": Source(
+    "mnist": DownloadSource(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         {
             "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -31,7 +31,7 @@ SOURCES = {
             "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
         },
     ),
-    "cifar10": Source(
+    "cifar10": DownloadSource(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
         tuple(

@@ -12,7 +12,8 @@ import numpy as np
 
 from trainmark.accelerators.cuda import Gpu, first_cuda_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import GpuInfo, Machine, Software
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.machine.limits import allowed_cpus

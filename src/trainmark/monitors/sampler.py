@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from trainmark.core import pauses
-from trainmark.core.events import ChannelSeries, MonitorSeries, Reporter
+from trainmark.core.events import ChannelSeries, MonitorSeries
+from trainmark.core.reporter import Reporter
 from trainmark.monitors.base import (
     Channel,
     Monitor,

@@ -10,7 +10,7 @@ from trainmark.report.figures import doubts_of, figure_heading, figure_text, val
 from trainmark.report.text import UNKNOWN, markdown_text, plural
 from trainmark.report.titles import where, work
 from trainmark.store import StoredVerdict, read_verdicts
-from trainmark.store.selection import Run
+from trainmark.store.selection import StoredRun
 
 _URGENT_FIRST = ("not ok", "error", "fail", "inconclusive", "doubted", "pass", "ok")
 _VERDICTS = ("pass", "fail", "inconclusive", "error")
@@ -43,7 +43,7 @@ class ReportEntry:
         return min(map(_URGENT_FIRST.index, filter(None, states)))
 
 
-def entries_of(runs: Iterable[Run], warn: Callable[[str], None]) -> list[ReportEntry]:
+def entries_of(runs: Iterable[StoredRun], warn: Callable[[str], None]) -> list[ReportEntry]:
     return [
         ReportEntry(
             result=result,

@@ -23,10 +23,10 @@ from trainmark.core.events import (
     Note,
     ProcessEnded,
     ProcessStarted,
-    Reporter,
     Work,
     decode,
 )
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Result, Software, Source
 from trainmark.core.source import code_digest
 from trainmark.machine import linux

@@ -31,7 +31,7 @@ class TfCnnSpec(TrainSpec):
     server_hosts: int = option(
         0,
         "placement",
-        "The last hosts have no workers: each is one server or, without servers, an onlooker.",
+        "The last hosts have no workers: each is one server or, without servers, only waits.",
         NOT_NEGATIVE,
         hidden=True,
     )

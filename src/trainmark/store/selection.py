@@ -17,7 +17,7 @@ _OWN_FIELDS = ("id", "benchmark", "status", "invocation")
 _ALIASES = {"label": "labels", "host": "machine.hostname", "gpu": "machine.gpu.name"}
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     result: Result
     folder: Path | None  # None for a Result in a JSON file
 
@@ -58,7 +58,7 @@ def _is(value: Any, wanted: str) -> bool:
     return str(value).lower() == wanted
 
 
-def select_runs(store: Store, names: Sequence[str], warn: Callable[[str], None]) -> list[Run]:
+def select_runs(store: Store, names: Sequence[str], warn: Callable[[str], None]) -> list[StoredRun]:
     """Oldest first. Filters narrow the runs that are named or, if none is, the whole store."""
     filters = [name for name in names if re.match(r"[\w.-]+=", name) and not Path(name).exists()]
     named = [run for name in names if name not in filters for run in _named(store, name, warn)]
@@ -74,21 +74,21 @@ def select_runs(store: Store, names: Sequence[str], warn: Callable[[str], None])
     return chosen
 
 
-def _stored(store: Store, warn: Callable[[str], None]) -> Iterator[Run]:
+def _stored(store: Store, warn: Callable[[str], None]) -> Iterator[StoredRun]:
     for name, result in store.named_results(warn):
-        yield Run(result, store.path / name)
+        yield StoredRun(result, store.path / name)
 
 
-def _named(store: Store, name: str, warn: Callable[[str], None]) -> list[Run]:
+def _named(store: Store, name: str, warn: Callable[[str], None]) -> list[StoredRun]:
     path = Path(name)
     if path.is_file() and path.name != RESULT_FILE:
-        return [Run(result, None) for result in read_results(path)]
+        return [StoredRun(result, None) for result in read_results(path)]
     if path.is_dir() and not (path / RESULT_FILE).exists():
         if not (runs := list(_stored(Store(path), warn))):
             raise UsageError(f"There are no runs in {path}.")
         return runs
     folder = store.find(name)
-    return [Run(read_result(folder), folder)]
+    return [StoredRun(read_result(folder), folder)]
 
 
 def of_last_command(store: Store, warn: Callable[[str], None]) -> list[Result]:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import numpy as np
 
 from trainmark.core import pauses
-from trainmark.core.events import Alive, Block, Failure, RateEstimate, Reporter, Stopped
+from trainmark.core.events import Alive, Block, Failure, RateEstimate, Stopped
+from trainmark.core.reporter import Reporter
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from trainmark.core import pauses
-from trainmark.core.events import Block, PhaseEnded, Reporter
+from trainmark.core.events import Block, PhaseEnded
+from trainmark.core.reporter import Reporter
 from trainmark.timing.meter import COMPILE, MEASURE, SETTLING, WARMUP
 
 TIMED_PHASES = ("train", "training", MEASURE)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Block, Evaluation, Reporter
+from trainmark.core.events import Block, Evaluation
+from trainmark.core.reporter import Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
 from trainmark.training.state import Periodic, TrainState

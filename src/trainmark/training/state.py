@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import CanSave, Reporter
+from trainmark.core.events import CanSave
+from trainmark.core.reporter import Reporter
 from trainmark.spec.notation import whole_steps
 from trainmark.timing.communicator import Communicator
 from trainmark.training.optimizers import LOSS_SCALE

@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from trainmark.core import pauses
-from trainmark.core.events import Done, EventWriter, Reporter
+from trainmark.core.events import Done
+from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.core.serialization import from_json
 from trainmark.frameworks.runtime import import_runtime
 from trainmark.machine import linux

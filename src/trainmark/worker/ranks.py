@@ -14,7 +14,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from trainmark.core import pauses
-from trainmark.core.events import CanSave, Failure, Reporter
+from trainmark.core.events import CanSave, Failure
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator, receive_events
 from trainmark.frameworks.torch.distributed.parameter_server import serve
 from trainmark.frameworks.torch.distributed.rendezvous import Rendezvous, open_store

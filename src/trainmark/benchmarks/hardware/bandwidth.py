@@ -6,7 +6,7 @@ from trainmark.benchmarks.hardware.bench import Bench, open_bench
 from trainmark.benchmarks.hardware.figures import Figure, Figures, Task
 from trainmark.benchmarks.peaks import COPY
 from trainmark.benchmarks.resolve import Resolution
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.spec.hardware import BandwidthSpec
 from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator

@@ -12,8 +12,9 @@ from trainmark.benchmarks.hardware.figures import Figure, fixed_loop_options
 from trainmark.benchmarks.peaks import COPY, Peaks
 from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter
+from trainmark.core.events import Facts
 from trainmark.core.paths import cache_dir
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Machine, Settings, Software
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
 from trainmark.frameworks.runtime import Runtime, python_facts, start_runtime, threads_in

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trainmark.benchmarks.hardware.disturbances import Disturbances
-from trainmark.core.events import Block, Event, Failure, Measurement, Reporter, Stopped, Work
+from trainmark.core.events import Block, Event, Failure, Measurement, Stopped, Work
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Direction
 from trainmark.machine.doubts import Doubt, timing_doubts
 from trainmark.spec.base import Spec

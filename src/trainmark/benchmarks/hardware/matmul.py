@@ -11,7 +11,7 @@ from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.resolve import MIN_TIME, Resolution, RunLength
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.spec.hardware import MatmulSpec
 from trainmark.spec.plan import Plan

@@ -9,7 +9,7 @@ from trainmark.benchmarks.hardware.bench import open_bench
 from trainmark.benchmarks.hardware.figures import Figures, Task
 from trainmark.benchmarks.hardware.halo import Box, Halo
 from trainmark.benchmarks.resolve import Resolution
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.kernels.interface import CARDINAL, CENTRE, DIAGONAL, Kernels
 from trainmark.spec.hardware import STENCIL_GROWTH, Stencil2DSpec
 from trainmark.spec.plan import Plan

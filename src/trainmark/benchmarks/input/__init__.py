@@ -12,7 +12,8 @@ from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.benchmarks.train.steps import Steps, real_batches_on_device
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Facts, Reporter, Work
+from trainmark.core.events import Facts, Work
+from trainmark.core.reporter import Reporter
 from trainmark.data import Batch, Dataset, Pipeline, PipelineOptions, PipelineStats
 from trainmark.frameworks.runtime import python_facts
 from trainmark.machine.limits import usable_cores

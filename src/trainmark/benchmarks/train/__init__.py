@@ -19,8 +19,9 @@ from trainmark.benchmarks.train.steps import (
 from trainmark.benchmarks.train.tf_cnn import ReportedSteps, remaining_length
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import INTERRUPTION, Facts, Progress, Reporter, Work
+from trainmark.core.events import INTERRUPTION, Facts, Progress, Work
 from trainmark.core.files import replacing as replacing
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import DataInfo
 from trainmark.data import Dataset
 from trainmark.spec.notation import Span, span_steps, whole_steps

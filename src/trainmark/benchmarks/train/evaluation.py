@@ -9,7 +9,8 @@ from trainmark.benchmarks.train.job import Job, checkpoint_folder
 from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter, Work
+from trainmark.core.events import Work
+from trainmark.core.reporter import Reporter
 from trainmark.data import Batch, Dataset
 from trainmark.training.evaluation import Evaluator
 

@@ -13,7 +13,8 @@ from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.models import ResolvedModel, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Block, Facts, Reporter
+from trainmark.core.events import Block, Facts
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
 from trainmark.frameworks.runtime import start_runtime

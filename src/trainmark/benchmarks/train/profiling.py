@@ -10,8 +10,9 @@ from typing import Any
 from trainmark.benchmarks import peaks
 from trainmark.benchmarks.train.job import Job
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
-from trainmark.core.events import OperatorProfile, Reporter, Shares
+from trainmark.core.events import OperatorProfile, Shares
 from trainmark.core.files import replacing
+from trainmark.core.reporter import Reporter
 from trainmark.core.result import Operator
 from trainmark.frameworks.profiles import operator_totals
 from trainmark.models import Graph

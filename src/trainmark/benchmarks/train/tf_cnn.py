@@ -9,7 +9,7 @@ import numpy as np
 from trainmark.benchmarks.resolve import RunLength
 from trainmark.benchmarks.train.steps import Steps
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.spec.tf_cnn import StepReport, TfCnnSpec
 from trainmark.timing.loop import Check, Workload, merge_checks
 from trainmark.training.state import TrainState

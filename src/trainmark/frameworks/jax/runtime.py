@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jaxlib.version
 
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.jax.data_parallel import DataParallelTrainer
 from trainmark.frameworks.jax.trainer import JaxTrainer
 from trainmark.frameworks.runtime import Runtime

@@ -7,7 +7,7 @@ from typing import Any
 import mxnet as mx
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.mxnet.kvstore import KVStoreTrainer
 from trainmark.frameworks.mxnet.operators import Operators
 from trainmark.frameworks.mxnet.trainer import MXNetTrainer

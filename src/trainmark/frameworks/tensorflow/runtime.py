@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime
 from trainmark.frameworks.tensorflow.mirrored import MirroredTrainer
 from trainmark.frameworks.tensorflow.trainer import TensorFlowTrainer

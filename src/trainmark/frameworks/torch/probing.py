@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.torch import batch_axes, losses
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
 from trainmark.frameworks.torch.optimizer import check_sparse_gradients

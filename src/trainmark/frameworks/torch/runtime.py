@@ -11,7 +11,7 @@ import torch
 
 from trainmark.accelerators.cuda import Gpu
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy

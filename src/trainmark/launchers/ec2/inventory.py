@@ -184,7 +184,7 @@ def _gather(ec2: Any, instance_groups: dict[str, InstanceGroup], wanted: dict[st
 def remove(instance_groups: Sequence[InstanceGroup]) -> None:
     """One that cannot be removed does not spare the others."""
     deadline, left, errors = time.monotonic() + _REMOVAL_SECONDS, list(instance_groups), []
-    # On threads, so that another Ctrl-C can end the wait but not the order to terminate.
+    # On threads, so that another Ctrl-C can end the wait but not the request to terminate.
     with ThreadPoolExecutor(max(1, len(left))) as pool:
         while left:
             attempts, left = [(each, pool.submit(_try_to_remove, each)) for each in left], []

@@ -6,7 +6,7 @@ from trainmark.benchmarks.hardware.bench import Bench, open_bench
 from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.resolve import RunLength as RunLength
-from trainmark.core.events import Reporter
+from trainmark.core.reporter import Reporter
 from trainmark.machine.limits import memory_limit, physical_memory
 from trainmark.spec.hardware import HpcgSpec
 from trainmark.spec.plan import Plan
