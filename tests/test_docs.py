@@ -24,7 +24,7 @@ from trainmark.gates.baselines import save_baseline
 from trainmark.gates.files import load_gates
 from trainmark.spec import LISTED_BENCHMARKS, make_spec
 from trainmark.store import Store
-from trainmark.suites.file import Request, read_suite
+from trainmark.suites.file import SuiteOverrides, read_suite
 from trainmark.tf_cnn import benchmark_cnn
 from trainmark.tf_cnn.main import flag_values
 
@@ -157,7 +157,7 @@ def test_blocks_parse(page, tmp_path):
         keys = yaml.safe_load(block).keys()
         assert keys & {"runs", "gates", "jobs"}
         if "runs" in keys:
-            assert read_suite(str(file), Request()).entries
+            assert read_suite(str(file), SuiteOverrides()).entries
         if "gates" in keys:
             assert load_gates(file)
 

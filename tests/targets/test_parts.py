@@ -35,7 +35,7 @@ from trainmark.spec.plan import Paths, Plan
         ("train", {"image": "--privileged"}, "expected"),
         ("train", {"each": True}, "needs --host or --ec2"),
         ("train", {"engine": "podman"}, "needs --image"),
-        ("train", {"host": ["a", "b"], "framework": "jax"}, "--each runs"),
+        ("train", {"host": ["a", "b"], "framework": "jax"}, "Use --each"),
         ("train", {"host": ["a", "b"], "hosts_count": 3}, "drop --hosts-count"),
         ("train", {"host": ["a", "b"], "each": True, "trace": "t"}, "every host would write"),
         ("watch", {"host": ["a", "b"], "command": ["x"]}, "Add --each"),
