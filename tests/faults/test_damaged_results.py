@@ -109,4 +109,4 @@ def test_damaged_events_cost_only_the_curves(run, tmp_path, capsys):
             events = reshaped(events, rng)
         file.write_text("".join(f"{json.dumps(event)}\n" for event in events))
         report.command(output=tmp_path / "page.html")
-        assert "about 1 run" in capsys.readouterr().out
+        assert "with 1 run" in capsys.readouterr().out

@@ -158,3 +158,9 @@ def test_a_script_that_starts_several_commands_is_one(folder, same_shell):
     (folder / "both.sh").write_text(f"{watch(500)}; {watch(1000)}; :")
     assert status(f"sh both.sh; {CHECK}" if same_shell else "sh both.sh") == same_shell
     assert status(CHECK) == 1
+
+
+def test_a_newer_run_of_no_logged_command_is_not_passed_over():
+    """As an earlier version of trainmark leaves it."""
+    other = f"{watch(500, flags=['--results=other'])}; cp -r other/2* $TRAINMARK_RESULTS"
+    assert status(f"{watch(1000)}; {other}; {CHECK}") == 3

@@ -1,6 +1,7 @@
 """What the first release, a2caf19, wrote still opens whole. Never record these files again."""
 
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -171,3 +172,9 @@ def test_a_users_checkpoint_resumes_with_its_weights_and_adams_state(tmp_path, m
     unbroken = run_ok(**options, steps=7)
     assert resumed.value("loss") == pytest.approx(unbroken.value("loss"), rel=1e-6)
     assert resumed.value("loss") < read_result(FOLDERS["suite"]).value("loss")
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_asdict_loses_no_key(case):
+    result = read_result(FOLDERS[case])
+    assert json.loads(json.dumps(dataclasses.asdict(result))) == result.to_dict()

@@ -69,7 +69,7 @@ class GateChecker:
         try:
             yield
         except (UsageError, RunError, KeyboardInterrupt) as error:
-            self.show(_error_outcome("the input is valid", error), None)
+            self.show(_error_outcome("valid input", error), None)
             raise
 
     def judge(self, store: Store, runs: Callable[[], list[Result]]) -> "Outcome":
@@ -80,7 +80,7 @@ class GateChecker:
                 return judge(runs(), self._gates, store, warn)
             except RunError as error:
                 warn(str(error))
-                return _error_outcome("there are runs", error)
+                return _error_outcome("runs to check", error)
 
     def show(self, outcome: "Outcome", stream: Literal["stdout", "stderr"] | None) -> int:
         from trainmark.report.gates import print_outcome, write_outcome

@@ -132,7 +132,7 @@ def _explain_value(error: UsageError, own: list[str]) -> str | None:
         # It is valid, so the run may have been refused for another reason.
         gpus = "one GPU" if index == "1" else f"{index} GPUs"
         meaning = f"--gpus {index} means the GPU with index {index}"
-        return f"{error} {meaning}; for {gpus}, use --devices {index}."
+        return f"{meaning}; for {gpus}, use --devices {index}. {error}"
     return None
 
 

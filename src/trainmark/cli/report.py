@@ -47,7 +47,7 @@ def command(
         where = {"output": str(output)} if output else {"output": None, "text": text}
         print_json(where | {"runs": ids, "problems": problems})
     elif output:
-        print(f"Wrote {output}, about {plural(len(ids), 'run')}.")
+        print(f"Wrote {output} with {plural(len(ids), 'run')}.")
     else:
         sys.stdout.buffer.write(text.encode())
 

@@ -23,7 +23,6 @@ class Metric:
     interval: Literal["within_run", "between_runs"] | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Options(Section):
     """A run's options, by their keys. The Specs declare them; these are read of every Result."""
 
@@ -42,7 +41,6 @@ class Options(Section):
     image: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GpuInfo(Section):
     name: str | None = None
     uuid: str | None = None
@@ -50,7 +48,6 @@ class GpuInfo(Section):
     compute_capability: int | None = None  # the major number
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class HostInfo(Section):
     hostname: str | None = None
     cpu_model: str | None = None
@@ -59,7 +56,6 @@ class HostInfo(Section):
     gpus: list[GpuInfo] = field(default_factory=list)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Machine(HostInfo):
     os: str | None = None
     cpu_count: int | None = None
@@ -73,7 +69,6 @@ class Machine(HostInfo):
     instance_type: str | int | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Software(Section):
     trainmark: str | None = None
     commit: str | None = None  # trainmark's own
@@ -87,7 +82,6 @@ class Software(Section):
     image_digest: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Settings(Section):
     """What trainmark changed. Each framework adds keys of its own."""
 
@@ -95,7 +89,6 @@ class Settings(Section):
     gpu_clock_kinds: Any = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DataInfo(Section):
     """What --data turned out to hold."""
 
@@ -110,13 +103,11 @@ class DataInfo(Section):
     cache_bytes: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ModelInfo(Section):
     input_shapes: dict[str, list[int]] | None = None
     loss: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Source(Section):
     """The user's commit, and digests of their code and hidden values."""
 
@@ -134,13 +125,11 @@ class Source(Section):
     hidden_arguments: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class SuiteInfo(Section):
     name: str
     key: str  # of this run in the suite
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Repeat(Section):
     """One process. Its other keys are the names of metrics."""
 
@@ -148,7 +137,6 @@ class Repeat(Section):
     throughput: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class RankInfo(Section):
     rank: int | None = None
     host: str | None = None
@@ -159,7 +147,6 @@ class RankInfo(Section):
     compute_time: float | None = None  # less its waits for communication
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EvaluationInfo(Section):
     repeat: int = 0
     step: int | float | None = None
@@ -170,14 +157,12 @@ class EvaluationInfo(Section):
     seconds: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Statistics(Section):
     mean: float | None = None
     p95: float | None = None
     peak: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ChannelSummary(Statistics):
     unit: str = ""
     total: float | None = None
@@ -185,19 +170,16 @@ class ChannelSummary(Statistics):
     phases: dict[str, Statistics] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MonitorSummary(Section):
     missing_because: str | None = None
     channels: dict[str, ChannelSummary] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Doubt(Section):
     kind: str
     text: str
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Peak(Section):
     """The measured rate that `mfu` or `bandwidth_share` is a share of."""
 
@@ -206,7 +188,6 @@ class Peak(Section):
     measured: str  # when
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Control(Section):
     """A short run of --explain. Without a throughput, `text` says why there was none."""
 
@@ -216,7 +197,6 @@ class Control(Section):
     text: str
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Operator(Section):
     name: str
     share: float
@@ -224,7 +204,6 @@ class Operator(Section):
     calls: float
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Diagnosis(Section):
     time: dict[str, float | None] = field(default_factory=dict)  # each part's share
     loader_cores: float | None = None

@@ -6,21 +6,45 @@ import math
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Section")
 Converter = Callable[[Any], Any]
 
 
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # Python 3.10 lacks it
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,)
+)
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Section(dict[str, Any]):
-    """A frozen dataclass that is also the dict which its JSON shows, as users' programs read it.
+    """Its subclasses are frozen dataclasses that are also the dicts which users' programs read.
 
     The dict holds the keys that were given and no others. They may include some that no field
     declares, such as an imported log's, so a stored Result opens exactly as it was written.
     """
 
-    def __new__(cls: type[S], **given: Any) -> S:
+    declared_fields: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        # `dataclasses.asdict` must take it for a dict, or the undeclared keys would be lost.
+        kind: Any = cls
+        kind.__base__.__dataclass_fields__ = cls.declared_fields  # to inherit
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        cls.declared_fields = kind.__dataclass_fields__
+        del kind.__dataclass_fields__, kind.__base__.__dataclass_fields__
+
+    def __new__(cls: type[S], *items: Any, **given: Any) -> S:
+        if items:  # as `asdict` calls it
+            return cast(S, dict(*items))
         section = super().__new__(cls)
         dict.update(section, given)
         return section
@@ -31,6 +55,13 @@ class Section(dict[str, Any]):
 
     def merged(self: S, other: Mapping[str, Any] | None) -> S:
         return self.of({**self, **other}) if other else self
+
+
+def fields_of(kind: Any) -> tuple[Any, ...]:
+    """Of a dataclass or a Section. Other types have none."""
+    if dataclasses.is_dataclass(kind):
+        return dataclasses.fields(kind)
+    return tuple(getattr(kind, "declared_fields", {}).values())
 
 
 def to_json(value: Any) -> Any:
@@ -57,7 +88,7 @@ def _unchanged(value: Any) -> Any:
 @functools.cache
 def _converter(kind: Any) -> Converter | None:
     """None for a type that JSON holds as it is."""
-    if dataclasses.is_dataclass(kind):
+    if fields_of(kind):
         return _dataclass_converter(kind)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
@@ -74,7 +105,7 @@ def _converter(kind: Any) -> Converter | None:
 
 
 def _dataclass_converter(kind: Any) -> Converter:
-    fields: tuple[Any, ...] = dataclasses.fields(kind)
+    fields = fields_of(kind)
     declared = {field.name for field in fields}
     nested = {field.name: each for field in fields if (each := _converter(field.type))}
     factories = [(f.name, f.default_factory) for f in fields if callable(f.default_factory)]

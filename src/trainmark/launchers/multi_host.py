@@ -92,9 +92,7 @@ class MultiHostJob:
             elif isinstance(event, Note):  # the agent's; workers leave the talking to rank 0
                 self._listener(dataclasses.replace(event, text=f"On {host}: {event.text}"))
             if isinstance(event, Facts) and event.machine and event.machine.hostname:
-                facts = {
-                    each.name: event.machine[each.name] for each in dataclasses.fields(HostInfo)
-                }
+                facts = {name: event.machine[name] for name in HostInfo.declared_fields}
                 self._machines[rank] = HostInfo.of(facts)
                 machine = Machine(hosts=list(self._machines))
                 self._listener(Facts(machine=machine, repeat=event.repeat, time=event.time))

@@ -17,7 +17,7 @@ def _measured(each: Judgement) -> str | None:
     if each.value is None:
         return None
     interval = "" if each.low is None else f" ({_bound(each.low)} to {_bound(each.high)})"
-    return f"{number(each.value, 4)} {each.unit}{interval}"
+    return f"{number(each.value, 4)} {each.unit}".rstrip() + interval
 
 
 def _bound(value: float | None) -> str:

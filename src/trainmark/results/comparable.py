@@ -60,7 +60,10 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         a, b = ("none" if value is None else value for value in (self.a, self.b))
-        return f"{self.name}: {a} → {b}"
+        if self.name != "commit":
+            return f"{self.name}: {a} → {b}"
+        whose = "trainmark's " if self.section == "software" else ""
+        return f"{whose}commit: {a:.10} → {b:.10}"
 
 
 def comparison_key(result: Result, may_differ: Collection[str] = (), settings: bool = True) -> Key:
@@ -165,6 +168,8 @@ def differences(a: Result, b: Result) -> list[Difference]:
             values = ours.get(name), theirs.get(name)
             if section == "work":  # which leaves out what is at its default
                 values = ours.get(name, a.spec.get(name)), theirs.get(name, b.spec.get(name))
+            if section == "code" and not (a.source.commit and b.source.commit):
+                continue  # unrecorded, which is no change
             if values[0] != values[1]:
                 found.setdefault((name, section == "software"), Difference(section, name, *values))
     return sorted([*conflicts(a, b), *found.values()], key=lambda d: _SECTIONS.index(d.section))

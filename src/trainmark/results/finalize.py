@@ -115,9 +115,7 @@ def finalize(events: Sequence[Event]) -> Result:
         ],
         ranks=ranks,
         evaluations=[
-            EvaluationInfo.of(
-                {f.name: getattr(e, f.name) for f in dataclasses.fields(EvaluationInfo)}
-            )
+            EvaluationInfo.of({name: getattr(e, name) for name in EvaluationInfo.declared_fields})
             for e in of_type(Evaluation, events)
         ],
         phases=dict(phases),

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from trainmark.agent.request import RunRequest
@@ -28,7 +28,6 @@ _PLACE = ("host", "ssh_option", "image", "engine", "engine_option")
 PROBED_OPTIONS = ("framework", "device", "python", "with", "env", *_PLACE)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TargetInfo(Section):
     machine: Machine
     software: Software

@@ -116,7 +116,7 @@ class MatmulOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulSpec(MatmulOptions, SweptSpec):
-    """Measure the peak FLOP/s of matrix products, against which training's `mfu` is given."""
+    """Measure peak FLOP/s with matrix multiplication. Training runs use it to compute MFU."""
 
     benchmark: ClassVar[str] = "matmul"
 

@@ -10,7 +10,6 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -270,7 +269,6 @@ def read_results(file: Path) -> list[Result]:
         return list(map(decoding.checked_result, found if type(found) is list else [found]))
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class StoredVerdict(Section):
     """What a gate last said of a run. It has a Judgement's other keys too."""
 

@@ -103,6 +103,7 @@ class CommandLog:
 
         RunError if that command did not end well, or if it is unclear which one is meant.
         """
+        ids = stored()  # first, since a run is logged before it is stored
         if not (commands := list(self._commands().values())):
             return None
         own = _last_of_caller(current_caller(), commands)
@@ -116,7 +117,10 @@ class CommandLog:
             raise RunError(f"{whose} stored no run.")
         if own and max(each.first for each in commands) > max(each.last for each in chosen):
             warn("Using the last command of this shell or CI job. Others have run since.")
-        if not own and (added := {i for i in stored() if i > chosen[0].newest_run} - set(runs)):
+        added = {i for i in ids if i > chosen[0].newest_run} - set(runs)
+        if added and own:  # others' commands may follow ours, but a copy or an older trainmark not
+            added -= set(self._runs_of(each for each in commands if each.end >= chosen[0].first))
+        if added:
             raise RunError(f"Run {max(added)} is not from the last command. {NAME_THE_RUNS}")
         return runs
 

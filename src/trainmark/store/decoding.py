@@ -20,7 +20,7 @@ from trainmark.core.result import (
     SuiteInfo,
     require_known_schema,
 )
-from trainmark.core.serialization import Section, from_json, to_json
+from trainmark.core.serialization import Section, fields_of, from_json, to_json
 
 T = TypeVar("T")
 
@@ -28,8 +28,7 @@ T = TypeVar("T")
 @functools.cache
 def _schema(kind: Any) -> Any:
     """The type, with a Struct in place of each Section, which msgspec cannot build."""
-    if dataclasses.is_dataclass(kind):
-        own: tuple[Any, ...] = dataclasses.fields(kind)
+    if own := fields_of(kind):
         if (
             isinstance(kind, type)
             and not issubclass(kind, Section)

@@ -42,7 +42,10 @@ def facts_named(result: Result, key: str) -> list[Any]:
 
 def has_fact(result: Result, key: str, wanted: str) -> bool:
     """Whether any value of the key is what the user typed, whatever its letter case."""
-    return any(_is(value, wanted.strip().lower()) for value in facts_named(result, key))
+    values, wanted = facts_named(result, key), wanted.strip().lower()
+    if key.rpartition(".")[2] == "commit" and re.fullmatch(r"[0-9a-f]{7,}", wanted):
+        return any(str(value).lower().startswith(wanted) for value in values)  # git's short form
+    return any(_is(value, wanted) for value in values)
 
 
 def _is(value: Any, wanted: str) -> bool:
