@@ -25,8 +25,8 @@ def test_each_framework_trains_from_each_format(request, framework, source):
 
 def test_a_cached_run_records_its_resolution(image_folder, tmp_path):
     options = {"data": image_folder, "cache": True, "env": {"TRAINMARK_CACHE": tmp_path}}
-    # Enough bytes that a library which the worker loads from the disk does not outweigh them.
-    result = run_ok(model="trivial", image_size=32, batch_size=32, steps=100, **options)
+    for _ in range(2):  # the first may also read PyTorch's kernels from the disk
+        result = run_ok(model="trivial", image_size=32, batch_size=32, steps=300, **options)
     assert result.data["cache_resolution"] > 32
     assert any("page cache" in note for note in result.notes)
 
