@@ -137,7 +137,7 @@ def test_markers_ask_the_framework(outcomes):
     found = outcomes(WITH_TORCH)
     assert (found["train"], found["gpu"]) == ("", "skipped: needs a GPU")
     assert found["old"].startswith("skipped: needs torch<2.0")
-    assert "Below the minimum for >=2.0" in found["script"]
+    assert "Below the minimum for versions >=2.0" in found["script"]
 
 
 def test_only_an_absent_framework_skips_and_a_broken_one_fails(outcomes):

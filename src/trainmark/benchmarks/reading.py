@@ -32,7 +32,12 @@ def _open(
     report.progress(f"Counting the examples in {path}")
     dataset = with_missing_packages(
         lambda: open_dataset(
-            path, split, label_offset=spec.label_offset, classes=classes, skip_bad=spec.skip_bad
+            path,
+            split,
+            label_offset=spec.label_offset,
+            classes=classes,
+            skip_bad=spec.skip_bad,
+            allow_one_class=spec.benchmark == "input",
         )
     )
     for note in dataset.notes:

@@ -30,13 +30,14 @@ def open_dataset(
     label_offset: int | None = None,
     classes: int | None = None,
     skip_bad: bool = False,
+    allow_one_class: bool = False,
     progress: Progress | None = None,
 ) -> Dataset:
     """Count and label one split. Class numbers are the same for every split of a data set."""
     if split not in SPLITS:
         raise unknown_name("split", split, SPLITS)
     folder = Path(path).expanduser().absolute()
-    request = Request(folder, split, label_offset, classes, skip_bad, progress)
+    request = Request(folder, split, label_offset, classes, skip_bad, progress, allow_one_class)
     with on_os_error(f"read the data set in {folder}"):
         if not folder.is_dir():
             problem = "is not a folder" if folder.exists() else "does not exist"

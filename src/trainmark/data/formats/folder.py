@@ -59,7 +59,8 @@ def load(request: Request, names: set[str]) -> FolderDataset:
     layout = layout_of(request, names)
     chosen = _choose(request, layout.offered)
     classes = _numbered_classes(chosen, layout)
-    check_several_classes(chosen, chosen.classes if chosen.split == "train" else classes)
+    present = chosen.classes if chosen.split == "train" else classes
+    check_several_classes(chosen, present, request.allow_one_class)
     dataset = _list_images(request, chosen, classes, layout.has_splits)
     if layout.unused:
         dataset.notes.append(

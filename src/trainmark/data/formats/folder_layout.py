@@ -165,14 +165,14 @@ def check_classes_are_not_splits(request: Request, paths: Mapping[str, set[str]]
         _refuse_unless_counted(request, problem, root / alike[0], count, len(shared))
 
 
-def check_several_classes(split: SplitFolder, classes: Collection[str]) -> None:
+def check_several_classes(split: SplitFolder, classes: Collection[str], allow_one: bool) -> None:
     """One class gives a loss of 0 and an accuracy of 100%."""
     if _named_like_splits(classes):
         raise UsageError(
             f"{split.folder} holds splits ({format_names(classes)}), not classes. "
             f"Pass --data {split.folder}."
         )
-    if len(classes) > 1:
+    if len(classes) > 1 or allow_one:
         return
     inner, below = split.folder, classes
     for _ in range(_MAX_WRAPPERS):  # links may form a loop

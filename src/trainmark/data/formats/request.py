@@ -67,6 +67,7 @@ class Request:
     classes: int | None
     skip_bad: bool
     progress: Progress | None
+    allow_one_class: bool
 
     def choose_split(self, present: Collection[str]) -> str:
         if self.split in present:

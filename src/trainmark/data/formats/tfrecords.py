@@ -67,7 +67,7 @@ def load(request: Request, found: dict[str, list[Path]]) -> RecordDataset:
     everywhere = np.concatenate([index.records[:, 3] for index in indexes.values()])
     span = range(int(everywhere.min(initial=1) > 0), int(everywhere.max(initial=0)) + 1)
     distinct = len(np.unique(everywhere))
-    if len(records) and distinct == 1:
+    if len(records) and distinct == 1 and not request.allow_one_class:
         raise UsageError(
             f"{request.path} has only one class: every record has the label {everywhere[0]}."
         )
