@@ -41,7 +41,11 @@ class Staging:
             raise UsageError(f"The Python files to send exceed {MAX_BYTES // 2**20} MiB.")
 
     def _add(self, source: str, folder: str) -> str:
-        """Where FILE.py:NAME will be, among the staged files."""
+        """Where FILE.py:NAME or hf:FOLDER will be, among the staged files."""
+        config = Path(source.removeprefix("hf:"), "config.json").expanduser()
+        if source.startswith("hf:") and config.is_file():
+            self._files[f"{folder}/config.json"] = config
+            return f"hf:{folder}"
         file, _, name = source.rpartition(":")
         if not file.endswith(".py"):
             return source

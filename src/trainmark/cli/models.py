@@ -29,7 +29,7 @@ def command(*, json: Json = False) -> None:
     out.print(
         "\nFLOPs are for the forward pass of one image or token; a multiply-add counts as two."
     )
-    out.print("Your own: --model torchvision:NAME, timm:NAME or file.py:function.")
+    out.print("Your own: --model hf:NAME, torchvision:NAME, timm:NAME or file.py:function.")
 
 
 def _describe(model: Model) -> dict[str, Any]:
@@ -40,5 +40,5 @@ def _describe(model: Model) -> dict[str, Any]:
         "input_shape": graph.input_shape,
         "classes": graph.classes,
         "parameters": graph.parameter_count,
-        "flops_per_sample": graph.flops // graph.samples_per_input,
+        "flops_per_sample": graph.token_work.forward_flops if graph.reads_tokens else graph.flops,
     }

@@ -79,7 +79,7 @@ def verify(
     if len(set(frameworks)) < 2:
         raise UsageError("--frameworks needs at least two different ones, as in torch,jax.")
     with tempfile.TemporaryDirectory(prefix="trainmark-verify-") as exchange:
-        common = {**options, "precision": "fp32", "exchange": exchange}
+        common = {**options, "precision": "fp32", "optimizer": "momentum", "exchange": exchange}
         specs = [
             VerifySpec.from_options(common | {"framework": framework, "reference": index == 0})
             for index, framework in enumerate(frameworks)

@@ -1,7 +1,9 @@
 """The errors that users see."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -20,6 +22,19 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     )
     hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(names)}."
     return UsageError(f"Unknown {what} {name!r}. {hint}")
+
+
+def import_optional(module: str, needed_for: str) -> Any:
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise UsageError(
+            f"{needed_for} needs {package}, which is not installed. Run `pip install {package}`, "
+            f"or add `--with {package}`."
+        ) from None
 
 
 def require_hosts_agree(everyone: Sequence[Mapping[str, object]], whose: str) -> None:

@@ -104,6 +104,7 @@ class DataInfo(Section):
 
 
 class ModelInfo(Section):
+    architecture: str | None = None  # the class of an hf: model
     input_shapes: dict[str, list[int]] | None = None
     loss: str | None = None
 

@@ -27,7 +27,7 @@ FRAMEWORKS = {
     "torch": Framework(
         "PyTorch",
         "trainmark.frameworks.torch.runtime:TorchRuntime",
-        _ALL,
+        _ALL | {"gpu": (*_ALL["gpu"], "fp8")},
         ("OMP_NUM_THREADS", "MKL_NUM_THREADS"),
         "pip install torch",
         {"cpu": "torch", "gpu": "torch"},

@@ -48,7 +48,7 @@ class Runtime(ABC):
     def choose_layout(self, spec: TrainSpec) -> str: ...
 
     @abstractmethod
-    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+    def choose_compile(self, spec: TrainSpec, report: Reporter, has_blocks: bool = True) -> bool:
         """Refuses a --compile or --no-compile that cannot be honoured."""
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Write a model as a chain of calls: `images(32).conv(16, 3).relu().global_average().dense(10)`."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from trainmark.models.kinds import Padding, Pair, Shape, infer, require, same_padding
@@ -17,6 +18,7 @@ class Node:
         self.kind, self.inputs, self.tied, self.options = kind, inputs, tied, options
         self.shape: Shape = infer(kind, [node.shape for node in inputs], options).shape
         self.serial = next(_serial_numbers)
+        self.block_input: Node | None = None  # set on the last layer of a repeated block
 
     @property
     def channels(self) -> int:
@@ -64,6 +66,10 @@ class Node:
     def layer_norm(self, *, epsilon: float = 1e-5) -> "Node":
         return Node("layer_norm", self, epsilon=epsilon)
 
+    def rms_norm(self, *, epsilon: float = 1e-5, head_size: int | None = None) -> "Node":
+        """With `head_size`, each head is normalised by itself."""
+        return Node("rms_norm", self, epsilon=epsilon, size=head_size or self.channels)
+
     def lrn(self, radius: int, alpha: float, beta: float) -> "Node":
         """x / (1 + alpha · the sum of x² over channels within `radius`) ** beta."""
         return Node("lrn", self, radius=radius, alpha=alpha, beta=beta)
@@ -103,6 +109,17 @@ class Node:
     def __add__(self, other: "Node") -> "Node":
         return Node("add", self, other)
 
+    def __mul__(self, other: "Node") -> "Node":
+        return Node("multiply", self, other)
+
+    def repeat(self, count: int, block: Callable[["Node"], "Node"]) -> "Node":
+        """Blocks with weights of their own, which are sharded and compiled one at a time."""
+        x = self
+        for _ in range(count):
+            block_input, x = x, block(x)
+            x.block_input = block_input
+        return x
+
     def embedding(self, vocabulary: int, width: int) -> "Node":
         return Node("embedding", self, vocabulary=vocabulary, width=width)
 
@@ -119,6 +136,14 @@ class Node:
     def attention(self, heads: int, *, causal: bool = False, std: float | None = None) -> "Node":
         """Multi-head self-attention, without the projection after it."""
         return Node("attention", self.dense(3 * self.channels, std=std), heads=heads, causal=causal)
+
+    def rope(self, head_size: int, base: float, scaling: Sequence[float] | None = None) -> "Node":
+        """Rotary positions. `scaling` is Llama 3's factor, low, high and original length."""
+        return Node("rope", self, head_size=head_size, base=base, scaling=scaling and list(scaling))
+
+    def grouped_attention(self, key: "Node", value: "Node", head_size: int) -> "Node":
+        """Causal grouped-query attention with these queries, without any projection."""
+        return Node("grouped_attention", self, key, value, head_size=head_size)
 
     def _pool(self, function: str, kernel: int, stride: int, padding: PaddingChoice) -> "Node":
         window = self._window(kernel, stride, padding)

@@ -2,11 +2,12 @@
 
 import collections
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmark.models.builder import Node
 from trainmark.models.kinds import Parameter, Shape, infer, require
@@ -31,11 +32,31 @@ class Layer:
     may_overwrite_input: bool
 
 
+class TokenWork(NamedTuple):
+    """What one token costs a language model, by torchtitan's convention."""
+
+    weights: float  # that it passes through
+    trained_weights: float
+    attention: float  # forward FLOPs, with nothing saved by a causal mask
+
+    @property
+    def forward_flops(self) -> int:
+        return round(2 * self.weights + self.attention)
+
+    @property
+    def backward_flops(self) -> int:
+        """Recomputation is not counted, and a frozen weight needs no gradient."""
+        return round(2 * (self.weights + self.trained_weights + self.attention))
+
+
 class Graph:
     """A model that ends in logits; its loss is the mean cross-entropy over them."""
 
     def __init__(self, data: list[Any]) -> None:
-        """`data` is a list of [kind, input indices, options, index of a tied layer or None]."""
+        """`data` is a list of [kind, input indices, options, index of a tied layer or None].
+
+        The last layer of a repeated block also has the index of the block's input.
+        """
         require(len(data) <= MAX_LAYERS, f"A graph may have at most {MAX_LAYERS:,} layers.")
         kinds = [kind for kind, *_ in data]
         require(kinds.count("input") == 1, "A graph needs exactly one input.")
@@ -49,7 +70,7 @@ class Graph:
             for source in inputs:
                 readers[source].append(index)
         counts: collections.Counter[str] = collections.Counter()
-        for index, (kind, inputs, options, tied) in enumerate(data):
+        for index, (kind, inputs, options, tied, *_) in enumerate(data):
             label = options["function"] if kind == "activation" else kind
             counts[label] += 1
             name = f"{label}_{counts[label]}"
@@ -79,6 +100,12 @@ class Graph:
             )
             self.layers.append(layer)
         self._check_ends()
+        self.blocks = [range(row[4] + 1, end + 1) for end, row in enumerate(data) if row[4:]]
+        for edge in {edge for block in self.blocks for edge in (block.start, block.stop)}:
+            crossing = any(source < edge - 1 and own[-1] >= edge for source, own in readers.items())
+            require(not crossing, "Only a block's input and its output may cross its edges.")
+        is_flat = all(a.stop <= b.start for a, b in itertools.pairwise(self.blocks))
+        require(is_flat, "Repeated blocks cannot be nested.")
 
     def _check_ends(self) -> None:
         output = self.layers[-1].shape
@@ -105,9 +132,11 @@ class Graph:
         ordered = sorted(found, key=lambda node: node.serial)
         index = {node: position for position, node in enumerate(ordered)}
         tied = {node: index[node.tied] for node in ordered if node.tied}
-        return cls(
-            [[n.kind, [index[i] for i in n.inputs], n.options, tied.get(n)] for n in ordered]
-        )
+        rows = {n: [n.kind, [index[i] for i in n.inputs], n.options, tied.get(n)] for n in ordered}
+        for node, row in rows.items():
+            if node.block_input:
+                row.append(index[node.block_input])
+        return cls(list(rows.values()))
 
     @property
     def input_shape(self) -> Shape:
@@ -118,9 +147,9 @@ class Graph:
         return bool(self.layers[0].options["tokens"])
 
     @property
-    def samples_per_input(self) -> int:
-        """A language model's samples are its tokens."""
-        return self.input_shape[0] if self.reads_tokens else 1
+    def has_language_head(self) -> bool:
+        """Whether it reads tokens, and only its last layer makes logits."""
+        return self.reads_tokens and self.layers[-1].kind == "dense"
 
     @property
     def classes(self) -> int:
@@ -137,13 +166,27 @@ class Graph:
     @property
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing."""
-        return hashlib.sha256(json.dumps(self.data, sort_keys=True).encode()).hexdigest()[:16]
+        layers = json.dumps([row[:4] for row in self.data], sort_keys=True)
+        return hashlib.sha256(layers.encode()).hexdigest()[:16]
+
+    @property
+    def token_work(self) -> TokenWork:
+        """Of a language model. A table that is only looked up costs nothing."""
+        computing = (each for each in self.layers if each.kind not in ("embedding", "positions"))
+        names = [name for layer in computing for name in layer.weights.values()]
+        weights = sum(math.prod(self.parameters[name].shape) for name in names)
+        attention = sum(
+            4 * math.prod(each.shape) for each in self.layers if each.kind.endswith("attention")
+        )
+        return TokenWork(weights, weights, attention)
 
     def has(self, kind: str) -> bool:
         return any(layer.kind == kind for layer in self.layers)
 
     def without_dropout(self) -> "Graph":
-        return Graph([[k, i, {"rate": 0} if k == "dropout" else o, t] for k, i, o, t in self.data])
+        return Graph(
+            [[k, i, {"rate": 0} if k == "dropout" else o, *r] for k, i, o, *r in self.data]
+        )
 
     def evaluate(
         self,

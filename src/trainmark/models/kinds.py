@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 Pair = Sequence[int]
 Padding = Sequence[Pair]  # (top, bottom), (left, right)
 
-ACTIVATIONS = ("relu", "relu6", "tanh", "gelu", "gelu_tanh")
+ACTIVATIONS = ("relu", "relu6", "tanh", "gelu", "gelu_tanh", "silu")
 
 
 class Parameter(NamedTuple):
@@ -127,6 +127,13 @@ def _layer_norm(x: Shape, epsilon: float) -> Inferred:
 
 
 @_kind
+def _rms_norm(x: Shape, epsilon: float, size: int) -> Inferred:
+    """Over each group of `size` features: all of them, or one head's."""
+    require(len(x) < 3 and x[-1] % size == 0, f"cannot normalise shape {x} in groups of {size}")
+    return Inferred(x, {"weight": Parameter((size,), "norm", 1)})
+
+
+@_kind
 def _lrn(x: Shape, radius: int, alpha: float, beta: float) -> Inferred:
     require(len(x) == 3, f"needs images, not shape {x}")
     return Inferred(x)
@@ -177,6 +184,11 @@ def _add(x: Shape, y: Shape) -> Inferred:
 
 
 @_kind
+def _multiply(x: Shape, y: Shape) -> Inferred:
+    return _add(x, y)
+
+
+@_kind
 def _concat(*xs: Shape) -> Inferred:
     require(len({x[:-1] for x in xs}) == 1, f"shapes {xs} differ in more than channels")
     return Inferred((*xs[0][:-1], sum(x[-1] for x in xs)))
@@ -213,6 +225,23 @@ def _attention(x: Shape, heads: int, causal: bool) -> Inferred:
     require(len(x) == 2 and x[1] % (3 * heads) == 0, f"needs tokens of 3 × {heads} heads, not {x}")
     width = x[1] // 3
     return Inferred((x[0], width), flops=4 * x[0] * x[0] * width)
+
+
+@_kind
+def _rope(x: Shape, head_size: int, base: float, scaling: Sequence[float] | None) -> Inferred:
+    """Rotates features i and i + head_size / 2 of each head together; see `rope_angles`."""
+    fits = len(x) == 2 and x[1] % head_size == 0 == head_size % 2
+    require(fits, f"needs tokens in heads of an even size, not {x} in heads of {head_size}")
+    return Inferred(x)
+
+
+@_kind
+def _grouped_attention(query: Shape, key: Shape, value: Shape, head_size: int) -> Inferred:
+    """Causal. Consecutive query heads share a key and value head."""
+    fits = len(query) == 2 and key == value and key[:-1] == query[:-1]
+    fits = fits and query[1] % key[1] == 0 == key[1] % head_size
+    require(fits, f"cannot group queries {query} over keys {key} in heads of {head_size}")
+    return Inferred(query, flops=4 * query[0] * math.prod(query))
 
 
 def infer(kind: str, shapes: Sequence[Shape], options: Mapping[str, Any]) -> Inferred:

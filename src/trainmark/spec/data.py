@@ -13,7 +13,10 @@ class DataOptions:
     group: ClassVar[str] = "Data"
 
     data: str | None = option(
-        None, "work", "A folder of images, TFRecords, CIFAR-10 or MNIST. Default: synthetic data."
+        None,
+        "work",
+        "A folder of images, TFRecords, CIFAR-10 or MNIST; for a language model, text or token "
+        "files. Default: synthetic data.",
     )
     split: str | None = option(
         None, "work", "Dataset split to read: train (the default), val or test.", needs=REAL_DATA

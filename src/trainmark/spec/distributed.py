@@ -138,13 +138,23 @@ class StrategyOptions:
     group: ClassVar[str] = "Strategy"
 
     strategy: Literal[
-        "allreduce", "sharded", "parameter_server", "replicated_server", "independent"
+        "allreduce",
+        "sharded",
+        "hybrid_sharded",
+        "parameter_server",
+        "replicated_server",
+        "independent",
     ] = option(
         "allreduce",
         "setting",
-        "Distributed training strategy; allreduce is DDP, and sharded is FSDP.",
+        "Distributed training strategy; allreduce is DDP, sharded is FSDP, and hybrid_sharded "
+        "shards within each host and replicates across hosts.",
         needs=Needs("training", lambda spec: spec.trains),
     )
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy in ("sharded", "hybrid_sharded")
 
     @property
     def has_servers(self) -> bool:

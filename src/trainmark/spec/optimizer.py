@@ -22,9 +22,12 @@ _DYNAMIC_SCALE = Needs(
 
 def one_of(option_name: str, *values: str) -> Needs:
     description = f"--{option_name} {' or '.join(values)}"
+    # The default optimizer follows the model, so the worker checks again once it has that.
+    may_be_default = option_name == "optimizer" and {"momentum", "adamw"} & {*values}
+    allowed = (*values, None) if may_be_default else values
     return Needs(
         f"{description}, in training",
-        lambda spec: getattr(spec, option_name) in values and TRAINING.holds(spec),
+        lambda spec: getattr(spec, option_name) in allowed and TRAINING.holds(spec),
     )
 
 
@@ -43,8 +46,15 @@ RMSPROP = one_of("optimizer", "rmsprop")
 class OptimizerOptions:
     group: ClassVar[str] = "Optimizer"
 
-    optimizer: Literal["sgd", "momentum", "rmsprop", "adam", "adamw", "lars"] = option(
-        "momentum", "work", "The optimizer; momentum is SGD with momentum.", needs=TRAINING
+    optimizer: Literal["sgd", "momentum", "rmsprop", "adam", "adamw", "lars"] | None = option(
+        None,
+        "work",
+        "The optimizer; momentum is SGD with momentum. Default: adamw for a language model, "
+        "otherwise momentum.",
+        # Runs without training record momentum.
+        needs=Needs(
+            TRAINING.description, lambda spec: TRAINING.holds(spec) or spec.optimizer == "momentum"
+        ),
     )
     momentum: float = option(
         0.9,

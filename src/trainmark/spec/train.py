@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trainmark.core.errors import UsageError
-from trainmark.spec.data import DataOptions
-from trainmark.spec.distributed import DistributedSpec
+from trainmark.spec.data import REAL_DATA, DataOptions
+from trainmark.spec.distributed import MAX_DEVICES, DistributedSpec
 from trainmark.spec.notation import Span, parse_span, parse_spans
 from trainmark.spec.optimizer import TRAINING, ScheduleOptions, parse_numbers
 from trainmark.spec.options import POSITIVE, Bounds, Needs, option
@@ -34,6 +34,8 @@ _EVALUATED_TRAINING = Needs(
     lambda spec: spec.trains and (spec.data or spec.eval_batches),
 )
 _EVALUATING = Needs("an evaluation", lambda spec: spec.eval or spec.evaluates_while_training)
+_TORCH = Needs("--framework torch", lambda spec: spec.framework == "torch")
+_TORCH_TRAINING = Needs("PyTorch training", lambda spec: _TORCH.holds(spec) and spec.trains)
 _MLPERF = Needs("--mlperf-log", lambda spec: spec.mlperf_log)
 
 
@@ -44,8 +46,8 @@ class ModelOptions:
     model: str = option(
         "resnet50",
         "work",
-        "The model: a name from `trainmark models`, torchvision:NAME, timm:NAME or "
-        "file.py:function.",
+        "The model: a name from `trainmark models`, hf:NAME, hf:FOLDER, torchvision:NAME, "
+        "timm:NAME or file.py:function.",
     )
     graph: list[Any] | None = option(
         None, "work", "A user's layer graph, as data.", parse=list, hidden=True
@@ -58,14 +60,11 @@ class ModelOptions:
         "work",
         "Give synthetic data the shape of this dataset. Default: the model's own dataset.",
     )
-    sequence_length: int | None = option(
-        None, "work", "Sequence length of a language model, in tokens. Default: 1024.", POSITIVE
-    )
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = option(
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "fp8"] | None = option(
         None,
         "work",
-        "Compute precision; bf16 and fp16 use mixed precision. Default: bf16 on a GPU that "
-        "supports it, otherwise fp32.",
+        "Compute precision; bf16 and fp16 use mixed precision, and fp8 adds 8-bit matrix "
+        "products to bf16. Default: bf16 on a GPU that supports it, otherwise fp32.",
     )
     forward_only: bool = option(False, "work", "Measure inference: the forward pass only.")
     epochs: float | None = option(
@@ -99,6 +98,54 @@ class ModelOptions:
     )
     profile: bool = option(
         False, "setting", "Report the costliest operators with the timed block.", hidden=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelOptions:
+    group: ClassVar[str] = "Language models"
+
+    sequence_length: int | None = option(
+        None,
+        "work",
+        "Sequence length, in tokens. Default: 1024, or less for a model with a shorter context.",
+        Bounds(at_least=1, at_most=2**24),
+    )
+    layers: int | None = option(
+        None, "work", "Keep only this many of the model's transformer blocks.", POSITIVE
+    )
+    tokenizer: str | None = option(
+        None,
+        "work",
+        "Tokenizer for text --data: a Hugging Face name, a tokenizer.json or its folder, or "
+        "bytes. Default: an hf: model's own.",
+        needs=REAL_DATA,
+    )
+    lora: int | None = option(
+        None,
+        "work",
+        "Freeze the model, and train LoRA adapters of this rank on its blocks' linear layers.",
+        Bounds(at_least=1, at_most=4096),
+        needs=_TORCH,
+    )
+    activation_checkpointing: Literal["none", "selective", "full"] = option(
+        "none",
+        "setting",
+        "Save memory by recomputing each block's activations in the backward pass. selective "
+        "keeps the attention outputs and every second matrix product.",
+        needs=_TORCH_TRAINING,
+    )
+    tensor_parallel: int = option(
+        1,
+        "setting",
+        "Split each layer over this many devices, which then share one --batch-size.",
+        Bounds(at_least=1, at_most=MAX_DEVICES),
+        needs=Needs(
+            "PyTorch training with --strategy allreduce, sharded or hybrid_sharded",
+            lambda spec: (
+                _TORCH_TRAINING.holds(spec) and (spec.shards or spec.strategy == "allreduce")
+            ),
+        ),
     )
 
 
@@ -240,6 +287,7 @@ class TrainSpec(
     ParameterServerOptions,
     DistributedSpec,
     DataOptions,
+    LanguageModelOptions,
     ModelOptions,
 ):
     """Train a model, and measure how fast."""
@@ -254,9 +302,17 @@ class TrainSpec(
     def trains(self) -> bool:
         return bool(TRAINING.holds(self))
 
+    @property
+    def splits_weights(self) -> bool:
+        """Whether a rank holds only a slice of the weights."""
+        return self.shards or self.tensor_parallel > 1
+
+    @property
+    def _changes_reduction(self) -> bool:
+        return self.shapes_reduction or self.late_gradients or self.transfer != "fp32"
+
     def is_distributed(self, ranks: int) -> bool:
-        reduces = self.shapes_reduction or self.late_gradients or self.transfer != "fp32"
-        plain = self.strategy in ("allreduce", "independent") and not reduces
+        plain = self.strategy in ("allreduce", "independent") and not self._changes_reduction
         return self.framework == "torch" and (ranks > 1 or not plain)
 
     def to_record(self) -> dict[str, Any]:
@@ -275,8 +331,10 @@ class TrainSpec(
             raise UsageError(f"{asked} needs --framework torch.")
         if self.servers == 0 and (self.asynchronous or self.strategy == "replicated_server"):
             raise UsageError("--asynchronous and replicated_server need --servers 1 or more.")
-        if self.strategy == "sharded" and self.fp16_variables:
+        if self.splits_weights and self.fp16_variables:
             raise UsageError("--fp16-variables cannot be used with FSDP, which needs one dtype.")
+        if self.tensor_parallel > 1 and (self._changes_reduction or self.optimizer == "lars"):
+            raise UsageError("--tensor-parallel cannot be used with LARS or the reduction options.")
 
     def check_together(self) -> None:
         self._check_strategy()

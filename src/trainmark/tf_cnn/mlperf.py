@@ -87,7 +87,9 @@ def log_start(spec: TfCnnSpec, graph: Graph, dataset: Any, global_batch: int) ->
     log(tags.MODEL_L2_REGULARIZATION, spec.weight_decay)
     log(
         tags.OPT_NAME,
-        {"sgd": tags.SGD, "momentum": tags.SGD_WITH_MOMENTUM}.get(spec.optimizer, spec.optimizer),
+        {"sgd": tags.SGD, "momentum": tags.SGD_WITH_MOMENTUM}.get(
+            optimizer := str(spec.optimizer), optimizer
+        ),
     )
     if spec.optimizer == "momentum":
         log(tags.OPT_MOMENTUM, spec.momentum)

@@ -19,6 +19,12 @@ class TrainConfig:
     compile: bool = False
     batch_size: int = 1  # per device
     loss: str = "cross_entropy"  # of a layer graph
+    language_model: bool = False
+
+    @property
+    def optimizer(self) -> str:
+        default = "adamw" if self.language_model and self.spec.trains else "momentum"
+        return self.spec.optimizer or default
 
     @property
     def device_count(self) -> int:
@@ -30,5 +36,10 @@ class TrainConfig:
         return self.plan.server_count(self.spec)
 
     @property
+    def data_parallel_size(self) -> int:
+        """How many different batches the job trains on at once."""
+        return self.plan.worker_count // self.spec.tensor_parallel
+
+    @property
     def global_batch(self) -> int:
-        return self.batch_size * self.plan.worker_count
+        return self.batch_size * self.data_parallel_size

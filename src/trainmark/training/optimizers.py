@@ -127,15 +127,17 @@ class Updater:
     def __init__(self, xp: Arrays, config: TrainConfig, is_norm: Mapping[str, bool]) -> None:
         """`is_norm` names every trainable weight, and says whether it is a normalisation's."""
         self.xp, self.config, self.spec = xp, config, config.spec
-        self.optimizer = OPTIMIZERS[self.spec.optimizer]
+        self.optimizer = OPTIMIZERS[config.optimizer]
         self.decay = {
             name: 0.0 if norm else self.spec.weight_decay for name, norm in is_norm.items()
         }
         self.loss_factor = 1 / self.spec.accumulate
         self.clips = bool(self.spec.clip_norm or self.spec.clip_value)
         self.is_norm = is_norm
-        # Where other processes hold the other weights, this adds their figure to ours.
-        self.over_shards: Callable[[Array], Array] = lambda value: value
+        # Replaced where other processes hold the other weights.
+        self.gradient_norm: Callable[[Variables], Array] = lambda gradients: xp.sqrt(
+            sum(xp.sum(g * g) for g in gradients.values())
+        )
         self.scales_loss = config.precision == "fp16" and config.spec.trains
 
     def state_keys(self, name: str) -> list[str]:
@@ -173,10 +175,12 @@ class Updater:
         if bound := spec.clip_value:
             gradients = {name: xp.clip(g, -bound, bound) for name, g in gradients.items()}
         if spec.clip_norm:
-            norm = xp.sqrt(self.over_shards(sum(xp.sum(g * g) for g in gradients.values())))
-            factor = xp.clip(spec.clip_norm / (norm + 1e-6), 0.0, 1.0)
+            factor = self.clip_factor(gradients)
             gradients = {name: g * factor for name, g in gradients.items()}
         return gradients
+
+    def clip_factor(self, gradients: Variables) -> Array:
+        return self.xp.clip(self.spec.clip_norm / (self.gradient_norm(gradients) + 1e-6), 0.0, 1.0)
 
     def prepare(self, variables: Variables, gradients: Variables) -> tuple[Variables, Array]:
         gradients, finite = self.unscale(variables, gradients)

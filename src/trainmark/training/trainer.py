@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainmark.models.graph import TokenWork
 from trainmark.timing.clocks import Clock, HostClock, NoClock
 from trainmark.training.config import TrainConfig
 from trainmark.training.optimizers import Array, Arrays, Updater
 from trainmark.training.tf_cnn import TfCnnUpdater
 
 State = dict[str, NDArray[Any]]
+
+IGNORED_LABEL = -100  # of a token that adds nothing to the loss
 
 
 def count_correct(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -39,6 +42,7 @@ class Trainer(ABC):
     compile_steps = 1
     variables: dict[str, Array]
     updater: Updater
+    token_work: TokenWork | None = None  # of a language model, where the trainer changes it
 
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.spec = config, config.spec
@@ -94,6 +98,10 @@ class Trainer(ABC):
     ) -> Callable[[], NDArray[Any]]:
         """`count_hits` of a step, to be read once its block has ended."""
         return lambda: count_correct(self.read([logits])[0], on_host)
+
+    def mean_loss(self, inputs: Array, labels: Array) -> Array:
+        """A language model's cross-entropy in inference, over the labels that are not ignored."""
+        raise NotImplementedError
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""

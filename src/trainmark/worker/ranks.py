@@ -43,7 +43,8 @@ class RankSupervisor:
         scratch: Path,
     ) -> None:
         self._spec, self._plan, self._run, self._scratch = spec, plan, run, scratch
-        if getattr(spec, "strategy", None) in ("allreduce", "sharded") and not plan.is_server_host:
+        wraps = getattr(spec, "strategy", None) == "allreduce" or getattr(spec, "shards", False)
+        if wraps and not plan.is_server_host:
             importlib.import_module("torch._dynamo")  # or every rank would, for seconds each
         self._living: dict[int, int] = {}  # ranks by process
         for rank, report in zip(plan.local_ranks(spec), reporters, strict=True):

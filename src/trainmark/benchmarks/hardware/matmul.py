@@ -73,7 +73,7 @@ def _precisions(spec: MatmulSpec, runtime: Runtime, report: Reporter) -> list[An
     if spec.precision:
         return ["fp64" if spec.precision == "fp64" else runtime.choose_precision(spec.precision)]
     usable = []
-    for precision in runtime.precisions():
+    for precision in (each for each in runtime.precisions() if each != "fp8"):
         try:
             usable.append(runtime.choose_precision(precision))
         except UsageError as error:

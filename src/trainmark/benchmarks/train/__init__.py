@@ -125,8 +125,8 @@ def _train(training: Training, report: Reporter) -> None:
             job.examples.size,
             job.loader_threads,
             start=batches_done,
-            rank=communicator.rank,
-            ranks=communicator.size,
+            rank=job.data_rank,
+            ranks=job.data_ranks,
         )
         pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
     batches = (

@@ -21,6 +21,8 @@ from trainmark.frameworks.runtime import start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import with_missing_packages
 from trainmark.models import Graph
+from trainmark.models.graph import TokenWork
+from trainmark.models.hub import HubModel
 from trainmark.models.registry import InputShape
 from trainmark.spec.plan import Plan
 from trainmark.spec.tf_cnn import TfCnnSpec
@@ -41,7 +43,7 @@ LARGE_GPU_MEMORY = 38 * 2**30
 @dataclass(frozen=True)
 class Job:
     config: TrainConfig
-    model: "Graph | UserModel"
+    model: "Graph | HubModel | UserModel"
     trainer: Trainer
     communicator: Communicator
     examples: InputShape
@@ -66,7 +68,21 @@ class Job:
     @property
     def own_batch(self) -> int:
         """This process's share of a batch: one device's, or all of them outside PyTorch."""
-        return self.config.global_batch // self.communicator.size
+        return self.config.global_batch // self.data_ranks
+
+    @property
+    def data_ranks(self) -> int:
+        """How many shares of a batch there are: ranks that split layers read the same one."""
+        return self.communicator.size // self.spec.tensor_parallel
+
+    @property
+    def data_rank(self) -> int:
+        return self.communicator.rank // self.spec.tensor_parallel
+
+    @property
+    def token_work(self) -> TokenWork | None:
+        is_graph = isinstance(self.model, Graph) and self.model.reads_tokens
+        return self.trainer.token_work or (self.model.token_work if is_graph else None)  # type: ignore[union-attr]
 
 
 def prepare(
@@ -90,7 +106,6 @@ def prepare(
         threads=runtime.threads(),
         precision=runtime.choose_precision(spec.precision),
         layout=runtime.choose_layout(spec),
-        compile=runtime.choose_compile(spec, report),
         loss=spec.loss if isinstance(spec, TfCnnSpec) else "cross_entropy",
     )
     loader_threads = spec.loader_threads
@@ -102,10 +117,19 @@ def prepare(
     chosen = choose_model(spec, plan, data)
     refuse_unused_options(spec, chosen)
     model, example_batch = chosen.model, None
-    if not isinstance(model, Graph):
-        resolved.add(batch_size=spec.batch_size or model.built_for)  # a trial may run out of memory
+    config = dataclasses.replace(
+        config,
+        compile=runtime.choose_compile(spec, report, chosen.has_blocks),
+        language_model=isinstance(model, Graph | HubModel) and model.reads_tokens,
+    )
+    if user_model := chosen.user_model:
+        # A trial may run out of memory.
+        resolved.add(batch_size=spec.batch_size or user_model.built_for)
+        user_model.adapt(config)
         config, chosen = _probe(config, chosen, data, resolved, report)
         runtime.choose_precision(config.precision)  # the module may have brought its own
+    # Building this Spec refuses the options of any other optimizer.
+    dataclasses.replace(spec, optimizer=config.optimizer)  # type: ignore[arg-type]
     if not chosen.has_own_batch:
         batch_size = spec.batch_size or _default_batch(config, chosen, runtime.gpu)
         config = dataclasses.replace(config, batch_size=batch_size)
@@ -121,7 +145,12 @@ def prepare(
         model = model if dropout else model.without_dropout()
         _check_batch_norm(model, config)
         trainer = runtime.trainer(config, model)
-        report.metric("flops_per_sample", model.flops // model.samples_per_input, "FLOPs")
+    elif isinstance(model, HubModel):
+        from trainmark.frameworks.torch.hub import HubLanguageModel
+        from trainmark.frameworks.torch.language import LanguageTrainer
+
+        module = HubLanguageModel(model, chosen.examples.size, spec.seed)
+        trainer = LanguageTrainer(config, communicator, module)
     else:
         from trainmark.frameworks.torch.user_models import UserTrainer
 
@@ -139,13 +168,12 @@ def prepare(
         loader_threads=loader_threads,
         example_batch=example_batch,
     )
-    report.metric("parameters", model.parameter_count, "parameters")
-    _report_model(job, report)
+    _report_model(job, chosen, report)
     return job
 
 
 def _compute_options(config: TrainConfig) -> dict[str, Any]:
-    keys = ("device", "threads", "precision", "layout", "compile")
+    keys = ("device", "threads", "precision", "layout", "compile", "optimizer")
     return {key: getattr(config, key) for key in keys}
 
 
@@ -171,8 +199,8 @@ def _probe(
 ) -> tuple[TrainConfig, ResolvedModel]:
     from trainmark.frameworks.torch.probing import probe
 
-    spec, model, start = config.spec, chosen.model, pauses.clock()
-    assert not isinstance(model, Graph)
+    spec, model, start = config.spec, chosen.user_model, pauses.clock()
+    assert model
     try:
         config = probe(model, config, chosen.examples, report)
     finally:
@@ -191,18 +219,36 @@ def _probe(
     return config, chosen._replace(examples=examples)
 
 
-def _report_model(job: Job, report: Reporter) -> None:
+def _report_parameters(job: Job, report: Reporter) -> None:
+    trainer: Any = job.trainer
+    if job.spec.lora or isinstance(job.model, HubModel):
+        count, trained = trainer.parameter_counts()
+    else:
+        count = trained = job.model.parameter_count
+    report.metric("parameters", count, "parameters")
+    if job.spec.lora:
+        report.metric("trainable_parameters", trained, "parameters")
+
+
+def _report_model(job: Job, chosen: ResolvedModel, report: Reporter) -> None:
+    _report_parameters(job, report)
     model, count, (size, channels, *_) = job.model, job.config.batch_size, job.examples
     shapes = {"images": [count, channels, size, size]} if channels else {"tokens": [count, size]}
     in_nats = job.config.loss == "cross_entropy"
     loss = "cross-entropy" if in_nats else "mean of the output"
-    if not isinstance(model, Graph):
+    if isinstance(model, HubModel) and model.task == "sequence_to_sequence":
+        shapes = {"encoder tokens": [count, size // 2], "decoder tokens": [count, size // 2]}
+    elif not isinstance(model, Graph | HubModel):
         shapes = model.input_shapes(count) if job.example_batch else shapes
         if model.objective:
             loss, in_nats = model.objective.description, model.objective.in_nats
     facts = Facts(
         settings=Settings.of(job.trainer.settings),
-        model=ModelInfo(input_shapes=shapes, loss=loss if job.spec.trains else None),
+        model=ModelInfo(
+            architecture=chosen.architecture,
+            input_shapes=shapes,
+            loss=loss if job.spec.trains else None,
+        ),
         loss_unit="nats" if in_nats else "unitless",
     )
     report.emit(facts)
@@ -214,13 +260,13 @@ def _learning_rate(config: TrainConfig, chosen: ResolvedModel) -> float | None:
         return spec.learning_rate
     # Small batches give noisy gradients, which a full rate would blow up.
     factor = min(1, config.global_batch * spec.accumulate / 32)
-    return OPTIMIZERS[spec.optimizer].default_lr or chosen.defaults.learning_rate * factor
+    return OPTIMIZERS[config.optimizer].default_lr or chosen.defaults.learning_rate * factor
 
 
 def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu: Gpu | None) -> int:
     defaults = chosen.defaults
     if gpu:
-        bytes_each = 2 if config.precision in ("bf16", "fp16") else 4
+        bytes_each = 2 if config.precision in ("bf16", "fp16", "fp8") else 4
         batch = defaults.gpu_batch * min(1, gpu.memory / LARGE_GPU_MEMORY) * 2 / bytes_each
     else:
         batch = min(defaults.cpu_batch * max(1, config.threads / 4), defaults.gpu_batch)
@@ -244,8 +290,8 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
     form = "/tensorflow" if spec.epsilon_placement != "torch" else ""
     ours = Header(
         model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
-        fingerprint=job.model.fingerprint,
-        optimizer="none" if spec.forward_only else spec.optimizer + form,
+        fingerprint=job.model.fingerprint + (f"-lora{spec.lora}" if spec.lora else ""),
+        optimizer="none" if spec.forward_only else job.config.optimizer + form,
         seed=spec.seed,
         batch_size=job.config.global_batch,
         class_names=_class_names_digest(job.data),

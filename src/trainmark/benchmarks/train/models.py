@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data import Dataset
 from trainmark.models import Graph, Node
+from trainmark.models.hub import HubModel, load_hub_model
 from trainmark.models.registry import DATASETS, InputShape, Model, find_model
 from trainmark.spec.options import options_of
 from trainmark.spec.plan import Plan
@@ -25,15 +27,30 @@ UNKNOWN = Model("", "imagenet", "", cpu_batch=8, gpu_batch=64, learning_rate=0.0
 
 
 class ResolvedModel(NamedTuple):
-    model: "Graph | UserModel"
+    model: "Graph | HubModel | UserModel"
     examples: InputShape
     dataset: str | None
     defaults: Model
     passed: frozenset[str] = frozenset()  # the parameters that the user's function was given
 
+    architecture: str | None = None  # the class of an hf: model
+
+    @property
+    def user_model(self) -> "UserModel | None":
+        """A module that trial passes must explore."""
+        return None if isinstance(self.model, Graph | HubModel) else self.model
+
     @property
     def has_own_batch(self) -> bool:
-        return not isinstance(self.model, Graph) and self.model.batch is not None
+        return self.user_model is not None and self.user_model.batch is not None
+
+    @property
+    def has_blocks(self) -> bool:
+        return isinstance(self.model, HubModel) or bool(self.model.blocks and self._is_modular)
+
+    @property
+    def _is_modular(self) -> bool:
+        return not isinstance(self.model, Graph) or self.model.has_language_head
 
 
 def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedModel:
@@ -45,7 +62,9 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
         dataset = found
     if spec.graph is not None:
         return _own_graph(Graph(spec.graph), spec, data, dataset)
-    source, colon, name = (plan.paths.model or spec.model).rpartition(":")
+    if (given := plan.paths.model or spec.model).lower().startswith("hf:"):
+        return _from_hub(given[len("hf:") :], spec, data, dataset)
+    source, colon, name = given.rpartition(":")
     if not colon:
         if name.endswith(".py"):
             raise UsageError(f"Name the function too, as in --model {name}:build.")
@@ -54,7 +73,9 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
             raise UsageError(f"{entry.name} cannot train on {dataset}.")
         own = dataset in (None, entry.dataset)
         examples = _fit(entry.examples if own else DATASETS[dataset or ""], spec, data)
-        return ResolvedModel(entry.graph(examples), examples, dataset or entry.dataset, entry)
+        return ResolvedModel(
+            entry.graph(examples, spec.layers), examples, dataset or entry.dataset, entry
+        )
     # A function may take both sizes, as for images with captions.
     reads_text = spec.sequence_length and source not in LIBRARIES
     default = DATASETS[dataset or ("text" if reads_text else "imagenet")]
@@ -88,10 +109,37 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
     return ResolvedModel(model, examples, dataset, UNKNOWN, frozenset(passed))
 
 
+def _from_hub(
+    name: str, spec: TrainSpec, data: Dataset | None, dataset: str | None
+) -> ResolvedModel:
+    if spec.framework != "torch":
+        raise UsageError(f"{spec.model} is a PyTorch model, so it needs --framework torch.")
+    hub = load_hub_model(name, spec.layers)
+    if dataset and (dataset == "text") != hub.reads_tokens:
+        raise UsageError(f"{spec.model} cannot train on {dataset}.")
+    if hub.reads_tokens:
+        longest = min(DATASETS["text"].size, hub.context_length or 2**31)
+        default = InputShape(2 ** int(math.log2(longest)), None, hub.text_config.vocab_size, None)
+        examples = _fit(default, spec, data)
+        hub.check_length(examples.size)
+        hub.text_config.vocab_size = examples.classes
+        defaults = UNKNOWN._replace(dataset="text", size=default.size, cpu_batch=1, gpu_batch=16)
+        return ResolvedModel(hub, examples, "text", defaults, architecture=hub.architecture)
+    from trainmark.frameworks.torch.hub import speech_or_image_model
+
+    examples = _fit(DATASETS[dataset or "imagenet"], spec, data)
+    model = speech_or_image_model(hub, spec, examples)
+    if model.batch is None:
+        examples = examples._replace(size=spec.image_size or model.image_size or examples.size)
+        dataset = dataset or "imagenet"
+    passed = frozenset(["classes"] if model.batch is None else [])
+    return ResolvedModel(model, examples, dataset, UNKNOWN, passed, hub.architecture)
+
+
 def refuse_unused_options(asked: TrainSpec, chosen: ResolvedModel) -> None:
     """An option that this model ignores would be stored as if it described the run."""
     model, reasons = chosen.model, {}
-    if isinstance(model, Graph):
+    if isinstance(model, Graph | HubModel):
         if model.reads_tokens:
             reasons = dict.fromkeys(("pixel_mean", "pixel_std", "layout"), "it reads tokens")
     elif not chosen.has_own_batch:
@@ -108,6 +156,16 @@ def refuse_unused_options(asked: TrainSpec, chosen: ResolvedModel) -> None:
             reasons["dataset"] = "its function has no parameter for the data's shape"
         if not model.has_layout:
             reasons["layout"] = "it has no images or convolutions"
+    if not (chosen.defaults.depth or chosen.architecture):
+        reasons["layers"] = "only built-in language models and hf: models can be cut"
+    if isinstance(model, Graph) and not chosen.has_blocks:
+        why = "it is no language model with repeated blocks"
+        reasons |= dict.fromkeys(("lora", "activation_checkpointing"), why)
+        reasons |= {"precision": why} if asked.precision == "fp8" else {}
+    if chosen.user_model or not chosen.has_blocks:
+        reasons["tensor_parallel"] = "only built-in and hf: language models can be split"
+    if asked.tensor_parallel > 1 or (isinstance(model, HubModel) and model.task != "causal"):
+        reasons["train_accuracy"] = "it has no whole logits of the next token"
     for each in options_of(TrainSpec):
         if each.name in reasons and getattr(asked, each.name) != each.default:
             raise UsageError(f"{each.flag} has no effect on {asked.model}: {reasons[each.name]}.")
@@ -154,7 +212,7 @@ def _torch_models(spec: TrainSpec) -> Any:
 def _load_function(file: str, name: str) -> Callable[..., Any]:
     path = Path(file).expanduser().absolute()
     if path.suffix != ".py":
-        raise unknown_name("model source", file, [*LIBRARIES, "FILE.py"])
+        raise unknown_name("model source", file, [*LIBRARIES, "hf", "FILE.py"])
     if not path.is_file():
         raise UsageError(f"The model file {path} does not exist.")
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours

@@ -81,17 +81,17 @@ class Utilisation:
             threads=config.threads,
         )
         self._peak = known.of_job(peaks.matmul(config.precision), report)
-        if isinstance(job.model, Graph):
-            self._report_flops(
-                job.model.flops, job.model.backward_flops, job.model.samples_per_input
-            )
+        if work := job.token_work:
+            self._report_flops(work.forward_flops, work.backward_flops, 1)
+        elif isinstance(job.model, Graph):
+            self._report_flops(job.model.flops, job.model.backward_flops, 1)
         else:
             report.emit(Shares({"mfu": None}))
 
     def finish(self) -> None:
         """Counting a module's FLOPs runs it, so that waits until nothing can be disturbed."""
         job = self._job
-        if not self._peak or isinstance(job.model, Graph):
+        if not self._peak or job.token_work or isinstance(job.model, Graph):
             return
         self._report.progress("Counting FLOPs")
         trainer: Any = job.trainer

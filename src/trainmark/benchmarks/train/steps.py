@@ -41,7 +41,7 @@ def synthetic_batches(job: Job, count: int) -> list[Batch]:
 
     def draw(stream: int, words: int) -> NDArray[np.uint64]:
         bits = np.random.PCG64([job.spec.seed, 2**31, stream])
-        bits.advance(job.communicator.rank * count * words)
+        bits.advance(job.data_rank * count * words)
         return bits.random_raw((count, words))
 
     def below_classes(stream: int) -> NDArray[Any]:

@@ -37,7 +37,7 @@ class JaxRuntime(Runtime):
     def choose_layout(self, spec: TrainSpec) -> str:
         return self.only_layout(spec, "channels_last")
 
-    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+    def choose_compile(self, spec: TrainSpec, report: Reporter, has_blocks: bool = True) -> bool:
         return spec.compile is not False
 
     def trainer(self, config: TrainConfig, graph: Graph) -> JaxTrainer:

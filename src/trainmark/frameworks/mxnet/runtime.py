@@ -32,7 +32,7 @@ class MXNetRuntime(Runtime):
     def choose_layout(self, spec: TrainSpec) -> str:
         return self.only_layout(spec, "channels_first")
 
-    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+    def choose_compile(self, spec: TrainSpec, report: Reporter, has_blocks: bool = True) -> bool:
         if spec.compile is False:
             raise UsageError("MXNet is always measured hybridized. Drop --no-compile.")
         return True

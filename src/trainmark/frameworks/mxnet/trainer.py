@@ -32,8 +32,8 @@ Array = Any
 
 class Optimizer:
     def __init__(self, updater: Updater, variables: Variables) -> None:
-        self._updater, self._variables, spec = updater, variables, updater.spec
-        self.fused = spec.optimizer in ("sgd", "momentum") and not updater.scales_loss
+        self._updater, self._variables = updater, variables
+        self.fused = updater.config.optimizer in ("sgd", "momentum") and not updater.scales_loss
 
     def step(self, gradients: Variables, lr: float) -> None:
         with mx.util.np_shape(True):
@@ -56,7 +56,7 @@ class Optimizer:
             weight = variables[name]
             if decay := updater.decay[name]:
                 _scale_and_add(gradient, 1, weight, decay)
-            if spec.optimizer == "momentum":
+            if updater.config.optimizer == "momentum":
                 velocity = variables[f"velocity/{name}"]
                 _scale_and_add(velocity, spec.momentum, gradient, 1)
                 if spec.nesterov:

@@ -46,7 +46,7 @@ class TensorFlowRuntime(Runtime):
     def choose_layout(self, spec: TrainSpec) -> str:
         return self.only_layout(spec, "channels_last")
 
-    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+    def choose_compile(self, spec: TrainSpec, report: Reporter, has_blocks: bool = True) -> bool:
         if spec.compile and spec.has_servers:
             raise UsageError("--compile does not work with a parameter server on TensorFlow.")
         # On a CPU, XLA gives up oneDNN's convolutions and is slower.

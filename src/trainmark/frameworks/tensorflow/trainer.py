@@ -26,11 +26,9 @@ SUM = "sum/"
 
 def has_fused_kernel(updater: Updater) -> bool:
     """None of them can skip a step, and under XLA the formulas are fused anyway."""
-    spec = updater.spec
-    other_form = spec.optimizer == "rmsprop" and spec.epsilon_placement == "torch"
-    return not (
-        spec.optimizer == "lars" or other_form or updater.scales_loss or updater.config.compile
-    )
+    optimizer = updater.config.optimizer
+    other_form = optimizer == "rmsprop" and updater.spec.epsilon_placement == "torch"
+    return not (optimizer == "lars" or other_form or updater.scales_loss or updater.config.compile)
 
 
 def apply_gradients(updater: Updater, variables: Variables, gradients: Variables, lr: Any) -> None:
@@ -48,19 +46,19 @@ def _apply_fused(
 ) -> None:
     spec, weight, decay = updater.spec, variables[name], updater.decay[name]
     optimizer_state = [variables[key].handle for key in updater.state_keys(name)]
-    if decay and spec.optimizer == "adamw":
+    if decay and updater.config.optimizer == "adamw":
         weight.assign(weight * (1 - lr * decay))
     elif decay:
         gradient += decay * weight
-    if spec.optimizer == "sgd":
+    if updater.config.optimizer == "sgd":
         tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=lr, delta=gradient)
         return
     common = {"var": weight.handle, "lr": lr, "grad": gradient}
-    if spec.optimizer == "momentum":
+    if updater.config.optimizer == "momentum":
         tf.raw_ops.ResourceApplyMomentum(
             **common, accum=optimizer_state[0], momentum=spec.momentum, use_nesterov=spec.nesterov
         )
-    elif spec.optimizer == "rmsprop":
+    elif updater.config.optimizer == "rmsprop":
         tf.raw_ops.ResourceApplyRMSProp(
             **common,
             mom=optimizer_state[0],

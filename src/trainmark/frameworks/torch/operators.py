@@ -81,10 +81,10 @@ class Convolution(torch.autograd.Function):
 
 
 class Operators:
-    def __init__(self, config: TrainConfig, training: bool) -> None:
+    def __init__(self, config: TrainConfig, training: bool, overwrites: bool = True) -> None:
         self.training = training
         # FSDP hangs its hooks on layers' outputs.
-        self._overwrites = config.spec.strategy != "sharded"
+        self._overwrites = overwrites and not config.spec.shards
         chosen = (config.spec.preset, config.device, config.precision, config.layout)
         self._multiplies = training and chosen == ("tuned", "cpu", "fp32", "channels_last")
         is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -137,6 +137,11 @@ class Operators:
     def layer_norm(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.layer_norm(x, layer.shape[-1:], weight, bias, layer.options["epsilon"])
 
+    def rms_norm(self, layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        size, epsilon = layer.options["size"], layer.options["epsilon"]
+        groups = x.unflatten(-1, (-1, size))  # type: ignore[no-untyped-call]
+        return functional.rms_norm(groups, (size,), weight.to(x.dtype), epsilon).flatten(-2)
+
     def lrn(self, layer: Layer, x: Tensor) -> Tensor:
         size = 2 * layer.options["radius"] + 1
         alpha, beta = layer.options["alpha"] * size, layer.options["beta"]
@@ -149,6 +154,8 @@ class Operators:
         if function == "relu6":
             # In place, autograd would copy the input first.
             return functional.relu6(x, inplace=self._may_overwrite(layer) and not self.training)
+        if function == "silu":
+            return functional.silu(x)
         if function == "tanh":
             return x.tanh()
         return functional.gelu(x, approximate="tanh" if function == "gelu_tanh" else "none")
@@ -179,6 +186,9 @@ class Operators:
     def add(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y) if self._may_overwrite(layer) and x.dtype == y.dtype else x + y
 
+    def multiply(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
     def concat(self, layer: Layer, *xs: Tensor) -> Tensor:
         return torch.cat(xs, 1 if len(layer.shape) == 3 else -1)
 
@@ -199,5 +209,17 @@ class Operators:
         query, key, value = (each.transpose(1, 2) for each in heads)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, is_causal=layer.options["causal"]
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+    def grouped_attention(self, layer: Layer, *inputs: Tensor) -> Tensor:
+        """Under tensor parallelism it gets only some of the heads."""
+        size = layer.options["head_size"]
+        query, key, value = (x.unflatten(2, (-1, size)).transpose(1, 2) for x in inputs)  # type: ignore[no-untyped-call]
+        if query.is_cuda and query.dtype == torch.float32:  # no fused fp32 kernel takes groups
+            repeats = query.shape[1] // key.shape[1]
+            key, value = (each.repeat_interleave(repeats, 1) for each in (key, value))
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True
         )
         return mixed.transpose(1, 2).flatten(2)

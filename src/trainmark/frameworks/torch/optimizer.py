@@ -20,7 +20,7 @@ ARRAYS = Arrays(
 
 def _has_kernel(config: TrainConfig) -> bool:
     return (
-        config.spec.optimizer != "lars"
+        config.optimizer != "lars"
         and config.spec.epsilon_placement == "torch"
         and not config.spec.fp16_variables
     )
@@ -29,7 +29,7 @@ def _has_kernel(config: TrainConfig) -> bool:
 def uses_fused_kernel(config: TrainConfig) -> bool:
     # Only the fused kernels can skip a step without telling the host.
     wanted = config.spec.preset == "tuned" or config.precision == "fp16"
-    return wanted and _has_kernel(config) and config.spec.optimizer != "rmsprop"
+    return wanted and _has_kernel(config) and config.optimizer != "rmsprop"
 
 
 def check_sparse_gradients(module: nn.Module, config: TrainConfig) -> None:
@@ -39,7 +39,7 @@ def check_sparse_gradients(module: nn.Module, config: TrainConfig) -> None:
         return
     spec = config.spec
     obstacles = {
-        f"--optimizer {spec.optimizer}": spec.optimizer not in ("sgd", "momentum"),
+        f"--optimizer {config.optimizer}": config.optimizer not in ("sgd", "momentum"),
         "--nesterov": spec.nesterov,
         "--weight-decay": spec.weight_decay,
         "gradient clipping": spec.clip_norm or spec.clip_value,
@@ -81,10 +81,15 @@ class Optimizer:
     def _apply_builtin(self, gradients: Variables, lr: float) -> None:
         updater, variables, spec = self._updater, self._variables, self._spec
         scaling: dict[str, Any] = {}
-        if updater.scales_loss and not (updater.clips or spec.strategy == "sharded"):
+        if updater.scales_loss and not (updater.clips or spec.splits_weights):
             # The kernel unscales as it goes, which saves several passes over the gradients.
             finite = torch.nn.utils.get_total_norm(gradients.values()).isfinite()
             scaling["grad_scale"] = variables[LOSS_SCALE]
+        elif spec.clip_norm and not (updater.scales_loss or spec.clip_value or spec.clip_decay):
+            # In place: a copy of a large model's gradients may not fit.
+            finite, factor = None, updater.clip_factor(gradients)
+            for gradient in gradients.values():
+                gradient.mul_(factor)
         else:
             gradients, finite = updater.prepare(variables, gradients)
         if finite is not None:
@@ -100,7 +105,7 @@ class Optimizer:
             variables[key].copy_(value)
 
     def _update_group(self, gradients: Variables, is_sparse: bool, **common: Any) -> None:
-        spec, variables = self._spec, self._variables
+        spec, variables, optimizer = self._spec, self._variables, self._updater.config.optimizer
         tensors = [variables[name] for name in gradients], list(gradients.values())
         optimizer_state = {
             kind: [variables[f"{kind}/{name}"] for name in gradients]
@@ -110,7 +115,7 @@ class Optimizer:
             common["has_sparse_grad"] = True
         elif self._fused:
             common["fused"] = True
-        if spec.optimizer in ("sgd", "momentum"):
+        if optimizer in ("sgd", "momentum"):
             velocities: Any = optimizer_state.get("velocity", [None] * len(gradients))
             momentum = spec.momentum if optimizer_state else 0.0
             sgd(
@@ -125,7 +130,7 @@ class Optimizer:
         # These kernels count for each tensor, and only the fused ones do so on the device.
         count = variables[UPDATES] if self._fused else self._host_count()
         counts = list(count.repeat(len(gradients)).unbind())
-        if spec.optimizer == "rmsprop":
+        if optimizer == "rmsprop":
             rmsprop(
                 *tensors,
                 optimizer_state["square"],
@@ -145,7 +150,7 @@ class Optimizer:
                 optimizer_state["square"],
                 [],
                 counts,
-                decoupled_weight_decay=spec.optimizer == "adamw",
+                decoupled_weight_decay=optimizer == "adamw",
                 amsgrad=False,
                 beta1=spec.beta1,
                 beta2=spec.beta2,

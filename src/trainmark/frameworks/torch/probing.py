@@ -22,7 +22,7 @@ from trainmark.frameworks.torch.user_models import TARGETS, UserModel, to_device
 from trainmark.models.registry import InputShape
 from trainmark.training.config import TrainConfig
 
-_NAMES = {torch.float64: "fp64", torch.float32: "fp32"} | {v: k for k, v in HALF_TYPES.items()}
+_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.half: "fp16"}
 _GEMMS = {
     *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"),
     *(f"conv{form}{axes}d" for form in ("", "_transpose") for axes in (1, 2, 3)),
@@ -77,7 +77,7 @@ class GemmTypes(TorchFunctionMode):
         used = [name for name, _ in self._elements.most_common()]
         if intended not in HALF_TYPES:
             used = [name for name in used if name in HALF_TYPES] or used
-        is_as_intended = not used or (used[0], intended) == ("fp32", "tf32")
+        is_as_intended = not used or (used[0], intended) in (("fp32", "tf32"), ("bf16", "fp8"))
         return intended if is_as_intended else used[0]
 
 

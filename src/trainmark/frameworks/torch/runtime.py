@@ -13,6 +13,8 @@ from trainmark.accelerators.cuda import Gpu
 from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.torch.language import LanguageTrainer
+from trainmark.frameworks.torch.language_graph import GraphLanguageModel
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
 from trainmark.models import Graph
@@ -58,25 +60,31 @@ class TorchRuntime(Runtime):
             return spec.layout
         return "channels_last" if spec.preset == "tuned" else "channels_first"
 
-    def choose_compile(self, spec: TrainSpec, report: Reporter) -> bool:
+    def choose_compile(self, spec: TrainSpec, report: Reporter, has_blocks: bool = True) -> bool:
         # Not on a CPU, where MobileNetV2 compiles for a minute and then runs at 0.82x.
         by_default = spec.preset == "tuned" and self.gpu is not None
         if not (by_default if spec.compile is None else spec.compile):
             return False
-        missing = self._missing_for_compiling(spec)
+        missing = self._missing_for_compiling(has_blocks or not spec.shards)
         if missing and spec.compile:
             raise UsageError(f"--compile cannot work here: {missing}.")
         if missing:
             report.note(f"torch.compile is off: {missing}.")
         return not missing
 
+    def precisions(self) -> list[str]:
+        has_fp8 = self.gpu and torch.cuda.get_device_capability() >= (8, 9)
+        return [each for each in super().precisions() if has_fp8 or each != "fp8"]
+
     def trainer(self, config: TrainConfig, graph: Graph) -> TorchTrainer:
+        if graph.has_language_head:
+            return LanguageTrainer(config, self.communicator, GraphLanguageModel(graph, config))
         loss = cross_entropy if config.loss == "cross_entropy" else lambda logits, _: logits.mean()
         return TorchTrainer(config, self.communicator, GraphNetwork(graph, config), loss)
 
-    def _missing_for_compiling(self, spec: TrainSpec) -> str | None:
-        if spec.strategy == "sharded":
-            return "FSDP's hooks would cut the model into pieces too small to compile"
+    def _missing_for_compiling(self, is_in_one_piece: bool) -> str | None:
+        if not is_in_one_piece:
+            return "FSDP compiles a model's repeated blocks, and this model has none"
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return "TORCHDYNAMO_DISABLE is set"
         return missing_tools(self.gpu)

@@ -1,6 +1,7 @@
 """How a rank's gradients become new weights. This one is for a rank that works alone."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,9 @@ class Strategy:
         self.config, self.spec = config, config.spec
         self.waits: Clock = NoClock()  # every other interval is a wait for communication
 
+    def shard(self, part: nn.Module, styles: dict[str, str]) -> None:
+        """Split a block over the ranks, before `wrap` gets the module that holds it."""
+
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module to call for training."""
         return module
@@ -31,10 +35,16 @@ class Strategy:
     def arrays(self, local: Arrays) -> Arrays:
         return local
 
-    def attach(self, module: nn.Module, variables: dict[str, Tensor], updater: Updater) -> None:
-        self.variables, self.updater = variables, updater
-        self.weights = {name: module.get_parameter(name) for name in updater.decay}
-        self.statistics = [name for name, _ in module.named_buffers() if name in variables]
+    def gradient_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients.values())
+
+    def attach(
+        self, parameters: Mapping[str, Tensor], variables: dict[str, Tensor], updater: Updater
+    ) -> None:
+        self.parameters, self.variables, self.updater = parameters, variables, updater
+        self.weights = {name: parameters[name] for name in updater.decay}
+        self.statistics = [key for key in variables if key not in parameters and "/" not in key]
+        updater.gradient_norm = self.gradient_norm
         self.begin()
 
     def begin(self) -> None:
@@ -89,7 +99,7 @@ def choose_strategy(config: TrainConfig, communicator: Any, waits: Clock) -> Str
         from trainmark.frameworks.torch.distributed.parameter_server import ParameterServer
 
         return ParameterServer(config, communicator, waits)
-    if spec.strategy == "sharded":
+    if spec.splits_weights:
         from trainmark.frameworks.torch.distributed.fsdp import FSDP
 
         return FSDP(config, communicator, waits)

@@ -1,7 +1,7 @@
 """Training any PyTorch module."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from trainmark.frameworks.torch.blocks import wrap_forward
 from trainmark.frameworks.torch.cuda import EventClock, Uploader
 from trainmark.frameworks.torch.optimizer import ARRAYS, uses_fused_kernel
 from trainmark.frameworks.torch.strategy import choose_strategy
@@ -20,7 +21,7 @@ from trainmark.training.config import TrainConfig
 from trainmark.training.optimizers import weight_name
 from trainmark.training.trainer import State, Trainer, make_updater
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -40,6 +41,8 @@ def autocast(config: TrainConfig) -> contextlib.AbstractContextManager[Any]:
 
 
 class TorchTrainer(Trainer):
+    _blocks: Sequence[nn.Module] = ()  # the repeated ones
+
     def __init__(
         self,
         config: TrainConfig,
@@ -50,32 +53,53 @@ class TorchTrainer(Trainer):
         super().__init__(config)
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
         self.layout = memory_format(config)
-        self.module, self._loss, self._communicator = (
-            module.to(self.device).train(config.spec.trains),
-            loss,
-            communicator,
-        )
+        self.module, self._loss, self._communicator = module, loss, communicator
         self._shift = torch.tensor(self.pixel_shift, device=self.device).view(-1, 1, 1)
         self._uploader = Uploader() if self.on_gpu else None
         self._generator = torch.default_generator
         if self.on_gpu:
             self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
             self._configure_gpu()
-        self._generator.manual_seed(config.spec.seed + communicator.rank)
         self._strategy = choose_strategy(config, communicator, self.new_clock())
+        self._place_module()
+        module.train(self.spec.trains)
+        # Ranks that split one batch's layers must drop out the same features.
+        self._generator.manual_seed(self.spec.seed + communicator.rank // self.spec.tensor_parallel)
         is_norm = self._arrange_weights()
         self._trained = self._strategy.wrap(module)
         self.updater = make_updater(self._strategy.arrays(ARRAYS), config, is_norm)
-        self.variables = self._collect_variables()
-        self._strategy.attach(module, self.variables, self.updater)
+        parameters = {self.variable_name(n): weight for n, weight in module.named_parameters()}
+        self.variables = self._collect_variables(parameters)
+        self._strategy.attach(parameters, self.variables, self.updater)
         self.communication = self._strategy.waits
         if config.spec.trains:
             self.settings["fused_optimizer"] = uses_fused_kernel(config)
         self._loss_and_logits: Callable[..., tuple[Tensor, Any]] = self._compute_loss
         self._logits: Callable[..., Any] = self._compute_logits
         self._replays = False
-        if config.compile:
+        self._prepare_blocks()
+        if config.compile and not self._compiles_by_block():
             self._compile()
+
+    def _place_module(self) -> None:
+        self.module.to(self.device)
+
+    def variable_name(self, parameter: str) -> str:
+        return parameter
+
+    def _compiles_by_block(self) -> bool:
+        return self._strategy.splits_weights
+
+    def _prepare_blocks(self) -> None:
+        recomputation = self.spec.activation_checkpointing
+        compiles = self.config.compile and self._compiles_by_block()
+        for block in self._blocks if compiles or recomputation != "none" else ():
+            wrap_forward(block, recomputation, compiles)
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """Of the whole model: all of them, and those that are trained."""
+        weights = list(self.module.parameters())
+        return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
 
     def _configure_gpu(self) -> None:
         spec, backends = self.spec, torch.backends
@@ -96,11 +120,11 @@ class TorchTrainer(Trainer):
             if self.spec.fp16_variables and not norm:
                 weight.data = weight.data.half()
             if weight.requires_grad:
-                is_norm[name] = norm
+                is_norm[self.variable_name(name)] = norm
         return is_norm
 
-    def _collect_variables(self) -> dict[str, Tensor]:
-        variables = {name: self._strategy.own_part(w) for name, w in self.module.named_parameters()}
+    def _collect_variables(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        variables = {name: self._strategy.own_part(weight) for name, weight in parameters.items()}
         saved = self.module.state_dict().keys()
         variables |= {name: each for name, each in self.module.named_buffers() if name in saved}
         for key, fill in (
@@ -114,9 +138,8 @@ class TorchTrainer(Trainer):
         return variables
 
     def _compile(self) -> None:
-        # A replay writes over its last gradients, which accumulation, DDP and FSDP hold on to.
+        # A replay writes over its last gradients, which accumulation and DDP hold on to.
         holds = self.spec.accumulate > 1 or self._trained is not self.module
-        holds |= self._strategy.splits_weights
         self._replays = self.on_gpu and self.spec.preset == "tuned" and not holds
         mode = "reduce-overhead" if self._replays else None
         self._loss_and_logits = torch.compile(self._compute_loss, mode=mode, dynamic=False)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainmark.core.errors import UsageError, unknown_name
+from trainmark.frameworks.torch import blocks
 from trainmark.frameworks.torch.batch_axes import BatchAxes
 from trainmark.frameworks.torch.losses import Objective, main_output
 from trainmark.frameworks.torch.trainer import (
@@ -49,6 +50,18 @@ class UserModel:
     @property
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.module.parameters() if weight.requires_grad)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return blocks.repeated_blocks(self.module)
+
+    def adapt(self, config: TrainConfig) -> None:
+        """Add LoRA and fp8, where they were asked for."""
+        blocks.require_blocks(found := self.blocks, config)
+        if config.spec.lora:
+            self.module.requires_grad_(False)
+        for block in found:
+            blocks.adapt(block, config)
 
     @property
     def fingerprint(self) -> str:
@@ -245,7 +258,7 @@ def to_device(tree: Any, config: TrainConfig) -> Any:
 
 class UserTrainer(TorchTrainer):
     def __init__(self, config: TrainConfig, communicator: Communicator, model: UserModel) -> None:
-        self._model = model
+        self._model, self._blocks = model, model.blocks
         super().__init__(config, communicator, model.module, model.objective or cross_entropy)
 
     def call(self, module: nn.Module, inputs: Any) -> Any:
@@ -259,6 +272,8 @@ class UserTrainer(TorchTrainer):
         from trainmark.frameworks.torch.flops import count_flops
 
         self.module.train(self.spec.trains)
+        for block in self._blocks if self.spec.activation_checkpointing != "none" else ():
+            vars(block).pop("forward", None)  # recomputation is not counted
         if not self.spec.trains:
             with torch.no_grad():
                 return count_flops(lambda: self._compute_logits(inputs)), 0

@@ -143,7 +143,11 @@ def _training(result: Result) -> Metadata:
 
 def _uses_nccl(result: Result) -> bool:
     spec = result.spec
-    all_reduces = (_ranks(result) or 1) > 1 and spec.get("strategy") in ("allreduce", "sharded")
+    all_reduces = (_ranks(result) or 1) > 1 and spec.get("strategy") in (
+        "allreduce",
+        "sharded",
+        "hybrid_sharded",
+    )
     has_own_reduction = spec.get("hierarchical_copy") or not re.search(
         "nccl|collective", spec.get("all_reduce_spec") or "nccl"
     )

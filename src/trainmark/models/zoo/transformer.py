@@ -3,7 +3,6 @@
 from trainmark.models.builder import Node
 
 STD = 0.02
-DEPTH = 12
 
 
 def vit(x: Node, classes: int, width: int, heads: int) -> Node:
@@ -11,17 +10,21 @@ def vit(x: Node, classes: int, width: int, heads: int) -> Node:
     return _encoder(x, heads, "gelu", 1e-6, causal=False).first_token().dense(classes, std=STD)
 
 
-def gpt2(x: Node, vocabulary: int) -> Node:
+def gpt2(x: Node, vocabulary: int, depth: int) -> Node:
     embedding = x.embedding(vocabulary, 768)
     x = embedding.positions(1024)
-    return _encoder(x, 12, "gelu_tanh", 1e-5, causal=True).tied_dense(embedding)
+    return _encoder(x, 12, "gelu_tanh", 1e-5, causal=True, depth=depth).tied_dense(embedding)
 
 
-def _encoder(x: Node, heads: int, activation: str, epsilon: float, causal: bool) -> Node:
+def _encoder(
+    x: Node, heads: int, activation: str, epsilon: float, causal: bool, depth: int = 12
+) -> Node:
     width = x.channels
-    for _ in range(DEPTH):
+
+    def block(x: Node) -> Node:
         y = x.layer_norm(epsilon=epsilon).attention(heads, causal=causal, std=STD)
         x = x + y.dense(width, std=STD)
         y = x.layer_norm(epsilon=epsilon).dense(4 * width, std=STD).activation(activation)
-        x = x + y.dense(width, std=STD)
-    return x.layer_norm(epsilon=epsilon)
+        return x + y.dense(width, std=STD)
+
+    return x.repeat(depth, block).layer_norm(epsilon=epsilon)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Event, decode, encode
@@ -41,7 +42,7 @@ class TorchCommunicator(Communicator):
         workers, per_host = list(range(self.size)), plan.devices * plan.local_size
         self.server_ranks = list(range(self.size, everyone))
         self._controller_ranks = [] if getattr(spec, "has_servers", False) else self.server_ranks
-        backend = "nccl" if on_gpu else "gloo"
+        backend = self._backend = "nccl" if on_gpu else "gloo"
         # Gradients may travel on a second thread, so they never share a group with the loop.
         self.control = _group(workers)
         self.on_devices = _group(workers, backend)
@@ -53,6 +54,15 @@ class TorchCommunicator(Communicator):
             for leader in self.host_leaders:
                 group = _group(workers[leader : leader + per_host], backend)
                 self.within_host = group if leader == self.host_leader else self.within_host
+
+    def device_mesh(self, **sizes: int) -> DeviceMesh:
+        """The workers as a grid with these axes. Neighbouring ranks lie along the last."""
+        grid, groups = torch.arange(self.size).view(*sizes.values()), []
+        for axis, size in enumerate(sizes.values()):
+            for ranks in grid.movedim(axis, -1).reshape(-1, size).tolist():
+                group = self.on_devices if size == self.size else _group(ranks, self._backend)
+                groups += [group] if self.rank in ranks else []
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=(*sizes,))
 
     def send_to_controllers(self, event: Event) -> None:
         for rank in self._controller_ranks if self.rank == 0 else ():

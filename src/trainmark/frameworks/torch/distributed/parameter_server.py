@@ -45,7 +45,7 @@ def weight_shapes(part: Part) -> dict[str, list[int]]:
 
 
 def state_shapes(part: Part, config: TrainConfig) -> dict[str, list[int]]:
-    prefixes = ["", *(f"{kind}/" for kind in OPTIMIZERS[config.spec.optimizer].optimizer_state)]
+    prefixes = ["", *(f"{kind}/" for kind in OPTIMIZERS[config.optimizer].optimizer_state)]
     shapes = {prefix + name: weight.shape for prefix in prefixes for name, weight in part.items()}
     return shapes | {UPDATES: []}
 
@@ -59,7 +59,10 @@ class Shard:
         )
         # Workers undo the loss scale and, when they are asynchronous, clip.
         updater.clips &= not config.spec.asynchronous
-        updater.scales_loss, updater.over_shards = False, lambda value: _sum_over(value, peers)
+        updater.scales_loss = False
+        updater.gradient_norm = lambda gradients: _sum_over(
+            sum((g * g).sum() for g in gradients.values()), peers
+        ).sqrt()
         self.variables = {
             key: torch.zeros(
                 shape,
@@ -82,7 +85,9 @@ def serve(communicator: TorchCommunicator) -> None:
     request = receive_json(0)
     spec, clients = make_spec("train", request["options"]), request["clients"]
     assert isinstance(spec, TrainSpec)
-    config = TrainConfig(spec=spec, precision=request["precision"])
+    config = TrainConfig(
+        spec=spec, precision=request["precision"], language_model=request["language_model"]
+    )
     part = {name: Weight(*weight) for name, weight in request["part"].items()}
     shard, command = (
         Shard(config, part, communicator.device, communicator.servers),
@@ -149,7 +154,11 @@ class Servers:
             else list(range(communicator.size))
         )
         for server, part in self._parts.items() if communicator.rank == 0 else ():
-            options = {"options": config.spec.to_record(), "precision": config.precision}
+            options: dict[str, Any] = {
+                "options": config.spec.to_record(),
+                "precision": config.precision,
+            }
+            options["language_model"] = config.language_model
             send_json(options | {"part": part, "clients": self._clients}, server)
 
     def _command(self, server: int, command: int, lr: float = 0.0) -> None:

@@ -1,0 +1,138 @@
+"""Cross-entropy after a linear head, for a few tokens at a time, so whole logits never exist."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from trainmark.frameworks.torch.products import Product, library_product
+from trainmark.training.config import TrainConfig
+from trainmark.training.trainer import IGNORED_LABEL
+
+# The logits of a chunk. Fewer tokens than MIN_TOKENS would spend their time reading the weights.
+CHUNK_ELEMENTS = {"cpu": 2**24, "gpu": 2**28}
+MIN_TOKENS = 256
+_ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary such as GPT-2's 50,257
+
+
+def _log_sum(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(1)
+
+
+def _to_gradient(logits: Tensor, log_sums: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
+    """Softmax less the one-hot labels, for the tokens that count. It may reuse `logits`."""
+    shifts = log_sums.masked_fill(~counts, math.inf)[:, None]
+    if torch.compiler.is_compiling():
+        is_label = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+        return ((logits.float() - shifts).exp() - is_label.float()).to(logits.dtype)
+    softmax = logits.float().sub_(shifts).exp_()
+    is_here = (labels >= 0).to(softmax.dtype)[:, None]
+    return softmax.scatter_add_(1, labels.clamp(min=0)[:, None], -is_here).to(logits.dtype)
+
+
+@dataclass
+class ChunkedLoss:
+    """Called with the hidden states, the head's weight and bias, and the labels."""
+
+    dtype: torch.dtype
+    chunk_elements: int
+    aligns: bool = False
+    product: Product = library_product
+    log_sum: Callable[..., Tensor] = _log_sum
+    to_gradient: Callable[..., Tensor] = _to_gradient
+    # Under tensor parallelism: the ranks that share the vocabulary, and our first token in it.
+    group: Any = None
+    first_token: int = 0
+
+    @classmethod
+    def for_config(cls, config: TrainConfig, dtype: torch.dtype, product: Product) -> "ChunkedLoss":
+        aligns = config.device == "gpu" and dtype != torch.float32
+        loss = cls(dtype, CHUNK_ELEMENTS[config.device], aligns, product)
+        if config.compile:
+            loss.log_sum = torch.compile(_log_sum, dynamic=False)
+            loss.to_gradient = torch.compile(_to_gradient, dynamic=False)
+        return loss
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+        inputs = x.flatten(0, -2), weight, bias
+        wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs]
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            loss, gradients = self._sums(*inputs, labels.flatten(), wanted)
+            count = (labels != IGNORED_LABEL).sum().clamp(min=1)
+        mean: Tensor = _WithGradients.apply(loss, count, gradients, *inputs)
+        return mean
+
+    def _sums(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, wanted: list[bool]
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The loss and its gradients, summed over tokens: each chunk's logits serve both."""
+        size, counts = len(weight), labels != IGNORED_LABEL
+        labels = labels - self.first_token
+        labels = labels.where(counts & (labels >= 0) & (labels < size), -1)
+        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        if padding := -size % _ALIGNMENT * self.aligns:
+            bias = weight.new_zeros(size) if bias is None else bias
+            weight = functional.pad(weight, (0, 0, 0, padding))
+            bias = functional.pad(bias, (0, padding), value=-math.inf)
+        chunks = math.ceil(len(x) / max(MIN_TOKENS, self.chunk_elements // size))
+        loss, for_x = x.new_zeros((), dtype=torch.float32), []
+        for_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+        for_bias = weight.new_zeros(len(weight), dtype=torch.float32)
+        parts = (each.chunk(chunks) for each in (x.to(self.dtype), labels, counts))
+        for rows, own, counted in zip(*parts, strict=True):
+            logits = self.product(rows, weight, bias)
+            log_sums = self.log_sum(logits)
+            chosen = logits.gather(1, own.clamp(min=0)[:, None])[:, 0].float().where(own >= 0, 0)
+            if self.group:
+                log_sums, chosen = self._over_vocabulary(log_sums, chosen)
+            loss += (log_sums - chosen).where(counted, 0).sum()
+            if any(wanted):
+                logits = self.to_gradient(logits, log_sums, own, counted)
+            if wanted[0]:
+                for_x.append(self.product(logits, weight.t(), None))
+            if for_weight is not None:
+                self._add_product(for_weight, logits.t(), rows)
+            if wanted[2]:
+                for_bias += logits.sum(0, dtype=torch.float32)
+            del logits
+        whole_x = torch.cat(for_x).float() if for_x else None
+        if self.group and whole_x is not None:
+            dist.all_reduce(whole_x, group=self.group)
+        if padding and for_weight is not None:
+            for_weight = for_weight[:size]
+        return loss, [whole_x, for_weight, for_bias[:size] if wanted[2] else None]
+
+    def _add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        if a.dtype == total.dtype and self.product is library_product:
+            total.addmm_(a, b)
+            return
+        # In pieces, or the product would be a second gradient of the largest weight.
+        rows = max(1, self.chunk_elements // 4 // b.shape[1])
+        for part, own in zip(total.split(rows), a.split(rows), strict=True):  # type: ignore[no-untyped-call]
+            part += self.product(own, b.t(), None)
+
+    def _over_vocabulary(self, log_sums: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        own = torch.stack([log_sums, chosen])
+        everyone = [torch.empty_like(own) for _ in range(self.group.size())]
+        dist.all_gather(everyone, own, self.group)
+        stacked = torch.stack(everyone)
+        return stacked[:, 0].logsumexp(0), stacked[:, 1].sum(0)
+
+
+class _WithGradients(torch.autograd.Function):
+    """The mean of a sum whose gradients are known. A loss scale applies to them in fp32."""
+
+    @staticmethod
+    def forward(context: Any, total: Tensor, count: Tensor, gradients: Any, *_: Any) -> Tensor:
+        context.count, context.gradients = count, gradients
+        return total / count
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, context.gradients, scale = context.gradients, None, scale / context.count
+        return None, None, None, *(None if g is None else g.mul_(scale) for g in gradients)

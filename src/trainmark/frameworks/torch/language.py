@@ -1,0 +1,110 @@
+"""Training a language model: built block by block, and with its loss computed in chunks."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainmark.frameworks.torch import blocks, products
+from trainmark.frameworks.torch.chunked_loss import ChunkedLoss
+from trainmark.frameworks.torch.trainer import HALF_TYPES, TorchTrainer, autocast
+from trainmark.models.graph import TokenWork
+from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
+
+
+class LanguageModel(nn.Module, ABC):
+    """Its weights start on the meta device. Given labels it returns its loss, or else logits."""
+
+    loss: ChunkedLoss
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]: ...
+
+    @abstractmethod
+    def vocabulary_layers(self) -> tuple[nn.Module, nn.Module]:
+        """The input embedding and the head."""
+
+    @abstractmethod
+    def initialize(self, part: nn.Module, device: torch.device) -> None:
+        """Give a block its weights, or the model those outside its blocks. The seed fixes them."""
+
+    @abstractmethod
+    def tensor_parallel_styles(self, ranks: int) -> dict[str, str]:
+        """By path within a block, as `distributed/tensor_parallel.py` names them."""
+
+    @abstractmethod
+    def token_work(self, trainer: "LanguageTrainer") -> TokenWork:
+        """Called once on every rank, before the first step."""
+
+    def variable_name(self, parameter: str) -> str:
+        return parameter
+
+    def loss_after_head(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        head: Any = self.vocabulary_layers()[1]
+        weight, bias = (
+            each.to_local() if self.loss.group and each is not None else each
+            for each in (head.weight, head.bias)
+        )
+        return self.loss(hidden, weight, bias, labels)
+
+
+class LanguageTrainer(TorchTrainer):
+    module: LanguageModel
+
+    def __init__(
+        self, config: TrainConfig, communicator: Communicator, module: LanguageModel
+    ) -> None:
+        self._blocks = module.blocks()
+        blocks.require_blocks(self._blocks, config)
+        product = products.choose_product(config)
+        dtype = HALF_TYPES.get(config.precision, torch.float32)
+        module.loss = ChunkedLoss.for_config(config, dtype, product)
+        super().__init__(config, communicator, module)
+        if product is not products.library_product:
+            products.use_in_linear_layers(module, product)
+            self.settings["onednn_linear"] = True
+
+    def _place_module(self) -> None:
+        """Each block is sharded as soon as it has weights, so no rank holds the whole model."""
+        module, ranks = self.module, self.spec.tensor_parallel
+        styles = module.tensor_parallel_styles(ranks) if ranks > 1 else {}
+        module.initialize(module, self.device)
+        if self.spec.lora:
+            module.requires_grad_(False)
+        for index, block in enumerate(self._blocks):
+            self._generator.manual_seed(self.spec.seed * len(self._blocks) + index)
+            module.initialize(block, self.device)
+            blocks.adapt(block, self.config)
+            self._strategy.shard(block, styles)
+        module.to(self.device)
+
+    def variable_name(self, parameter: str) -> str:
+        return self.module.variable_name(parameter)
+
+    def _prepare_blocks(self) -> None:
+        self.token_work = self.module.token_work(self)
+        super()._prepare_blocks()
+
+    def _compiles_by_block(self) -> bool:
+        return bool(self._blocks)
+
+    def _compute_loss(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Any]:
+        if self.spec.train_accuracy:  # which needs whole logits
+            return super()._compute_loss(inputs, labels)
+        with autocast(self.config):
+            return self._trained(inputs, labels), None
+
+    def layer_outputs(self, inputs: Tensor) -> list[NDArray[Any]]:
+        outputs: list[NDArray[Any]] = []
+        module: Any = self.module.train()
+        with torch.no_grad(), autocast(self.config):
+            module.layer_outputs(inputs, lambda value: outputs.append(self.read([value])[0]))
+        return outputs
+
+    def mean_loss(self, inputs: Tensor, labels: Tensor) -> Any:
+        self._begin(training=False)
+        with torch.no_grad(), autocast(self.config):
+            return self.module(inputs, labels)
