@@ -88,6 +88,8 @@ def load_hub_model(name: str, layers: int | None) -> HubModel:
     transformers = import_optional("transformers", "--model hf:")
     config = _read_config(transformers, name)
     model = HubModel(name, config, *_task(name, config))
+    for key in [key for key in vars(config) if key.endswith("layerdrop")]:
+        setattr(config, key, 0.0)  # or steps would differ in their work, and ranks in their layers
     if layers:
         _cut(model, layers)
     return model

@@ -69,56 +69,48 @@ def is_large(module: nn.Module) -> bool:
 
 
 def require_blocks(blocks: Sequence[nn.Module], config: TrainConfig) -> None:
-    spec = config.spec
-    asked = {
-        "--lora": spec.lora,
-        "--precision fp8": config.precision == "fp8",
-        "--activation-checkpointing": spec.activation_checkpointing != "none",
-    }
-    if not blocks and (flag := next((flag for flag in asked if asked[flag]), None)):
-        raise UsageError(f"{flag} works on repeated blocks, and {spec.model} has none.")
+    spec, layers = config.spec, [layer for block in blocks for layer in block.modules()]
+    if spec.activation_checkpointing != "none" and not blocks:
+        flag, needed = "--activation-checkpointing", ""
+    elif spec.lora and not any(map(_takes_lora, layers)):
+        flag, needed = "--lora", " with linear layers"
+    elif config.precision == "fp8" and not any(map(_takes_fp8, layers)):
+        flag, needed = "--precision fp8", " with nn.Linear layers whose sides are multiples of 16"
+    else:
+        return
+    raise UsageError(f"{flag} works on repeated blocks{needed}, and {spec.model} has none.")
+
+
+def _takes_lora(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer, while MultiheadAttention never calls its own subclass."""
+    return type(layer).__name__ in ("Linear", "Conv1D")
+
+
+def _takes_fp8(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and not any(side % 16 for side in layer.weight.shape)
 
 
 def adapt(block: nn.Module, config: TrainConfig) -> None:
-    if config.spec.lora:
-        _add_lora(block, config)
-    if config.precision == "fp8":
-        _use_fp8(block, config)
-
-
-def _add_lora(block: nn.Module, config: TrainConfig) -> None:
-    """To every linear layer, as peft's `all-linear` does. The block's own weights are frozen."""
-    peft = import_optional("peft", "--lora")
-    # GPT-2's Conv1D is a linear layer, and MultiheadAttention never calls its own.
-    kinds = {name: type(layer).__name__ for name, layer in block.named_modules()}
-    targets = [name for name, kind in kinds.items() if kind in ("Linear", "Conv1D")]
-    if not targets:
-        raise UsageError(f"The blocks of {config.spec.model} have no linear layers for --lora.")
-    rank = config.spec.lora or 0
-    options = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="|".join(targets),
-        fan_in_fan_out="Conv1D" in kinds.values(),
-    )
-    peft.inject_adapter_in_model(options, block)
-
-
-def _use_fp8(block: nn.Module, config: TrainConfig) -> None:
-    """With one scale for each tensor, in the linear layers whose sides the kernels take."""
-    float8 = import_optional("torchao.float8", "--precision fp8")
-
-    def fits(layer: nn.Module, name: str) -> bool:
-        is_linear = type(layer) is nn.Linear and "lora_" not in name
-        return is_linear and not any(side % 16 for side in layer.get_parameter("weight").shape)
-
-    if not any(fits(layer, name) for name, layer in block.named_modules()):
-        raise UsageError(
-            f"--precision fp8 needs nn.Linear layers whose sides are multiples of 16, and the "
-            f"blocks of {config.spec.model} have none."
+    """LoRA goes on every linear layer, and freezes the rest. fp8 has one scale for each tensor."""
+    targets = {name: layer for name, layer in block.named_modules() if _takes_lora(layer)}
+    if rank := config.spec.lora:
+        block.requires_grad_(False)
+    if rank and targets:
+        peft = import_optional("peft", "--lora")
+        options = peft.LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules="|".join(targets),
+            fan_in_fan_out=not all(isinstance(each, nn.Linear) for each in targets.values()),
         )
-    options = float8.Float8LinearConfig(emulate=config.device == "cpu")
-    float8.convert_to_float8_training(block, module_filter_fn=fits, config=options)
+        peft.inject_adapter_in_model(options, block)
+    if config.precision == "fp8":
+        float8 = import_optional("torchao.float8", "--precision fp8")
+        float8.convert_to_float8_training(
+            block,
+            module_filter_fn=lambda layer, name: _takes_fp8(layer) and "lora_" not in name,
+            config=float8.Float8LinearConfig(emulate=config.device == "cpu"),
+        )
 
 
 def wrap_forward(block: nn.Module, recomputation: str, compiles: bool) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ _STYLES = ("colwise", "rowwise", "replicated_with_grad_allreduce")
 class HubLanguageModel(LanguageModel):
     def __init__(self, hub: HubModel, length: int, seed: int) -> None:
         super().__init__()
-        self._hub, self._length, self._seed, self.is_chunked = hub, length, seed, True
+        self._hub, self._length, self._seed, self.is_chunked = hub, length, seed, False
         # Only the weights go to the meta device: some buffers get their values nowhere else.
         with nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
             self.model = hub.build()
@@ -46,7 +46,7 @@ class HubLanguageModel(LanguageModel):
         if labels is None:
             return self.model(**arguments).logits
         if self.is_chunked:
-            with _skipped(self.vocabulary_layers()[1]):
+            with _computing(self.vocabulary_layers()[1], lambda hidden: hidden):
                 hidden = self.model(**arguments).logits
             return self.loss_after_head(hidden, labels)
         output = self.model(**arguments)
@@ -123,11 +123,16 @@ class HubLanguageModel(LanguageModel):
         def count(module: nn.Module, inputs: Any) -> None:
             x = inputs[0] if inputs and isinstance(inputs[0], Tensor) else None
             share = 1.0 if x is None else min(1.0, x.shape[:-1].numel() / _TRIAL_TOKENS)
-            for weight in module.parameters(recurse=False):
+            of_children = {weight for child in module.children() for weight in child.parameters()}
+            for weight in {*module.parameters(recurse=False)} - of_children:
                 is_stack = type(module).__name__.endswith("Experts")
                 size = weight.numel() * (routed / len(weight) if is_stack else share)
                 totals[0] += size
                 totals[1] += size * weight.requires_grad
+
+        def zero_logits(hidden: Tensor) -> Tensor:
+            seen.append(hidden.new_zeros(*hidden.shape[:-1], len(head.get_parameter("weight"))))
+            return seen[-1]
 
         def note_output(module: nn.Module, inputs: Any, output: Any) -> None:
             # Some models scale or cap their logits, and some add a loss that balances experts.
@@ -138,7 +143,7 @@ class HubLanguageModel(LanguageModel):
             for module in self.model.modules():
                 if not isinstance(module, nn.Embedding):
                     hooks.enter_context(module.register_forward_pre_hook(count))
-            hooks.enter_context(head.register_forward_hook(lambda *call: seen.append(call[2])))
+            hooks.enter_context(_computing(head, zero_logits))
             hooks.enter_context(self.model.register_forward_hook(note_output))
             trainer.mean_loss(tokens, tokens)
         if not self.is_chunked and self.loss.group:
@@ -152,9 +157,8 @@ def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter
 
 
 @contextlib.contextmanager
-def _skipped(head: Any) -> Iterator[None]:
-    """Inside, the model's logits are the head's input."""
-    own, head.forward = head.forward, lambda hidden: hidden
+def _computing(head: Any, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    own, head.forward = head.forward, stand_in
     try:
         yield
     finally:
