@@ -36,6 +36,16 @@ def train(job, steps=3, lr=0.1):
     return losses
 
 
+def peak_of_tensors(work):
+    """In bytes, by the records of PyTorch's CPU allocator."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return int(np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max())
+
+
 def _rank(rank, folder):
     import torch.distributed as dist
 

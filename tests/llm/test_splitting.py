@@ -7,7 +7,10 @@ import sys
 import in_process
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support import events_of, run_ok
+
+from trainmark import UsageError
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +83,30 @@ def test_four_sharded_tensor_parallel_compiled_ranks_match_one_process(store):
     assert len(losses(four)) == 4
     assert four.spec["compile"]
     assert four.value("samples") == one.value("samples") == 3 * 4 * 16
+
+
+def test_a_sharded_checkpoint_loads_on_other_counts_of_ranks(tmp_path):
+    common = {"model": "llama_tiny", "sequence_length": 16, "classes": 301, "warmup": 0}
+    common |= {"optimizer": "momentum", "learning_rate": 0.5}
+    whole = run_ok(**common, batch_size=12, steps=5, checkpoint_dir=tmp_path / "whole")
+    common |= {"checkpoint_dir": (folder := tmp_path / "parts"), "checkpoint_keep": 2}
+    split = {"devices": 4, "tensor_parallel": 2, "strategy": "sharded", "batch_size": 6}
+    run_ok(**common, **split, steps=2, checkpoint_every=1, checkpoint_mode="background")
+    sharded = run_ok(**common, devices=3, strategy="sharded", batch_size=4, steps=2)
+    assert 0 < sharded.value("exposed_communication") < 1
+    assert sorted(each.name for each in folder.glob("[!.]*")) == [
+        "step-000000002.shards",
+        "step-000000004.shards",
+    ]
+    assert len(list(folder.glob("*4.shards/*.safetensors"))) == 4
+    last = run_ok(**common, batch_size=12, steps=1)
+    assert last.value("loss") == pytest.approx(whole.value("loss"), rel=1e-5)
+    ours, wanted = (
+        load_file(tmp_path / n / "step-000000005.safetensors") for n in ("parts", "whole")
+    )
+    for key in wanted:
+        np.testing.assert_allclose(ours[key], wanted[key], 1e-3, 1e-5, err_msg=key)
+
+    (folder / "step-000000004.shards" / "shard-00001.safetensors").unlink()
+    with pytest.raises(UsageError, match="lacks shard-00001"):
+        run_ok(**common, batch_size=12, steps=1)

@@ -1,4 +1,4 @@
-"""Run as a script in any interpreter: `python boot.py agent|observer|worker`.
+"""Run as a script in any interpreter: `python boot.py agent|observer|worker|estimate`.
 
 It loads trainmark from beside itself and adds no folder to the import path, so the measured
 environment needs no trainmark and has none of its packages shadowed.
@@ -13,6 +13,7 @@ _ENTRY_POINTS = {
     "agent": "trainmark.agent.main",
     "observer": "trainmark.agent.observer",
     "worker": "trainmark.worker.main",
+    "estimate": "trainmark.benchmarks.train.estimate",
 }
 
 

@@ -82,6 +82,9 @@ class Resolution:
         """Keys that are not options of this Spec are dropped."""
         self._options |= {key: to_json(v) for key, v in options.items() if key in self._keys}
 
+    def get(self, key: str) -> Any:
+        return self._options.get(key)
+
     def require_agreement(
         self, gpu: Gpu | None, communicator: Communicator, terms: dict[str, object] | None = None
     ) -> None:

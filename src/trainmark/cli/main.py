@@ -24,6 +24,7 @@ COMMANDS = {
     "compare": ("compare:command", "Compare two runs, two setups, or the hosts of a fleet."),
     "baseline": ("check:baseline", "Save runs as a baseline for gates."),
     "tune": ("run:tune", "Search for the fastest valid settings."),
+    "plan": ("plan:command", "Estimate a run's memory without a GPU: will it fit?"),
     "report": ("report:command", "Write an HTML or Markdown report on stored runs."),
     "cloud": ("cloud:command", "List or remove what trainmark started on EC2."),
     "watch": ("watch:command", "Monitor any program: trainmark watch -- COMMAND."),

@@ -21,6 +21,8 @@ COMMON_OPTIONS = {
     "stencil2d": f"precision sweeps iterations gates {_HARDWARE}",
     "hpcg": f"runtime gates {_HARDWARE}",
     "watch": "pattern timeout no-monitors host each image env gates",
+    "plan": "model gpu-model gpu-memory batch-size sequence-length precision optimizer layers lora "
+    "activation-checkpointing devices hosts-count strategy tensor-parallel accumulate",
     "tune": f"budget layout threads loader-threads {_TRAINING}",
 }
 
@@ -40,11 +42,15 @@ class ShortHelp(DefaultFormatter):
         if "--help-all" in arguments:
             return None
         match [word for word in arguments if word not in ("--help", "-h")]:
-            case ["run", benchmark, *_] if benchmark in COMMON_OPTIONS.keys() - {"watch", "tune"}:
+            case ["run", benchmark, *_] if benchmark in COMMON_OPTIONS.keys() - {
+                "watch",
+                "tune",
+                "plan",
+            }:
                 return cls(f"run {benchmark}", benchmark)
             case ["run", *_]:
                 return cls("run", "train")
-            case ["watch" | "tune" as command, *_]:
+            case ["watch" | "tune" | "plan" as command, *_]:
                 return cls(command, command)
         return None
 

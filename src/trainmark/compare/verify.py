@@ -6,14 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainmark.agent.request import RunRequest
-from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event, LayerErrors, Listener, of_type
-from trainmark.launchers import launch
+from trainmark.core.errors import UsageError
+from trainmark.core.events import LayerErrors, Listener, of_type
 from trainmark.results.finalize import merged_facts
-from trainmark.results.process import Process
 from trainmark.runner import check_before_launch
-from trainmark.spec.plan import Plan
+from trainmark.runner.target_probe import worker_events
 from trainmark.spec.train import VerifySpec
 
 # In the order in which an error appears. Rounding flips a few ReLUs and maxima, which moves
@@ -94,16 +91,5 @@ def verify(
 
 def _run_framework(spec: VerifySpec, listener: Listener) -> tuple[str, list[LayerErrors]]:
     """The framework's version, and its comparisons."""
-    events: list[Event] = []
-
-    def listen(event: Event) -> None:
-        events.append(event)
-        listener(event)
-
-    launch(RunRequest.create(spec, Plan.for_spec(spec)), listen)
-    if failure := Process(events).failure:
-        status, message = failure.status, failure.message
-        raise (
-            UsageError(message) if status == "refused" else RunError(f"{spec.framework}: {message}")
-        )
+    events = worker_events(spec, listener)
     return str(merged_facts(events).software.framework_version), of_type(LayerErrors, events)

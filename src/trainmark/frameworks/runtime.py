@@ -17,7 +17,6 @@ from trainmark.core.reporter import Reporter
 from trainmark.core.result import GpuInfo, Machine, Software
 from trainmark.frameworks import FRAMEWORKS, GPU_EXPECTED_VARIABLE
 from trainmark.machine.limits import allowed_cpus
-from trainmark.models import Graph
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
@@ -52,7 +51,8 @@ class Runtime(ABC):
         """Refuses a --compile or --no-compile that cannot be honoured."""
 
     @abstractmethod
-    def trainer(self, config: TrainConfig, graph: Graph) -> Trainer: ...
+    def trainer(self, config: TrainConfig, model: Any, /) -> Trainer:
+        """For a layer graph. PyTorch also takes modules."""
 
     def describe_gpu(self) -> Gpu:
         return first_cuda_device()

@@ -1,5 +1,6 @@
 """`--model hf:NAME`: a transformers model, known by its config alone."""
 
+import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class HubModel:
     config: Any  # transformers' own
     task: str
     architecture: str  # the name of its class
+    length: int = 0  # of a language model's sequences
 
     @property
     def reads_tokens(self) -> bool:
@@ -48,7 +50,8 @@ class HubModel:
         text = json.dumps([self.task, own], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def check_length(self, length: int) -> None:
+    def with_length(self, length: int) -> "HubModel":
+        changed = dataclasses.replace(self, length=length)
         has_table = not getattr(self.text_config, "rope_parameters", None)
         if self.task == "sequence_to_sequence":
             if length % 2:
@@ -58,8 +61,10 @@ class HubModel:
             raise UsageError(
                 f"hf:{self.name} has {self.context_length:,} positions. Lower --sequence-length."
             )
+        return changed
 
-    def attention_flops(self, length: int) -> float:
+    @property
+    def attention_flops(self) -> float:
         """Forward, for each token of a sequence."""
         config = self.text_config
         heads = getattr(config, "num_attention_heads", None)
@@ -74,7 +79,7 @@ class HubModel:
             layers = (layers + 2 * decoder) / 4
         elif kinds := getattr(config, "layer_types", None):
             layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
-        return float(2 * layers * heads * sum(sizes) * length)
+        return float(2 * layers * heads * sum(sizes) * self.length)
 
     def build(self) -> Any:
         """The PyTorch module, with random weights in fp32."""
@@ -90,6 +95,7 @@ def load_hub_model(name: str, layers: int | None) -> HubModel:
     model = HubModel(name, config, *_task(name, config))
     for key in [key for key in vars(config) if key.endswith("layerdrop")]:
         setattr(config, key, 0.0)  # or steps would differ in their work, and ranks in their layers
+    config.use_cache = False
     if layers:
         _cut(model, layers)
     return model

@@ -6,7 +6,7 @@ from dataclasses import field
 from typing import Any, Literal
 
 from trainmark.agent.request import RunRequest
-from trainmark.core.errors import UsageError
+from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import (
     Event,
     Failure,
@@ -20,6 +20,7 @@ from trainmark.core.result import Machine, Software
 from trainmark.core.serialization import Section
 from trainmark.launchers import launch
 from trainmark.results.finalize import merged_facts
+from trainmark.results.process import Process
 from trainmark.spec.base import InfoSpec, Spec
 from trainmark.spec.plan import Plan
 from trainmark.spec.watch import WatchSpec
@@ -72,6 +73,16 @@ def probe_target(
     return TargetInfo(
         machine=machine, software=software, missing=missing, error=None, device=device
     )
+
+
+def worker_events(spec: Spec, listener: Listener) -> list[Event]:
+    """Of a worker that stores no Result. Its failure is raised."""
+    events = _events_of(spec, listener, None)
+    if failure := Process(events).failure:
+        if failure.status == "refused":
+            raise UsageError(failure.message)
+        raise RunError(f"{spec.framework}: {failure.message}")
+    return events
 
 
 def _events_of(

@@ -42,6 +42,11 @@ BENCHMARKS = {
     "verify": Benchmark(
         "trainmark.spec.train:VerifySpec", "trainmark.benchmarks.verify:run", listed=False
     ),
+    "plan": Benchmark(
+        "trainmark.spec.estimate:EstimateSpec",
+        "trainmark.benchmarks.train.estimate:run",
+        listed=False,
+    ),
     "watch": Benchmark("trainmark.spec.watch:WatchSpec", "", listed=False),
 }
 LISTED_BENCHMARKS = [name for name, benchmark in BENCHMARKS.items() if benchmark.listed]

@@ -20,6 +20,7 @@ class TrainConfig:
     batch_size: int = 1  # per device
     loss: str = "cross_entropy"  # of a layer graph
     language_model: bool = False
+    is_traced: bool = False  # on fake tensors, which have shapes and no values
 
     @property
     def optimizer(self) -> str:

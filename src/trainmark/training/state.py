@@ -66,7 +66,9 @@ def resume(
     """None if the weights are only borrowed, and the folder must be left as it is."""
     if communicator.rank == 0:
         folder.claim()
-    if not (newest := folder.share_newest(communicator)):
+    if trainer.saves_shards:
+        folder.require_shared(communicator)
+    if not (newest := folder.share_newest(communicator, joins=not trainer.saves_shards)):
         return TrainState()
     header, state = newest
     if header.optimizer != folder.ours.optimizer and trainer.spec.forward_only:
@@ -78,6 +80,8 @@ def resume(
     if trainer.spec.loss_scale is not None:
         state.pop(LOSS_SCALE, None)
     trainer.load_state(state)
+    if header.shards and trainer.saves_shards:
+        trainer.load_shards(folder.shards_of(header.step))
     report.note(f"Resumed from step {header.step:,}.")
     if (header.seed, header.batch_size) != (folder.ours.seed, folder.ours.batch_size):
         report.note("The seed or batch size has changed, so the data order is different.")
@@ -124,7 +128,7 @@ class CheckpointHook(Periodic):
     ) -> None:
         super().__init__(train_state, period)
         self._folder, self._trainer, self._spec = folder, trainer, trainer.spec
-        self._writes_files = communicator.rank == 0
+        self._communicator = communicator
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_time = pauses.clock()
@@ -141,15 +145,20 @@ class CheckpointHook(Periodic):
         header = dataclasses.replace(
             self._folder.ours, step=at.step, examples=at.examples, seconds=at.seconds
         )
+        rank, shard = self._communicator.rank, None
+        if self._trainer.saves_shards:
+            shard, ranks = self._trainer.shard_writer(), self._communicator.size
+            header = dataclasses.replace(header, shards=ranks, format_version=2)
 
         def write(state: State) -> None:
             began = pauses.clock()
-            self._folder.save(header, state, self._spec.checkpoint_keep)
+            if shard:
+                self._folder.save_shard(header.step, rank, shard)
+            if rank == 0:
+                self._folder.save(header, state, self._spec.checkpoint_keep)
             self._writes.append(pauses.clock() - began)
 
-        state = self._trainer.state()  # which every rank has a part in
-        if self._writes_files:
-            self._writing = self._writer.submit(write, state)
+        self._writing = self._writer.submit(write, self._trainer.state())  # every rank has a part
         if self._spec.checkpoint_mode == "blocking":
             self._finish_writing()
         self.mark_done()

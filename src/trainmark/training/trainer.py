@@ -40,6 +40,7 @@ class Trainer(ABC):
     """
 
     compile_steps = 1
+    saves_shards = False  # whether each rank saves its own slices, which `state` then leaves out
     variables: dict[str, Array]
     updater: Updater
     token_work: TokenWork | None = None  # of a language model, where the trainer changes it
@@ -130,6 +131,13 @@ class Trainer(ABC):
 
     def state(self) -> State:
         return {key: self.export(key) for key in self.variables}
+
+    def shard_writer(self) -> Callable[[Path], None]:
+        """If it `saves_shards`: what writes this rank's, as they are now, to a new folder."""
+        raise NotImplementedError
+
+    def load_shards(self, folder: Path) -> None:
+        raise NotImplementedError
 
     def load_state(self, state: State) -> None:
         """Variables that `state` lacks keep their values."""

@@ -9,6 +9,7 @@ from trainmark.benchmarks import reading
 from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.evaluation import evaluate_checkpoints, evaluator_for
+from trainmark.benchmarks.train.fitting import saying_what_fits
 from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
 from trainmark.benchmarks.train.profiling import Utilisation, with_profiler, write_trace
 from trainmark.benchmarks.train.steps import (
@@ -56,13 +57,15 @@ class Training:
 def run(
     spec: TrainSpec, plan: Plan, report: Reporter, communicator: Communicator = SINGLE_PROCESS
 ) -> None:
-    with Resolution(spec, plan, report) as resolved:
-        job = prepare(spec, plan, resolved, report, communicator)
-        training = None if spec.eval else _set_up(job, resolved, report)
-    if training:
-        _train(training, report)
-    else:
-        evaluate_checkpoints(job, report)
+    resolved = Resolution(spec, plan, report)
+    with saying_what_fits(spec, plan, lambda: resolved.get("batch_size")):
+        with resolved:
+            job = prepare(spec, plan, resolved, report, communicator)
+            training = None if spec.eval else _set_up(job, resolved, report)
+        if training:
+            _train(training, report)
+        else:
+            evaluate_checkpoints(job, report)
 
 
 def _set_up(job: Job, resolved: Resolution, report: Reporter) -> Training:

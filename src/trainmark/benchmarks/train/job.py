@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.reading import open_split, report_dataset
 from trainmark.benchmarks.resolve import Resolution
+from trainmark.benchmarks.train import fitting
 from trainmark.benchmarks.train.models import ResolvedModel, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
@@ -17,7 +18,7 @@ from trainmark.core.events import Block, Facts
 from trainmark.core.reporter import Reporter
 from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
-from trainmark.frameworks.runtime import start_runtime
+from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import with_missing_packages
 from trainmark.models import Graph
@@ -80,6 +81,10 @@ class Job:
         return self.communicator.rank // self.spec.tensor_parallel
 
     @property
+    def fits_default_batch(self) -> bool:
+        return _fits_default_batch(self.config) and not self.example_batch
+
+    @property
     def token_work(self) -> TokenWork | None:
         is_graph = isinstance(self.model, Graph) and self.model.reads_tokens
         return self.trainer.token_work or (self.model.token_work if is_graph else None)  # type: ignore[union-attr]
@@ -93,12 +98,14 @@ def prepare(
     communicator: Communicator = SINGLE_PROCESS,
     *,
     dropout: bool = True,
+    traced: tuple[Runtime, int | None] | None = None,
 ) -> Job:
+    """`traced` has a runtime on fake tensors, and the memory of the GPU that it stands for."""
     data = None
     if spec.data:
         data = open_split(spec, plan, spec.split or ("val" if spec.eval else "train"), report)
         report_dataset(plan, data, resolved, report)
-    runtime = start_runtime(spec, plan, report, communicator)
+    runtime, gpu_memory = traced or (start_runtime(spec, plan, report, communicator), None)
     config = TrainConfig(
         spec=spec,
         plan=plan,
@@ -116,7 +123,7 @@ def prepare(
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, plan, data)
     refuse_unused_options(spec, chosen)
-    model, example_batch = chosen.model, None
+    model = chosen.model
     config = dataclasses.replace(
         config,
         compile=runtime.choose_compile(spec, report, chosen.has_blocks),
@@ -131,7 +138,13 @@ def prepare(
     # Building this Spec refuses the options of any other optimizer.
     dataclasses.replace(spec, optimizer=config.optimizer)  # type: ignore[arg-type]
     if not chosen.has_own_batch:
-        batch_size = spec.batch_size or _default_batch(config, chosen, runtime.gpu)
+        gpu_memory = runtime.gpu.memory if runtime.gpu else gpu_memory
+        batch_size = spec.batch_size or _default_batch(config, chosen, gpu_memory)
+        if runtime.gpu and _fits_default_batch(config):
+            report.progress("Finding a batch size that fits")
+            fits = communicator.rank == 0 and fitting.largest_batch(spec, plan, batch_size)
+            if (fits := communicator.exchange(fits)[0]) is not None:
+                batch_size = fitting.power_of_two_below(fits)
         config = dataclasses.replace(config, batch_size=batch_size)
     learning_rate = _learning_rate(config, chosen)
     resolved.add(learning_rate=learning_rate, **_compute_options(config))
@@ -144,18 +157,8 @@ def prepare(
     if isinstance(model, Graph):
         model = model if dropout else model.without_dropout()
         _check_batch_norm(model, config)
-        trainer = runtime.trainer(config, model)
-    elif isinstance(model, HubModel):
-        from trainmark.frameworks.torch.hub import HubLanguageModel
-        from trainmark.frameworks.torch.language import LanguageTrainer
-
-        module = HubLanguageModel(model, chosen.examples.size, spec.seed)
-        trainer = LanguageTrainer(config, communicator, module)
-    else:
-        from trainmark.frameworks.torch.user_models import UserTrainer
-
-        trainer = UserTrainer(config, communicator, model)
-        example_batch = trainer.example_batch() if chosen.has_own_batch else None
+    trainer: Any = runtime.trainer(config, model)
+    example_batch = trainer.example_batch() if chosen.has_own_batch else None
     job = Job(
         config=config,
         model=model,
@@ -263,15 +266,22 @@ def _learning_rate(config: TrainConfig, chosen: ResolvedModel) -> float | None:
     return OPTIMIZERS[config.optimizer].default_lr or chosen.defaults.learning_rate * factor
 
 
-def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu: Gpu | None) -> int:
+def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu_memory: int | None) -> int:
     defaults = chosen.defaults
-    if gpu:
+    if gpu_memory:
         bytes_each = 2 if config.precision in ("bf16", "fp16", "fp8") else 4
-        batch = defaults.gpu_batch * min(1, gpu.memory / LARGE_GPU_MEMORY) * 2 / bytes_each
+        batch = defaults.gpu_batch * min(1, gpu_memory / LARGE_GPU_MEMORY) * 2 / bytes_each
     else:
         batch = min(defaults.cpu_batch * max(1, config.threads / 4), defaults.gpu_batch)
     batch /= max(1, chosen.examples.size / defaults.examples.size) ** 2
-    return int(2 ** max(0, math.floor(math.log2(batch))))
+    return fitting.power_of_two_below(batch)
+
+
+def _fits_default_batch(config: TrainConfig) -> bool:
+    """Whether a traced step lowers the default batch to what the GPU holds."""
+    spec = config.spec
+    is_open = config.language_model and not spec.batch_size
+    return is_open and spec.framework == "torch" and not spec.has_servers
 
 
 def _check_batch_norm(graph: Graph, config: TrainConfig) -> None:

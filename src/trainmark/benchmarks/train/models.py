@@ -121,7 +121,7 @@ def _from_hub(
         longest = min(DATASETS["text"].size, hub.context_length or 2**31)
         default = InputShape(2 ** int(math.log2(longest)), None, hub.text_config.vocab_size, None)
         examples = _fit(default, spec, data)
-        hub.check_length(examples.size)
+        hub = hub.with_length(examples.size)
         hub.text_config.vocab_size = examples.classes
         defaults = UNKNOWN._replace(dataset="text", size=default.size, cpu_batch=1, gpu_batch=16)
         return ResolvedModel(hub, examples, "text", defaults, architecture=hub.architecture)

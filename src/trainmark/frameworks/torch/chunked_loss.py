@@ -20,19 +20,12 @@ MIN_TOKENS = 256
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary such as GPT-2's 50,257
 
 
-def _log_sum(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1)
-
-
-def _to_gradient(logits: Tensor, log_sums: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-    """Softmax less the one-hot labels, for the tokens that count. It may reuse `logits`."""
-    shifts = log_sums.masked_fill(~counts, math.inf)[:, None]
-    if torch.compiler.is_compiling():
-        is_label = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
-        return ((logits.float() - shifts).exp() - is_label.float()).to(logits.dtype)
-    softmax = logits.float().sub_(shifts).exp_()
-    is_here = (labels >= 0).to(softmax.dtype)[:, None]
-    return softmax.scatter_add_(1, labels.clamp(min=0)[:, None], -is_here).to(logits.dtype)
+def _exponentials(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the logits less their maxima, in place in fp32. Also those maxima, and the log-sums."""
+    wide = logits.float()
+    maxima = wide.amax(1)
+    wide = wide.sub_(maxima[:, None]).exp_()
+    return wide.to(logits.dtype), maxima, wide.sum(1).log() + maxima
 
 
 @dataclass
@@ -43,8 +36,7 @@ class ChunkedLoss:
     chunk_elements: int
     aligns: bool = False
     product: Product = library_product
-    log_sum: Callable[..., Tensor] = _log_sum
-    to_gradient: Callable[..., Tensor] = _to_gradient
+    exponentials: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = _exponentials
     # Under tensor parallelism: the ranks that share the vocabulary, and our first token in it.
     group: Any = None
     first_token: int = 0
@@ -54,8 +46,7 @@ class ChunkedLoss:
         aligns = config.device == "gpu" and dtype != torch.float32
         loss = cls(dtype, CHUNK_ELEMENTS[config.device], aligns, product)
         if config.compile:
-            loss.log_sum = torch.compile(_log_sum, dynamic=False)
-            loss.to_gradient = torch.compile(_to_gradient, dynamic=False)
+            loss.exponentials = torch.compile(_exponentials, dynamic=False)
         return loss
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
@@ -86,13 +77,16 @@ class ChunkedLoss:
         parts = (each.chunk(chunks) for each in (x.to(self.dtype), labels, counts))
         for rows, own, counted in zip(*parts, strict=True):
             logits = self.product(rows, weight, bias)
-            log_sums = self.log_sum(logits)
-            chosen = logits.gather(1, own.clamp(min=0)[:, None])[:, 0].float().where(own >= 0, 0)
+            columns, is_here = own.clamp(min=0)[:, None], own >= 0
+            chosen = logits.gather(1, columns)[:, 0].float().where(is_here, 0)
+            logits, maxima, log_sums = self.exponentials(logits)
             if self.group:
                 log_sums, chosen = self._over_vocabulary(log_sums, chosen)
             loss += (log_sums - chosen).where(counted, 0).sum()
-            if any(wanted):
-                logits = self.to_gradient(logits, log_sums, own, counted)
+            if any(wanted):  # they become their gradient: the softmax less the one-hot labels
+                logits *= ((maxima - log_sums).exp() * counted).to(self.dtype)[:, None]
+                at_labels = (chosen - log_sums).expm1().to(self.dtype).where(is_here, logits[:, 0])
+                logits.scatter_(1, columns, at_labels[:, None])
             if wanted[0]:
                 for_x.append(self.product(logits, weight.t(), None))
             if for_weight is not None:

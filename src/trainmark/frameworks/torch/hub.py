@@ -1,6 +1,7 @@
 """transformers models: language models on the meta device, and the others with an example batch."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from trainmark.models.graph import TokenWork
 from trainmark.models.hub import HubModel
 from trainmark.models.registry import InputShape
 from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
 from trainmark.training.trainer import IGNORED_LABEL
 
 MASK_PERIOD = 7  # a masked model predicts every seventh token, which is about BERT's 15%
@@ -27,9 +29,10 @@ _STYLES = ("colwise", "rowwise", "replicated_with_grad_allreduce")
 
 
 class HubLanguageModel(LanguageModel):
-    def __init__(self, hub: HubModel, length: int, seed: int) -> None:
+    def __init__(self, hub: HubModel, config: TrainConfig) -> None:
         super().__init__()
-        self._hub, self._length, self._seed, self.is_chunked = hub, length, seed, False
+        self._hub, self._seed, self.is_chunked = hub, config.spec.seed, False
+        _add_autocast_for_experts()
         # Only the weights go to the meta device: some buffers get their values nowhere else.
         with nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
             self.model = hub.build()
@@ -149,7 +152,21 @@ class HubLanguageModel(LanguageModel):
         if not self.is_chunked and self.loss.group:
             raise UsageError(f"hf:{self._hub.name} changes its logits, so they cannot be split.")
         trainer.settings["chunked_loss"] = self.is_chunked
-        return TokenWork(totals[0], totals[1], self._hub.attention_flops(self._length))
+        return TokenWork(totals[0], totals[1], self._hub.attention_flops)
+
+
+@functools.cache
+def _add_autocast_for_experts() -> None:
+    """Autocast has no rule for grouped products, so experts would compute in fp32."""
+    if not (plain := getattr(nn.functional, "grouped_mm", None)):
+        return
+
+    def mixed(a: Tensor, b: Tensor, **options: Any) -> Any:
+        if torch.is_autocast_enabled(device := a.device.type):
+            a, b = (each.to(torch.get_autocast_dtype(device)) for each in (a, b))
+        return plain(a, b, **options)
+
+    nn.functional.grouped_mm = mixed  # type: ignore[assignment]
 
 
 def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:

@@ -1,6 +1,10 @@
 """Training a language model: built block by block, and with its loss computed in chunks."""
 
+import functools
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +14,12 @@ from torch import Tensor, nn
 from trainmark.frameworks.torch import blocks, products
 from trainmark.frameworks.torch.chunked_loss import ChunkedLoss
 from trainmark.frameworks.torch.trainer import HALF_TYPES, TorchTrainer, autocast
+from trainmark.machine.limits import memory_limit, physical_memory
 from trainmark.models.graph import TokenWork
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
+from trainmark.training.optimizers import OPTIMIZERS, weight_name
+from trainmark.training.trainer import State
 
 
 class LanguageModel(nn.Module, ABC):
@@ -62,7 +69,9 @@ class LanguageTrainer(TorchTrainer):
         product = products.choose_product(config)
         dtype = HALF_TYPES.get(config.precision, torch.float32)
         module.loss = ChunkedLoss.for_config(config, dtype, product)
+        _check_host_memory(module, config)
         super().__init__(config, communicator, module)
+        self.saves_shards = self._strategy.splits_weights
         if product is not products.library_product:
             products.use_in_linear_layers(module, product)
             self.settings["onednn_linear"] = True
@@ -97,6 +106,35 @@ class LanguageTrainer(TorchTrainer):
         with autocast(self.config):
             return self._trained(inputs, labels), None
 
+    def _distributed_variables(self) -> dict[str, Tensor]:
+        strategy: Any = self._strategy
+        return {key: strategy.distributed(key) for key in self._sharded_keys()}
+
+    def _sharded_keys(self) -> list[str]:
+        return [key for key in self.variables if weight_name(key) in self._strategy.parameters]
+
+    def state(self) -> State:
+        if not self.saves_shards:
+            return super().state()
+        whole = self.variables.keys() - self._sharded_keys()
+        return {key: self.export(key) for key in whole} | self._random_state()
+
+    def shard_writer(self) -> Callable[[Path], None]:
+        from trainmark.frameworks.torch.distributed import checkpoint
+
+        copies, rank = self.spec.checkpoint_mode == "background", self._communicator.rank
+        own = {
+            key: variable.to("cpu", copy=True) if copies else variable
+            for key, variable in self._distributed_variables().items()
+            if checkpoint.is_first_copy(variable, rank)
+        }
+        return functools.partial(checkpoint.save, own)
+
+    def load_shards(self, folder: Path) -> None:
+        from trainmark.frameworks.torch.distributed import checkpoint
+
+        checkpoint.load(self._distributed_variables(), folder)
+
     def layer_outputs(self, inputs: Tensor) -> list[NDArray[Any]]:
         outputs: list[NDArray[Any]] = []
         module: Any = self.module.train()
@@ -108,3 +146,21 @@ class LanguageTrainer(TorchTrainer):
         self._begin(training=False)
         with torch.no_grad(), autocast(self.config):
             return self.module(inputs, labels)
+
+
+def _check_host_memory(module: nn.Module, config: TrainConfig) -> None:
+    """Or the kernel would kill some process, after minutes of drawing weights."""
+    spec, plan = config.spec, config.plan
+    if config.device != "cpu" or config.is_traced:
+        return
+    is_trained = spec.trains and not spec.lora
+    copies = 2 + len(OPTIMIZERS[config.optimizer].optimizer_state) if is_trained else 1
+    slices = {"sharded": plan.worker_count, "hybrid_sharded": plan.devices * plan.local_size}
+    share = plan.devices / slices.get(spec.strategy, spec.tensor_parallel)
+    needed = 4 * copies * share * sum(weight.numel() for weight in module.parameters())
+    if needed > (memory := min(physical_memory(), memory_limit() or math.inf)):
+        raise MemoryError(
+            f"{spec.model} needs {needed / 2**30:,.0f} GiB before any activations, and this host "
+            f"has {memory / 2**30:,.0f} GiB. --layers and --lora need less; `trainmark plan` "
+            "shows what fits."
+        )

@@ -1,7 +1,7 @@
 """A language model's layer graph, in the modules that FSDP, peft and torchao know."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class GraphLanguageModel(LanguageModel):
 
     def __init__(self, graph: Graph, config: TrainConfig) -> None:
         super().__init__()
-        self.graph, self._spec = graph, config.spec
+        self.graph, self._spec, self._is_traced = graph, config.spec, config.is_traced
         self._operators = {
             mode: Operators(config, mode, overwrites=False) for mode in (False, True)
         }
@@ -132,11 +132,17 @@ class GraphLanguageModel(LanguageModel):
             if index in spans[0] if spans else index not in in_blocks:
                 for role, name in self.graph.layers[index].weights.items():
                     users.setdefault(name, []).append((self.get_submodule(path), role))
-        for name, values in initial_weights(self.graph, self._spec.seed, only=users):
+        for name, values in self._initial_weights(users):
             # A copy, because PyTorch aligns its own memory for vector instructions.
-            weight = nn.Parameter(torch.from_numpy(values).to(device, copy=True))
+            weight = nn.Parameter(values.to(device, copy=not self._is_traced))
             for module, role in users[name]:
                 module.register_parameter(role, weight)
+
+    def _initial_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        if self._is_traced:
+            return ((name, torch.empty(self.graph.parameters[name].shape)) for name in names)
+        drawn = initial_weights(self.graph, self._spec.seed, only=names)
+        return ((name, torch.from_numpy(values)) for name, values in drawn)
 
     def variable_name(self, parameter: str) -> str:
         words = parameter.split(".")

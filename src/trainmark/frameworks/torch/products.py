@@ -18,6 +18,8 @@ library_product: Product = functional.linear
 
 def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The operator that torch.compile emits. It has no gradient."""
+    if bias is None and not x.is_contiguous() and x.numel() > 4 * weight.numel():
+        return onednn_product(weight, x, None).t()  # it would copy `x`, but never a weight
     found: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return found
 
@@ -25,7 +27,7 @@ def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def choose_product(config: TrainConfig) -> Product:
     """MKL leaves AVX-512 unused on AMD's CPUs, where oneDNN is twice as fast."""
     chosen = config.spec.preset, config.device, config.precision, config.spec.tensor_parallel
-    applies = chosen == ("tuned", "cpu", "fp32", 1) and not config.compile
+    applies = chosen == ("tuned", "cpu", "fp32", 1) and not (config.compile or config.is_traced)
     is_faster = torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in (cpu_model() or "")
     is_built_in = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
     return onednn_product if applies and is_faster and is_built_in else library_product

@@ -13,11 +13,14 @@ from trainmark.accelerators.cuda import Gpu
 from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.torch.hub import HubLanguageModel
 from trainmark.frameworks.torch.language import LanguageTrainer
 from trainmark.frameworks.torch.language_graph import GraphLanguageModel
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
+from trainmark.frameworks.torch.user_models import UserModel, UserTrainer
 from trainmark.models import Graph
+from trainmark.models.hub import HubModel
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
@@ -76,11 +79,15 @@ class TorchRuntime(Runtime):
         has_fp8 = self.gpu and torch.cuda.get_device_capability() >= (8, 9)
         return [each for each in super().precisions() if has_fp8 or each != "fp8"]
 
-    def trainer(self, config: TrainConfig, graph: Graph) -> TorchTrainer:
-        if graph.has_language_head:
-            return LanguageTrainer(config, self.communicator, GraphLanguageModel(graph, config))
+    def trainer(self, config: TrainConfig, model: Graph | HubModel | UserModel) -> TorchTrainer:
+        if isinstance(model, HubModel):
+            return LanguageTrainer(config, self.communicator, HubLanguageModel(model, config))
+        if isinstance(model, UserModel):
+            return UserTrainer(config, self.communicator, model)
+        if model.has_language_head:
+            return LanguageTrainer(config, self.communicator, GraphLanguageModel(model, config))
         loss = cross_entropy if config.loss == "cross_entropy" else lambda logits, _: logits.mean()
-        return TorchTrainer(config, self.communicator, GraphNetwork(graph, config), loss)
+        return TorchTrainer(config, self.communicator, GraphNetwork(model, config), loss)
 
     def _missing_for_compiling(self, is_in_one_piece: bool) -> str | None:
         if not is_in_one_piece:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainmark.core.errors import UsageError
 from trainmark.frameworks.torch.optimizer import Optimizer
 from trainmark.timing.clocks import Clock, NoClock
 from trainmark.training.config import TrainConfig
@@ -88,8 +89,15 @@ class Strategy:
 
 def choose_strategy(config: TrainConfig, communicator: Any, waits: Clock) -> Strategy:
     """Imports only the one in use, since torch.distributed is slow to load and may be absent."""
-    spec = config.spec
-    if not (config.plan.is_distributed(spec) and spec.trains) or spec.strategy == "independent":
+    spec, plan = config.spec, config.plan
+    is_hybrid = spec.strategy == "hybrid_sharded"
+    devices = plan.devices * plan.local_size if is_hybrid else plan.worker_count
+    if devices % spec.tensor_parallel:
+        raise UsageError(
+            f"--tensor-parallel {spec.tensor_parallel} must divide the number of devices"
+            f"{' on a host' if is_hybrid else ''}, which is {devices}. Set --devices."
+        )
+    if not (plan.is_distributed(spec) and spec.trains) or spec.strategy == "independent":
         return Strategy(config)
     if spec.shapes_reduction or spec.late_gradients:
         from trainmark.frameworks.torch.distributed.ddp import ExplicitAllReduce

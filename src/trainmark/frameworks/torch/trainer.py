@@ -235,17 +235,21 @@ class TorchTrainer(Trainer):
     def state(self) -> State:
         has_a_part = self._communicator.rank == 0 or self._strategy.splits_weights
         state = (super().state() if has_a_part else {}) | self._strategy.extra_state()
+        return state | self._random_state()
+
+    def _random_state(self) -> State:
         generators = self._communicator.exchange(
             self._generator.get_state().numpy().tobytes().hex()
         )
-        for rank, text in enumerate(generators):
-            state[self._random_key(rank)] = np.frombuffer(bytes.fromhex(text), np.uint8)
-        return state
+        return {
+            self._random_key(rank): np.frombuffer(bytes.fromhex(text), np.uint8)
+            for rank, text in enumerate(generators[:: self.spec.tensor_parallel])
+        }
 
     def load_state(self, state: State) -> None:
         super().load_state(state)
         self._strategy.load(state)
-        if (key := self._random_key(self._communicator.rank)) in state:
+        if (key := self._random_key(self._communicator.rank // self.spec.tensor_parallel)) in state:
             self._generator.set_state(torch.tensor(state[key]))
 
     def evaluating(self) -> contextlib.AbstractContextManager[Any]:

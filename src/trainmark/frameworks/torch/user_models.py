@@ -60,6 +60,11 @@ class UserModel:
         blocks.require_blocks(found := self.blocks, config)
         if config.spec.lora:
             self.module.requires_grad_(False)
+        for layer in (
+            self.module.modules() if config.spec.activation_checkpointing != "none" else ()
+        ):
+            if hasattr(own := getattr(layer, "config", None), "use_cache"):
+                own.use_cache = False  # type: ignore[union-attr]  # a second pass would extend it
         for block in found:
             blocks.adapt(block, config)
 

@@ -37,9 +37,8 @@ class FSDP(DistributedStrategy):
         shards = {"sharded": communicator.size, "hybrid_sharded": per_host}.get(
             spec.strategy, ranks
         )
-        if shards % ranks or communicator.size % shards:
-            devices = shards if spec.shards else communicator.size
-            raise UsageError(f"--tensor-parallel {ranks} must divide the {devices} devices.")
+        if communicator.size % shards:
+            raise UsageError("--strategy hybrid_sharded needs as many devices on every host.")
         self._mesh = communicator.device_mesh(
             replicate=communicator.size // shards, shard=shards // ranks, tensor=ranks
         )
