@@ -1,6 +1,6 @@
 """Each framework's usual training code, untuned: `baselines.py NAME MODEL BATCH STEPS`.
 
-All train with momentum on one synthetic batch, and time STEPS after two of warm-up. All but
+All train on one synthetic batch, and time STEPS after two of warm-up. All but
 `mixed_on_gpu` are in fp32.
 """
 
@@ -54,6 +54,24 @@ def pytorch(name, size, steps, wrap=lambda model: model, device="cpu"):
 def mixed_on_gpu(name, size, steps):
     """The same loop under bf16 autocast."""
     return pytorch(name, size, steps, device="cuda")
+
+
+def transformers_loop(folder, size, steps):
+    """A causal language model with AdamW, from a config.json that also has its `length`."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    tokens = torch.randint(config.vocab_size, (size, config.length))
+
+    def step():
+        optimizer.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    return steps_per_second(step, steps) * config.length
 
 
 def distributed(name, size, steps):

@@ -5,9 +5,9 @@
 
 import io
 import json
+import multiprocessing
 import os
 import sys
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -40,40 +40,45 @@ def peak_of_tensors(work):
     """In bytes, by the records of PyTorch's CPU allocator."""
     import torch
 
-    with torch.profiler.profile(profile_memory=True) as profile:
+    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    with torch.profiler.profile(profile_memory=True, experimental_config=every_thread) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return int(np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max())
 
 
-def _rank(rank, folder):
+def on_four_ranks(work, folder):
+    """Call `work(plan, communicator)` on two hosts of two devices. Nothing may have run yet."""
     import torch.distributed as dist
 
     from trainmark.frameworks.torch.distributed.communicator import TorchCommunicator
 
-    # Two hosts of two devices.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     plan = Plan(device="cpu", devices=2, hosts_count=2, rendezvous="localhost:1")
-    store = dist.FileStore(str(folder / "store"), 4)
-    communicator = TorchCommunicator(TrainSpec(), plan, rank, store)
-    for name, options in json.loads((folder / "cases.json").read_text()).items():
+
+    def run(rank):
+        store = dist.FileStore(str(Path(folder, "store")), 4)
+        work(plan, TorchCommunicator(TrainSpec(), plan, rank, store))
+        dist.barrier()
+
+    ranks = [multiprocessing.get_context("fork").Process(target=run, args=[n]) for n in range(4)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert not any(rank.exitcode for rank in ranks)
+
+
+def _train_cases(plan, communicator):
+    for name, options in json.loads(Path(sys.argv[1], "cases.json").read_text()).items():
         job = job_for(plan, communicator, **options)
         found = {"losses": train(job)} | {k: job.trainer.export(k) for k in job.trainer.variables}
         found["held"] = sum(each.numel() for each in job.trainer.variables.values())
-        if rank == 0:
-            np.savez(folder / f"{name}.npz", **found)
-    dist.barrier()
+        if communicator.rank == 0:
+            np.savez(Path(sys.argv[1], f"{name}.npz"), **found)
 
 
 if __name__ == "__main__":
     import peft  # noqa: F401  (once, and not in each rank)
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    for rank in range(4):
-        if not os.fork():
-            try:
-                _rank(rank, Path(sys.argv[1]))
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-    sys.exit(any([os.wait()[1] for _ in range(4)]))  # noqa: C419
+    on_four_ranks(_train_cases, sys.argv[1])

@@ -44,7 +44,7 @@ def _print(spec: Options, found: StepEstimate) -> None:
         devices > 1 and spec["strategy"],
         spec["tensor_parallel"] > 1 and f"tensor parallel over {spec['tensor_parallel']}",
     ]
-    print_line(out, ", ".join(filter(None, parts)), "bold")
+    print_line(out, ", ".join(str(part) for part in parts if part), "bold")
     names = ("Weights", "Gradients", "Optimizer state", "Activations and buffers", "Peak total")
     sizes = zip(names, map(size, dataclasses.astuple(found.memory)), strict=True)
     out.print()

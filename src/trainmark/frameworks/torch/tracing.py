@@ -98,8 +98,8 @@ class Tracker(TorchDispatchMode):
         if passes == 1 and not ("gather" in name or "reduce_scatter" in name):
             return
         groups = [each for each in arguments if isinstance(each, torch.ScriptObject)]
-        by_name = dist.distributed_c10d._resolve_process_group
-        ranks = (dist.ProcessGroup.unbox(groups[0]) if groups else by_name(arguments[-1])).size()  # type: ignore[attr-defined]
+        by_name = dist.distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
+        ranks = (dist.ProcessGroup.unbox(groups[0]) if groups else by_name(arguments[-1])).size()
         whole = max(
             sum(each.nbytes for each in tree_leaves(part) if isinstance(each, Tensor))
             for part in (*arguments, result)
@@ -239,4 +239,4 @@ def _make_fake(module: torch.nn.Module, fake: FakeTensorMode) -> None:
     """Tied weights stay tied, since the mode remembers what it has converted."""
     for layer in module.modules():
         for tensors in (layer._parameters, layer._buffers):
-            tensors |= {k: fake.from_tensor(v) for k, v in tensors.items() if v is not None}  # type: ignore[misc]
+            tensors |= {k: fake.from_tensor(v) for k, v in tensors.items() if v is not None}  # type: ignore[assignment]
