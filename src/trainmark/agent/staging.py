@@ -18,8 +18,10 @@ from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.watch import PLACES
 
 MAX_BYTES = 16 * 2**20
+MAX_TOKENIZER_BYTES = 64 * 2**20
 
 _CHUNK_BYTES = 2**20
+_TOKENIZER = "tokenizer/tokenizer.json"
 _STAGED_OPTIONS = (*PLACES, "model", "monitor", "data", "checkpoint_dir", "trace", "with")
 
 
@@ -39,6 +41,21 @@ class Staging:
         self._is_model_sent = self._paths.model != paths.model
         if sum(file.stat().st_size for file in self._files.values()) > MAX_BYTES:
             raise UsageError(f"The Python files to send exceed {MAX_BYTES // 2**20} MiB.")
+        self._add_tokenizer(paths.tokenizer)
+
+    def _add_tokenizer(self, source: str | None) -> None:
+        """One that is not on this machine is looked for on the host, as the data is."""
+        if not source or source.lower() == "bytes":
+            return
+        path = Path(source).expanduser()
+        file = path / "tokenizer.json" if path.is_dir() else path
+        if not file.is_file():
+            return
+        if file.stat().st_size > MAX_TOKENIZER_BYTES:
+            raise UsageError(f"{file} exceeds {MAX_TOKENIZER_BYTES // 2**20} MiB.")
+        self._files[_TOKENIZER] = file
+        if (config := file.with_name("tokenizer_config.json")).is_file():
+            self._files[f"tokenizer/{config.name}"] = config
 
     def _add(self, source: str, folder: str) -> str:
         """Where FILE.py:NAME or hf:FOLDER will be, among the staged files."""
@@ -98,9 +115,12 @@ def staged(request: RunRequest, report: Reporter) -> Iterator[tuple[Plan, Path |
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(base64.b64decode(content))
+        tokenizer = str(folder / _TOKENIZER) if _TOKENIZER in files else given.tokenizer
+        is_path = tokenizer and tokenizer.lower() != "bytes" and Path(tokenizer).exists()
         paths = dataclasses.replace(
             given,
             data=absolute(given.data),
+            tokenizer=absolute(tokenizer) if is_path else tokenizer,
             checkpoint_dir=absolute(given.checkpoint_dir),
             monitors=tuple(
                 str(folder / each) if each.rpartition(":")[0] in files else each

@@ -12,18 +12,79 @@ from trainmark.core.paths import cache_dir
 from trainmark.core.reporter import Reporter
 from trainmark.core.result import DataInfo
 from trainmark.data import Dataset, Pipeline, PipelineOptions, PipelineStats, open_dataset
+from trainmark.data.formats import NoImagesError
+from trainmark.data.text import corpus
+from trainmark.data.text.corpus import TextDataset
+from trainmark.data.text.pipeline import TextPipeline
+from trainmark.data.text.token_files import contents_digest
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import with_missing_packages
 from trainmark.spec.input import InputSpec
-from trainmark.spec.plan import Plan
+from trainmark.spec.options import options_of
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
+from trainmark.training.trainer import IGNORED_LABEL
 
 RECORDED_CLASS_NAMES = 20
 
+_IMAGE_OPTIONS = (
+    *("image_size", "label_offset", "distortions", "resize", "cache", "cold", "skip_bad"),
+    *("loader_threads", "prefetch"),
+)
+
 
 def open_split(spec: TrainSpec | InputSpec, plan: Plan, split: str, report: Reporter) -> Dataset:
-    return _open(spec, _data_path(plan), split, spec.classes, report)
+    """Text has no examples until `cut_text` has run."""
+    path = _data_path(plan)
+    if isinstance(spec, InputSpec):
+        return _open(spec, path, split, spec.classes, report)
+    if not (spec.tokenizer and path.exists()):
+        try:
+            return _open(spec, path, split, spec.classes, report)
+        except NoImagesError as error:
+            if not corpus.find_files(path):
+                kinds = ", ".join(corpus.SUFFIXES)
+                raise UsageError(f"{error} Language models read files of {kinds}.") from None
+    return _open_text(spec, plan, split, report)
+
+
+def _open_text(spec: TrainSpec, plan: Plan, split: str, report: Reporter) -> TextDataset:
+    given = "tokenizer" if spec.tokenizer else "default_tokenizer"
+    source: dict[str, Any] = {given: plan.paths.tokenizer}
+    text = corpus.open_text(_data_path(plan).absolute(), split, progress=report.progress, **source)
+    for each in options_of(TrainSpec):
+        if each.name in _IMAGE_OPTIONS and getattr(spec, each.name) != each.default:
+            raise UsageError(f"{each.flag} has no effect on {spec.data}: it holds text.")
+    return text
+
+
+def cut_text(
+    spec: TrainSpec,
+    plan: Plan,
+    text: TextDataset,
+    length: int,
+    resolved: Resolution,
+    report: Reporter,
+) -> TextDataset:
+    """Tokenize it if need be, and report it."""
+    text = text.in_sequences(length, training=not spec.eval)
+    for note in text.notes:
+        report.note(note)
+    tokenizer = text.tokenizer and Paths.of(spec).tokenizer  # as the user named it
+    info = DataInfo(
+        format=text.format,
+        examples=text.size,
+        bytes=text.file_bytes,
+        tokens=len(text.span),
+        vocabulary=text.classes,
+        digest=contents_digest(text.files, report.progress),
+        tokenizer=tokenizer,
+        tokenizer_digest=text.tokenizer and text.tokenizer.digest,
+    )
+    report.emit(Facts(data=info))
+    resolved.add(data=str(_data_path(plan).resolve()), split=text.split, tokenizer=tokenizer)
+    return text
 
 
 def _open(
@@ -53,7 +114,12 @@ def open_validation(
     classes: int,
     report: Reporter,
 ) -> Dataset:
-    validation = _open(spec, _data_path(plan).resolve(), split or "val", classes, report)
+    validation: Dataset
+    if isinstance(trained, TextDataset) and isinstance(spec, TrainSpec):
+        text = _open_text(spec, plan, split or "val", report)
+        validation = text.in_sequences(trained.sequence_length, training=False)
+    else:
+        validation = _open(spec, _data_path(plan).resolve(), split or "val", classes, report)
     if split is None and validation.split == trained.split:
         raise UsageError(f"The validation split, {trained.split}, is the one being trained on.")
     return validation
@@ -106,8 +172,19 @@ def open_pipeline(
     )
 
 
+def open_batches(
+    dataset: Dataset, options: PipelineOptions, report: Reporter, allocate: Any
+) -> Pipeline | TextPipeline:
+    if isinstance(dataset, TextDataset):
+        return TextPipeline(dataset, options, IGNORED_LABEL)
+    return open_pipeline(dataset, options, report, allocate)
+
+
 def report_reading(
-    report: Reporter, own: list[PipelineStats], communicator: Communicator = SINGLE_PROCESS
+    report: Reporter,
+    own: list[PipelineStats],
+    communicator: Communicator = SINGLE_PROCESS,
+    can_evict: bool = True,
 ) -> None:
     """Totals over each rank's pipelines, which ran one after another."""
     ranks = communicator.exchange([dataclasses.asdict(part) for part in own])
@@ -130,7 +207,7 @@ def report_reading(
         )
     if skipped:
         report.note(f"Skipped {skipped:,} damaged example(s).")
-    if fetched and sum(fetched) < read / 2:
+    if fetched and sum(fetched) < read / 2 and can_evict:
         report.note(
             f"{1 - sum(fetched) / read:.0%} of the bytes came from the page cache, so this says "
             "little about storage. --cold evicts the files before the first pass."

@@ -5,6 +5,8 @@ Each travels, and is stored, as one line of JSON, with its `kind` under the key 
 
 import dataclasses
 import json
+import math
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
@@ -224,10 +226,18 @@ class Evaluation(Event):
     kind = "evaluation"
     step: int | float | None
     epoch: float | None
-    top_1: float
-    top_5: float | None
+    top_1: float | None = None
+    top_5: float | None = None
+    loss: float | None = None  # a language model's mean over `tokens`, in nats
+    tokens: int | None = None
     examples: int
     seconds: float
+
+    @property
+    def perplexity(self) -> float | None:
+        """None too where no float can hold it."""
+        is_known = self.loss is not None and self.loss < math.log(sys.float_info.max)
+        return math.exp(self.loss or 0.0) if is_known else None
 
 
 @dataclass(frozen=True)

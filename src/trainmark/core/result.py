@@ -101,6 +101,11 @@ class DataInfo(Section):
     class_names: list[str] | None = None
     cache_resolution: int | None = None
     cache_bytes: int | None = None
+    tokens: int | None = None  # the rest are of text, whose examples are sequences
+    vocabulary: int | None = None
+    digest: str | None = None  # of the split's files
+    tokenizer: str | None = None
+    tokenizer_digest: str | None = None
 
 
 class ModelInfo(Section):
@@ -154,6 +159,8 @@ class EvaluationInfo(Section):
     epoch: float | None = None
     top_1: float | None = None
     top_5: float | None = None
+    loss: float | None = None
+    tokens: int | None = None
     examples: int | None = None
     seconds: float | None = None
 

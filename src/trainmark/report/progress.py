@@ -48,6 +48,8 @@ class ProgressLine:
 
 def _evaluation_text(event: Evaluation) -> str:
     step = "" if event.step is None else f"Step {event.step:,}: "
+    if event.top_1 is None:
+        return f"{step}held-out loss {number(event.loss)}, perplexity {number(event.perplexity)}"
     top_5 = "" if event.top_5 is None else f", top-5 {event.top_5:.2%}"
     return f"{step}top-1 {event.top_1:.2%}{top_5}"
 

@@ -230,6 +230,9 @@ def _workload(result: Result) -> Iterator[tuple[str, str]]:
     if classes := result.data.classes:
         names = result.data.class_names
         yield "Classes", f"{classes:,}" + (f": {_first_few(names, classes)}" if names else "")
+    if tokens := result.data.tokens:
+        source = f", by the tokenizer {name}" if (name := result.data.tokenizer) else ""
+        yield "Text", f"{tokens:,} tokens of a vocabulary of {result.data.vocabulary:,}{source}"
     is_our_model = result.benchmark == "train" and not is_foreign(result)
     if is_our_model and not (spec.get("forward_only") or spec.get("eval")):
         optimizer = str(spec.get("optimizer"))
@@ -288,6 +291,8 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         if (top_1 := value(f"{prefix}top_1_accuracy")) is not None:
             top_5 = value(f"{prefix}top_5_accuracy")
             yield name, f"top-1 {top_1:.2%}" + ("" if top_5 is None else f", top-5 {top_5:.2%}")
+    if (held_out := value("eval_loss")) is not None:
+        yield "Evaluation", f"loss {number(held_out)}, perplexity {number(value('perplexity'))}"
     if seconds := value("time_to_accuracy"):
         goal = result.spec.get("target_accuracy")
         target = f"{goal:.2%} " if isinstance(goal, int | float) else ""

@@ -23,8 +23,10 @@ _MODEL_OPTIONS = ("model", "classes", "image_size", "sequence_length", *_DATA_OP
 CONTENTS = {
     "parameters": _MODEL_OPTIONS,
     "input_shapes": ("batch_size", *_MODEL_OPTIONS),
-    "data_examples": _DATA_OPTIONS,
+    "data_examples": ("tokenizer", "sequence_length", *_DATA_OPTIONS),
     "data_bytes": _DATA_OPTIONS,
+    "data_digest": _DATA_OPTIONS,
+    "tokenizer_digest": ("tokenizer", "model", *_DATA_OPTIONS),
     "hidden_arguments": ("command",),
 }
 _CODE = ("model_file", "script", "packages")  # the digests in a Result's `source`
@@ -44,6 +46,7 @@ _LENGTH = ("steps", "warmup", "min_time", "max_time")
 _DEPENDS_ON = {
     **dict.fromkeys(("wall_time", "cpu_time", "cpu_energy", "gpu_energy"), (*_LENGTH, "trace")),
     **dict.fromkeys(("seconds", "loss", "top_1_accuracy", "top_5_accuracy"), _LENGTH),
+    **dict.fromkeys(("eval_loss", "perplexity"), _LENGTH),
     **dict.fromkeys(("peak_memory", "gpu_peak_memory"), ("trace",)),
 }
 _PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
@@ -91,6 +94,8 @@ def _optional_facts(result: Result) -> dict[tuple[str, str], Any]:
     source = result.source
     facts = {
         ("work", "data_bytes"): result.data.bytes,
+        ("work", "data_digest"): result.data.digest,
+        ("work", "tokenizer_digest"): result.data.tokenizer_digest,
         ("work", "input_shapes"): result.model.input_shapes,
         ("work", "hidden_arguments"): source.hidden_arguments,
         **{("settings", f"env.{key}"): value for key, value in source.env.items()},

@@ -184,9 +184,12 @@ class Process:
             if scored:
                 share = sum(correct[index] for correct, _ in scored) / sum(n for _, n in scored)
                 yield f"train_top_{top}_accuracy", Metric(share, "fraction", "higher")
-            if evaluation:
+            if evaluation and evaluation.loss is None:
                 accuracy = (evaluation.top_1, evaluation.top_5)[index]
                 yield f"top_{top}_accuracy", Metric(accuracy, "fraction", "higher")
+        if evaluation and evaluation.loss is not None:
+            yield "eval_loss", Metric(evaluation.loss, "nats", "lower")
+            yield "perplexity", Metric(evaluation.perplexity, "unitless", "lower")
 
     def stop_note(self) -> str | None:
         if not self.stop:

@@ -25,6 +25,7 @@ class Paths:
     model: str | None = None
     monitors: tuple[str, ...] = ()
     data: str | None = None
+    tokenizer: str | None = None  # or its name; by default, an hf: model's own
     checkpoint_dir: str | None = None
     trace: str | None = None
     requirements: tuple[str, ...] = ()  # of --with, which may be paths too
@@ -34,6 +35,9 @@ class Paths:
         named = {
             key: getattr(spec, key, None) for key in ("model", "data", "checkpoint_dir", "trace")
         }
+        source, _, name = (named["model"] or "").partition(":")
+        own = name if named["data"] and source.lower() == "hf" else None
+        named["tokenizer"] = getattr(spec, "tokenizer", None) or own
         return cls(**named, monitors=spec.monitor, requirements=spec.with_)
 
 

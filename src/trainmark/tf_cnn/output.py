@@ -158,7 +158,8 @@ class Lines:
             self._window = []
 
     def _evaluation(self, event: Evaluation) -> None:
-        step, top_1, target = int(event.step or 0), event.top_1, self._params.stop_at_top_1_accuracy
+        step, top_1 = int(event.step or 0), event.top_1 or 0.0
+        target = self._params.stop_at_top_1_accuracy
         top_5, during = event.top_5 or 0.0, evaluates_during_training(self._params)
         final = step >= self._last_step
         if during and final:

@@ -39,6 +39,7 @@ class Header:
     examples: int = 0
     seconds: float = 0.0
     class_names: str | None = None  # a digest, where the training data named its classes
+    tokenizer: str | None = None  # a digest, where it was text
 
 
 class CheckpointFolder:
@@ -119,6 +120,11 @@ class CheckpointFolder:
                     raise UsageError(
                         f"{file} is of a different model: {header.model}, where this run has "
                         f"{self.ours.model}. Choose another --checkpoint-dir."
+                    )
+                if len({header.tokenizer, self.ours.tokenizer} - {None}) > 1:
+                    raise UsageError(
+                        f"{file} was trained with another tokenizer. Use that one, or choose "
+                        "another --checkpoint-dir."
                     )
                 digests = {header.class_names, self.ours.class_names}
                 if len(digests - {None}) > 1:

@@ -1,7 +1,8 @@
-"""Top-1 and top-5 accuracy over exactly one pass, and the hook that evaluates during training."""
+"""Accuracy, or a language model's loss, over exactly one pass, and the hook that evaluates."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,11 @@ from trainmark.core.reporter import Reporter
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.meter import COMPILE, MEASURE
 from trainmark.training.state import Periodic, TrainState
-from trainmark.training.trainer import Trainer, count_correct
+from trainmark.training.trainer import IGNORED_LABEL, Trainer, count_correct
 
-Batches = Callable[[], Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]]
+Batches = Callable[[], Iterator[tuple[NDArray[Any], NDArray[np.int64]]]]
+
+_NOT_FINITE = "The model's outputs in evaluation are not finite."
 
 
 class Evaluator:
@@ -34,18 +37,18 @@ class Evaluator:
         self._batches, self._shape, self._size = batches, shape, size
         self._batches_run = 0
 
-    def evaluate(self, step: int, epoch: float | None = None, *, timed: bool = False) -> float:
-        """Report one pass, and give its top-1. If `timed`, each batch is a block for the meter."""
+    def evaluate(self, step: int, epoch: float | None = None, *, timed: bool = False) -> Evaluation:
+        """Report one pass. If `timed`, each batch is a block for the meter."""
         report = self._report
         phase, report.phase = report.phase, "evaluation"
-        totals = np.zeros(3, np.int64)
+        totals = np.zeros(4)
         start = now = shown = pauses.clock()
         for counts in self._count_batches():
             totals += counts
             before, now = now, pauses.clock()
             if timed:
                 kind = COMPILE if self._batches_run < self._trainer.compile_steps else MEASURE
-                report.emit(Block(phase=kind, steps=1, work=int(counts[0]), seconds=now - before))
+                report.emit(Block(phase=kind, steps=1, work=int(counts[1]), seconds=now - before))
             self._batches_run += 1
             if now - shown > 0.5:
                 shown = now
@@ -54,35 +57,53 @@ class Evaluator:
             raise UsageError("No example of the evaluation split could be read.")
         if self._size and examples < self._size:
             report.note(f"Accuracy leaves out {self._size - examples:,} damaged example(s).")
-        top_1, top_5 = (totals[1:] / examples).tolist()
-        report.emit(
-            Evaluation(
-                step=step,
-                epoch=epoch,
-                top_1=top_1,
-                top_5=top_5,
-                examples=examples,
-                seconds=now - start,
-            )
-        )
+        scores = self._scores(examples, *totals[2:].tolist())
+        event = Evaluation(step=step, epoch=epoch, examples=examples, seconds=now - start, **scores)
+        report.emit(event)
         report.phase = phase
-        return float(top_1)
+        return event
 
-    def _count_batches(self) -> Iterator[NDArray[np.int64]]:
-        """Examples, and correct top-1 and top-5 predictions, summed over the ranks in step."""
-        trainer = self._trainer
+    def _count_batches(self) -> Iterator[NDArray[np.float64]]:
+        """Examples, work and the two sums of `_count`, over the ranks in step."""
         nothing = np.zeros((0, *self._shape[1:]), np.uint8), np.zeros(0, np.int64)
-        with trainer.evaluating():
-            for images, labels in itertools.chain(self._batches(), itertools.repeat(nothing)):
+        with self._trainer.evaluating():
+            for inputs, labels in itertools.chain(self._batches(), itertools.repeat(nothing)):
                 if not any(self._communicator.exchange(len(labels))):
                     return
-                if images.shape != self._shape:  # another shape would compile again
-                    images = np.resize(images, self._shape)
-                logits = trainer.read([trainer.forward(trainer.place_inputs(images))])[0]
-                if not np.isfinite(logits := logits[: len(labels)]).all():
-                    raise FloatingPointError("The model's outputs in evaluation are not finite.")
-                counts = [len(labels), *count_correct(logits, labels).tolist()]
-                yield np.sum(self._communicator.exchange(counts), axis=0)
+                counts = [len(labels), *self._count(inputs, labels)]
+                if not np.isfinite(counts).all():
+                    raise FloatingPointError(_NOT_FINITE)
+                # Ranks that split layers have all counted the same batch.
+                everyone = self._communicator.exchange(counts)
+                yield np.sum(everyone[:: self._trainer.spec.tensor_parallel], 0, np.float64)
+
+    def _count(self, inputs: NDArray[Any], labels: NDArray[np.int64]) -> tuple[float, ...]:
+        """The work done, and correct top-1 and top-5 predictions."""
+        trainer = self._trainer
+        if inputs.shape != self._shape:  # another shape would compile again
+            inputs = np.resize(inputs, self._shape)
+        logits = trainer.read([trainer.forward(trainer.place_inputs(inputs))])[0]
+        if not np.isfinite(logits := logits[: len(labels)]).all():
+            raise FloatingPointError(_NOT_FINITE)
+        return len(labels), *count_correct(logits, labels).tolist()
+
+    def _scores(self, examples: int, first: float, second: float) -> dict[str, Any]:
+        return {"top_1": first / examples, "top_5": second / examples}
+
+
+class LanguageEvaluator(Evaluator):
+    def _count(self, inputs: NDArray[Any], labels: NDArray[np.int64]) -> tuple[float, ...]:
+        """The tokens read, the sum of the losses, and how many tokens have one."""
+        tokens = np.zeros(self._shape, np.int64)
+        targets = np.full(self._shape, IGNORED_LABEL, np.int64)
+        if len(labels):
+            tokens[: len(labels)], targets[: len(labels)] = inputs, labels
+        return int((labels != IGNORED_LABEL).sum()), *self._trainer.summed_loss(tokens, targets)
+
+    def _scores(self, examples: int, first: float, second: float) -> dict[str, Any]:
+        if not second:
+            raise UsageError("The evaluation split is too short to have a token to predict.")
+        return {"loss": first / second, "tokens": int(second)}
 
 
 class EvalHook(Periodic):
@@ -105,7 +126,7 @@ class EvalHook(Periodic):
     def run(self) -> str | None:
         at = self.train_state
         epoch = at.examples / self._epoch_size if self._epoch_size else None
-        self._accuracies.append(self._evaluator.evaluate(at.step, epoch))
+        self._accuracies.append(self._evaluator.evaluate(at.step, epoch).top_1 or 0.0)
         self.mark_done()
         if self._target is None or self._accuracies[-1] < self._target:
             return None

@@ -99,9 +99,19 @@ class Trainer(ABC):
         """`count_hits` of a step, to be read once its block has ended."""
         return lambda: count_correct(self.read([logits])[0], on_host)
 
-    def mean_loss(self, inputs: Array, labels: Array) -> Array:
-        """A language model's cross-entropy in inference, over the labels that are not ignored."""
-        raise NotImplementedError
+    def place_batch(self, inputs: NDArray[Any], labels: NDArray[np.int64]) -> tuple[Array, Array]:
+        return self.place_inputs(inputs), self.place_labels(labels)
+
+    def summed_loss(self, tokens: NDArray[Any], labels: NDArray[np.int64]) -> tuple[float, int]:
+        """A language model's cross-entropy in inference, and the count of labels in that sum."""
+        logits, total = self.forward(self.place_inputs(tokens)), 0.0
+        counted = labels != IGNORED_LABEL
+        for row in np.flatnonzero(counted.any(axis=1)).tolist():  # whole logits are large
+            own = self.read([logits[row]])[0][counted[row]]
+            own -= own.max(axis=1, keepdims=True)
+            chosen = own[np.arange(len(own)), labels[row][counted[row]]]
+            total += float((np.log(np.exp(own).sum(axis=1, dtype=np.float64)) - chosen).sum())
+        return total, int(counted.sum())
 
     def squared_weights(self) -> Array:
         """The sum of the squares of the weights that decay."""

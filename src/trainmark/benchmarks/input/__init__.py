@@ -87,6 +87,8 @@ def _prepare_model(spec: InputSpec, plan: Plan, resolved: Resolution, report: Re
     keys, own = {each.key for each in options_of(TrainSpec)}, spec.to_options()
     training = TrainSpec.from_options({key: own[key] for key in own.keys() & keys})
     job = prepare(training, plan, resolved, report)
+    if job.unit == "tokens":
+        raise UsageError(f"`run input` measures image loaders, and {spec.model} reads tokens.")
     resolved.add(model=spec.model)  # recorded as it was asked for, even by an alias
     return job
 

@@ -128,7 +128,7 @@ def _train(training: Training, report: Reporter) -> None:
             rank=job.data_rank,
             ranks=job.data_ranks,
         )
-        pipeline = reading.open_pipeline(job.data, options, report, trainer.allocate_images)
+        pipeline = reading.open_batches(job.data, options, report, trainer.allocate_images)
     batches = (
         real_batches_on_device(trainer, pipeline, waits)
         if pipeline
@@ -159,7 +159,7 @@ def _train(training: Training, report: Reporter) -> None:
             report.emit(INTERRUPTION)
             valid = False
     if pipeline:
-        reading.report_reading(report, [pipeline.stats()], communicator)
+        reading.report_reading(report, [pipeline.stats()], communicator, job.unit == "images")
     if eval_hook and valid:
         eval_hook.finish(report)
     if (trace := job.config.plan.paths.trace) and valid:
@@ -182,7 +182,7 @@ def _steps_per_epoch(job: Job, epochs: float | None, eval_every: Span | None) ->
     spec = job.spec
     spans = [spec.lr_warmup, spec.lr_period, spec.checkpoint_every, eval_every]
     spans += [*spec.lr_boundaries, *spec.eval_at]
-    count = None if job.example_batch else job.examples.per_epoch
+    count = None if job.unit == "samples" else job.examples.per_epoch
     if count is None and (epochs or any(isinstance(span, str) for span in spans)):
         raise UsageError(f"The data of {spec.model} has no epochs. Give lengths in steps.")
     return (count or 0) / (job.config.global_batch * spec.accumulate)

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from trainmark.benchmarks.reading import open_pipeline, pipeline_options
+from trainmark.benchmarks.reading import open_batches, pipeline_options
 from trainmark.benchmarks.train.job import Job, checkpoint_folder
 from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
@@ -12,48 +12,42 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Work
 from trainmark.core.reporter import Reporter
 from trainmark.data import Batch, Dataset
-from trainmark.training.evaluation import Evaluator
+from trainmark.training.evaluation import Evaluator, LanguageEvaluator
 
 POLL_SECONDS = 0.2
 
 
 def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator:
-    spec, communicator, (size, channels, *_) = job.spec, job.communicator, job.examples
-    if not channels or job.example_batch:
-        raise UsageError(f"{spec.model} is not an image classifier, so it cannot be evaluated.")
-    count = (
-        (spec.eval_batch_size or job.config.batch_size)
-        * job.config.plan.worker_count
-        // communicator.size
-    )
+    spec, (size, channels, *_) = job.spec, job.examples
+    if job.unit == "samples":
+        raise UsageError(
+            f"{spec.model} is not an image classifier or a language model, so it cannot be "
+            "evaluated."
+        )
+    each = spec.eval_batch_size or job.config.batch_size
+    count = each * job.config.data_parallel_size // job.data_ranks
     # Independent ranks hold different models, and rank 0's is the job's.
-    ranks = 1 if spec.strategy == "independent" else communicator.size
+    ranks = 1 if spec.strategy == "independent" else job.data_ranks
 
     def passes(data: Dataset) -> Iterator[Batch]:
         options = pipeline_options(
-            spec,
-            count,
-            size,
-            job.loader_threads,
-            training=False,
-            rank=communicator.rank,
-            ranks=ranks,
+            spec, count, size, job.loader_threads, training=False, rank=job.data_rank, ranks=ranks
         )
         while True:
-            with open_pipeline(data, options, report, job.trainer.allocate_images) as pipeline:
+            with open_batches(data, options, report, job.trainer.allocate_images) as pipeline:
                 yield from pipeline
             if not (spec.eval_batches and pipeline.stats().examples):
                 return
 
     def batches() -> Iterator[Batch]:
         source = passes(data) if data else itertools.cycle(synthetic_batches(job, count))
-        limit = spec.eval_batches and spec.eval_batches * communicator.size // ranks
-        return itertools.islice(source, limit if communicator.rank < ranks else 0)
+        limit = spec.eval_batches and spec.eval_batches * job.data_ranks // ranks
+        return itertools.islice(source, limit if job.data_rank < ranks else 0)
 
     whole = data.size if data and not spec.eval_batches else None
-    return Evaluator(
-        job.trainer, communicator, batches, (count, size, size, channels), whole, report
-    )
+    kind = Evaluator if channels else LanguageEvaluator
+    shape = (count, size, size, channels) if channels else (count, size)
+    return kind(job.trainer, job.communicator, batches, shape, whole, report)
 
 
 def evaluate_checkpoints(job: Job, report: Reporter) -> None:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainmark.accelerators.cuda import Gpu
-from trainmark.benchmarks.reading import open_split, report_dataset
+from trainmark.benchmarks.reading import cut_text, open_split, report_dataset
 from trainmark.benchmarks.resolve import Resolution
+from trainmark.benchmarks.train.language import refuse_accuracy_options, shape_of_own_batch
 from trainmark.benchmarks.train.models import ResolvedModel, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
@@ -17,6 +18,7 @@ from trainmark.core.events import Block, Facts
 from trainmark.core.reporter import Reporter
 from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
+from trainmark.data.text.corpus import TextDataset
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import with_missing_packages
@@ -52,6 +54,7 @@ class Job:
     learning_rate: float  # the base rate; 0 without training
     loader_threads: int | None
     example_batch: Any = None  # a user's own inputs and targets, on the device
+    example_tokens: int | None = None  # in a language model's, on all ranks and without padding
 
     @property
     def spec(self) -> TrainSpec:
@@ -59,10 +62,14 @@ class Job:
 
     @property
     def unit(self) -> str:
-        return "samples" if self.example_batch else "images" if self.examples.channels else "tokens"
+        if self.example_batch:
+            return "samples" if self.example_tokens is None else "tokens"
+        return "images" if self.examples.channels else "tokens"
 
     @property
     def work_per_batch(self) -> int:
+        if self.example_tokens and not self.data:
+            return self.example_tokens
         return self.config.global_batch * (self.examples.size if self.unit == "tokens" else 1)
 
     @property
@@ -97,6 +104,7 @@ def prepare(
     data = None
     if spec.data:
         data = open_split(spec, plan, spec.split or ("val" if spec.eval else "train"), report)
+    if data and data.channels:
         report_dataset(plan, data, resolved, report)
     runtime = start_runtime(spec, plan, report, communicator)
     config = TrainConfig(
@@ -109,14 +117,14 @@ def prepare(
         loss=spec.loss if isinstance(spec, TfCnnSpec) else "cross_entropy",
     )
     loader_threads = spec.loader_threads
-    if data and not loader_threads:
+    if data and data.channels and not loader_threads:
         loader_threads = config.threads if communicator.size > 1 else usable_cores()
     resolved.add(loader_threads=loader_threads, **_compute_options(config))
 
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, plan, data)
     refuse_unused_options(spec, chosen)
-    model, example_batch = chosen.model, None
+    model, example_batch, example_tokens = chosen.model, None, None
     config = dataclasses.replace(
         config,
         compile=runtime.choose_compile(spec, report, chosen.has_blocks),
@@ -128,6 +136,11 @@ def prepare(
         user_model.adapt(config)
         config, chosen = _probe(config, chosen, data, resolved, report)
         runtime.choose_precision(config.precision)  # the module may have brought its own
+    if not chosen.examples.channels:
+        refuse_accuracy_options(spec)
+    if isinstance(data, TextDataset):
+        data = cut_text(spec, plan, data, chosen.examples.size, resolved, report)
+        chosen = chosen._replace(examples=chosen.examples._replace(per_epoch=data.size))
     # Building this Spec refuses the options of any other optimizer.
     dataclasses.replace(spec, optimizer=config.optimizer)  # type: ignore[arg-type]
     if not chosen.has_own_batch:
@@ -151,6 +164,11 @@ def prepare(
 
         module = HubLanguageModel(model, chosen.examples.size, spec.seed)
         trainer = LanguageTrainer(config, communicator, module)
+    elif model.tokens:
+        from trainmark.frameworks.torch.user_language import UserLanguageTrainer
+
+        trainer = own = UserLanguageTrainer(config, communicator, model)
+        example_batch, example_tokens = own.example_batch(), own.example_tokens()
     else:
         from trainmark.frameworks.torch.user_models import UserTrainer
 
@@ -167,6 +185,7 @@ def prepare(
         learning_rate=learning_rate or 0.0,
         loader_threads=loader_threads,
         example_batch=example_batch,
+        example_tokens=example_tokens,
     )
     _report_model(job, chosen, report)
     return job
@@ -185,6 +204,10 @@ def _model_options(config: TrainConfig, chosen: ResolvedModel) -> dict[str, Any]
     if not chosen.has_own_batch:
         size = "image_size" if examples.channels else "sequence_length"
         options |= {size: examples.size, "classes": examples.classes, "dataset": chosen.dataset}
+    elif chosen.user_model and chosen.user_model.tokens:
+        options["sequence_length"] = examples.size
+        if config.spec.data and chosen.passed & {"classes", "num_classes"}:
+            options["classes"] = config.spec.classes or examples.classes
     if config.spec.has_servers:
         options["servers"] = config.server_count
     return options
@@ -207,6 +230,8 @@ def _probe(
         if model.axes:
             resolved.add(batch_size=spec.batch_size or model.axes.size)
     report.emit(Block(phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start))
+    if model.batch is not None and (own := shape_of_own_batch(model, spec, data, chosen.passed)):
+        return config, chosen._replace(examples=own)
     classes = model.classes or spec.classes
     if spec.classes not in (None, classes) and not chosen.passed & {"classes", "num_classes"}:
         raise UsageError(
@@ -288,6 +313,7 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
     spec, path, (size, channels, classes, _) = job.spec, job.config.plan.paths, job.examples
     assert path.checkpoint_dir
     form = "/tensorflow" if spec.epsilon_placement != "torch" else ""
+    text = job.data if isinstance(job.data, TextDataset) else None
     ours = Header(
         model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
         fingerprint=job.model.fingerprint + (f"-lora{spec.lora}" if spec.lora else ""),
@@ -295,6 +321,7 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
         seed=spec.seed,
         batch_size=job.config.global_batch,
         class_names=_class_names_digest(job.data),
+        tokenizer=text.tokenizer.digest if text and text.tokenizer else None,
     )
     return CheckpointFolder(path.checkpoint_dir, ours)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trainmark.benchmarks.train.language import adopt_transformers_model, vocabulary_for
 from trainmark.core.errors import UsageError, unknown_name
 from trainmark.data import Dataset
 from trainmark.models import Graph, Node
@@ -60,6 +61,8 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
         if dataset not in (None, found):
             raise UsageError(f"--dataset is {dataset}, but {spec.data} holds {found}.")
         dataset = found
+    if (text := data if data and not data.channels else None) and dataset not in (None, "text"):
+        raise UsageError(f"--dataset is {dataset}, but {spec.data} holds text.")
     if spec.graph is not None:
         return _own_graph(Graph(spec.graph), spec, data, dataset)
     if (given := plan.paths.model or spec.model).lower().startswith("hf:"):
@@ -77,8 +80,9 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
             entry.graph(examples, spec.layers), examples, dataset or entry.dataset, entry
         )
     # A function may take both sizes, as for images with captions.
-    reads_text = spec.sequence_length and source not in LIBRARIES
+    reads_text = (spec.sequence_length or text) and source not in LIBRARIES
     default = DATASETS[dataset or ("text" if reads_text else "imagenet")]
+    default = default._replace(classes=text.classes) if text else default
     examples = _fit(default, spec, data, ignore_image_size=bool(reads_text))
     if source in LIBRARIES:
         if not examples.channels:
@@ -100,6 +104,8 @@ def choose_model(spec: TrainSpec, plan: Plan, data: Dataset | None) -> ResolvedM
         return _own_graph(graph, spec, data, dataset)
     built_for = (defaults | passed).get("batch_size")
     model = _torch_models(spec).from_function(returned, spec.model, built_for)
+    if own_shape := adopt_transformers_model(model, spec, plan, data, defaults | passed):
+        return ResolvedModel(model, own_shape, dataset, UNKNOWN, frozenset([*passed, "classes"]))
     if examples.channels:  # a module is fed the images that it was built for
         own_size = defaults.get("image_size") or model.image_size
         examples = examples._replace(
@@ -145,12 +151,13 @@ def refuse_unused_options(asked: TrainSpec, chosen: ResolvedModel) -> None:
     elif not chosen.has_own_batch:
         if not chosen.examples.channels:
             why = "a module without an example batch is fed images"
-            reasons = dict.fromkeys(("sequence_length", "dataset"), why)
+            reasons = dict.fromkeys(("data", "sequence_length", "dataset"), why)
     else:
         why = "it has its own batch. Return the module alone to train it as an image classifier"
-        reasons = dict.fromkeys(("data", "train_accuracy", "pixel_mean", "pixel_std"), why)
+        reasons = dict.fromkeys(("train_accuracy", "pixel_mean", "pixel_std"), why)
+        reasons |= {"data": why} if chosen.examples.channels else {}
         passed = {name.removeprefix("num_") for name in chosen.passed} - {"batch_size"}
-        for name in {"image_size", "sequence_length", "classes"} - passed:
+        for name in {"image_size", "classes"} - passed:
             reasons[name] = f"its function has no `{name}` parameter"
         if not passed:
             reasons["dataset"] = "its function has no parameter for the data's shape"
@@ -177,14 +184,17 @@ def _fit(
     """The data's own shape comes first, then the options, then the defaults."""
     image_size = None if ignore_image_size else spec.image_size
     if examples.channels is None:
-        if data or image_size:
-            raise UsageError(f"{spec.model} reads tokens, so it takes no --data or --image-size.")
+        if image_size:
+            raise UsageError(f"{spec.model} reads tokens, so it takes no --image-size.")
     elif spec.sequence_length:
         raise UsageError(f"{spec.model} reads images, so it takes no --sequence-length.")
     size = image_size or spec.sequence_length or examples.size
-    if data:
+    if data and bool(data.channels) != bool(examples.channels):
+        reads, holds = ("images", "text") if examples.channels else ("tokens", "images")
+        raise UsageError(f"{spec.model} reads {reads}, but {spec.data} holds {holds}.")
+    if data and data.channels:
         return InputShape(size, data.channels, data.classes, data.size)
-    return examples._replace(size=size, classes=spec.classes or examples.classes)
+    return examples._replace(size=size, classes=vocabulary_for(examples.classes, spec, data))
 
 
 def _own_graph(

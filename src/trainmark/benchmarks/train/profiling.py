@@ -101,9 +101,9 @@ class Utilisation:
             cause = str(error).partition("\n")[0] or type(error).__name__
             self._report.note(f"There is no `mfu`, since the FLOPs cannot be counted: {cause}.")
             return
-        self._report_flops(forward, backward, job.own_batch)
+        self._report_flops(forward, backward, job.work_per_batch / job.data_ranks)
 
-    def _report_flops(self, forward: int, backward: int, samples: int) -> None:
+    def _report_flops(self, forward: int, backward: int, samples: float) -> None:
         """The counts are for that many of the samples that the throughput counts."""
         flops = round(forward / samples)
         self._report.metric("flops_per_sample", flops, "FLOPs")

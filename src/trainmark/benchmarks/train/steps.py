@@ -76,9 +76,9 @@ def real_batches_on_device(
     """`input_times` reads what this marks on `waits`."""
     while True:
         waits.mark()
-        images, labels = next(batches)
+        inputs, labels = next(batches)
         waits.mark()
-        on_device = DeviceBatch(trainer.place_inputs(images), trainer.place_labels(labels), labels)
+        on_device = DeviceBatch(*trainer.place_batch(inputs, labels), labels)
         waits.mark()
         yield on_device
 

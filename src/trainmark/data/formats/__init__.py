@@ -23,6 +23,10 @@ FORMATS = (
 LOOSEST_FORMAT = "trainmark.data.formats.folder"
 
 
+class NoImagesError(UsageError):
+    """No image format matches, so it may be text."""
+
+
 def open_dataset(
     path: str | Path,
     split: str = "train",
@@ -41,7 +45,7 @@ def open_dataset(
     with on_os_error(f"read the data set in {folder}"):
         if not folder.is_dir():
             problem = "is not a folder" if folder.exists() else "does not exist"
-            raise UsageError(f"{folder} {problem}. --data takes the folder of a data set.")
+            raise NoImagesError(f"{folder} {problem}. --data takes the folder of a data set.")
         module, found = _recognise(folder)
         dataset: Dataset = module.load(request, found)
     return dataset
@@ -57,4 +61,4 @@ def _recognise(folder: Path) -> tuple[ModuleType, object]:
         if matches:
             return matches[0]
     expected = "; ".join(import_module(name).DESCRIPTION for name in (*FORMATS, LOOSEST_FORMAT))
-    raise UsageError(f"Found no data set in {folder}. Looked for: {expected}.")
+    raise NoImagesError(f"Found no data set in {folder}. Looked for: {expected}.")

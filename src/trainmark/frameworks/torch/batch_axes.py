@@ -160,7 +160,10 @@ def _runs_along_first_axis(call: SequenceCall, found: dict[Path, Tensor]) -> boo
 def _axes_of_size(size: int, found: dict[Path, Tensor]) -> BatchAxes:
     """For a batch of known size, which each tensor has in its first or second axis."""
     axes = {}
+    counts = {(each.numel(),) for each in found.values() if each.ndim == 2 and size in each.shape}
     for path, each in found.items():
+        if each.shape in counts - {(size,)}:  # the flattened targets of a language model
+            return BatchAxes(size)
         axes[path] = [axis for axis, length in enumerate(each.shape[:2]) if length == size]
         is_mask = each.ndim == 2 and each.shape[0] == each.shape[1]
         if not (axes[path] or is_mask or 1 in each.shape[:2]):

@@ -51,9 +51,12 @@ class HubLanguageModel(LanguageModel):
             return self.loss_after_head(hidden, labels)
         output = self.model(**arguments)
         loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten())
-        if (balance := output.get("aux_loss")) is None:
+        if (balance := output.get("aux_loss")) is None or not self.training:
             return loss
         return loss + self._hub.text_config.router_aux_loss_coef * balance
+
+    def counted_labels(self, labels: Tensor) -> Any:
+        return self._arguments(labels, labels)[1]
 
     def _arguments(self, tokens: Tensor, labels: Tensor | None) -> tuple[Any, Tensor | None]:
         """Every task trains on a batch of tokens and their successors."""

@@ -13,6 +13,7 @@ from trainmark.frameworks.torch.trainer import HALF_TYPES, TorchTrainer, autocas
 from trainmark.models.graph import TokenWork
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
+from trainmark.training.trainer import IGNORED_LABEL
 
 
 class LanguageModel(nn.Module, ABC):
@@ -41,6 +42,10 @@ class LanguageModel(nn.Module, ABC):
 
     def variable_name(self, parameter: str) -> str:
         return parameter
+
+    def counted_labels(self, labels: Tensor) -> Tensor:
+        """Of a batch's labels, those that its task predicts."""
+        return labels
 
     def loss_after_head(self, hidden: Tensor, labels: Tensor) -> Tensor:
         head: Any = self.vocabulary_layers()[1]
@@ -108,3 +113,9 @@ class LanguageTrainer(TorchTrainer):
         self._begin(training=False)
         with torch.no_grad(), autocast(self.config):
             return self.module(inputs, labels)
+
+    def summed_loss(self, tokens: NDArray[Any], labels: NDArray[Any]) -> tuple[float, int]:
+        inputs, targets = self.place_batch(tokens, labels)
+        mean = float(self.mean_loss(inputs, targets))  # other ranks need this one to take part
+        count = int((self.module.counted_labels(targets) != IGNORED_LABEL).sum())
+        return mean * count if count else 0.0, count

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
-from trainmark.frameworks.torch import batch_axes, losses
+from trainmark.frameworks.torch import batch_axes, losses, user_language
 from trainmark.frameworks.torch.batch_axes import BatchAxes, UnknownBatchError
 from trainmark.frameworks.torch.optimizer import check_sparse_gradients
 from trainmark.frameworks.torch.trainer import HALF_TYPES, autocast
@@ -84,10 +83,10 @@ class GemmTypes(TorchFunctionMode):
 def probe(
     model: UserModel, config: TrainConfig, examples: InputShape, report: Reporter
 ) -> TrainConfig:
-    """Fill in the model's `classes`, `axes` and `objective`; give the config that it runs with."""
+    """Fill in the model's `classes`, `axes`, `tokens` and `objective`; give the run's config."""
     if config.spec.trains and not any(each.requires_grad for each in model.module.parameters()):
         raise UsageError(f"{config.spec.model} has no weights to train. Use --forward-only.")
-    if config.spec.trains:
+    if model.needs_loss(config):
         model.pass_targets()
     if stored := convert_weights(model.module, config):
         report.note(
@@ -99,7 +98,7 @@ def probe(
     if batch is None:
         images = torch.zeros(2, examples.channels or 3, examples.size, examples.size)
         batch = {"images": images, TARGETS: torch.zeros(2, dtype=torch.long)}
-    with _uncompiled():
+    with user_language.uncompiled():
         with batch_axes.sequence_calls(model.module, batch) as calls, GemmTypes() as types:
             config, output = _first_pass(model, config, batch, stored, report)
         config = _with_precision(
@@ -109,22 +108,23 @@ def probe(
             model.classes = _class_count(config, output)
         else:
             model.axes = _find_axes(model, config, output, calls)
+            model.tokens = user_language.find_tokens(model, config)
+            # AdamW, the default of language models, takes no sparse gradients.
+            is_sparse = any(getattr(each, "sparse", False) for each in model.module.modules())
             config = dataclasses.replace(
-                config, batch_size=config.spec.batch_size or model.axes.size
+                config,
+                batch_size=config.spec.batch_size or model.axes.size,
+                language_model=bool(model.tokens) and not is_sparse,
             )
             batch = model.resized_batch(config.batch_size, rank=0)
         del output
         if config.spec.trains:
             check_sparse_gradients(model.module, config)
+        if config.spec.trains or (config.spec.eval and model.tokens):
             _try_step(model, config, batch)
+        if model.tokens and model.objective and (config.spec.data or config.spec.eval_batches):
+            model.tokens = user_language.find_label_shift(model, config, model.tokens)
     return config
-
-
-def _uncompiled() -> Any:
-    """A module that its author compiled would be compiled again for each trial."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
 
 
 def _forward(model: UserModel, config: TrainConfig, batch: Any) -> Any:

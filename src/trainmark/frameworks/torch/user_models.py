@@ -5,7 +5,7 @@ import importlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,9 @@ from trainmark.models.registry import InputShape
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
 
+if TYPE_CHECKING:
+    from trainmark.frameworks.torch.user_language import TokenInputs
+
 TARGETS = "(targets)"  # their key in a batch, which no argument can have
 _LABEL_NAMES = ("labels", "label", "targets", "target")
 _STATE_NAMES = ("hidden", "state", "hx", "h0", "cache")
@@ -46,6 +49,7 @@ class UserModel:
     axes: BatchAxes | None = None  # stated, or found by `probe`
     objective: Objective | None = None  # found by `probe`
     classes: int | None = None  # of an image classifier, found by `probe`
+    tokens: "TokenInputs | None" = None  # of a language model, found by `probe`
 
     @property
     def parameter_count(self) -> int:
@@ -92,6 +96,9 @@ class UserModel:
         weights = [each for each in self.module.parameters() if not nn.parameter.is_lazy(each)]
         given = [*weights, *tensors(self.batch).values()]
         return self.batch is None or any(each.ndim == 4 for each in given)
+
+    def needs_loss(self, config: TrainConfig) -> bool:
+        return config.spec.trains or (config.spec.eval and self.batch is not None)
 
     def pass_targets(self) -> None:
         """To a module that can compute its own loss from them, as nanoGPT does."""

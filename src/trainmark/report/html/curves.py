@@ -31,7 +31,9 @@ _MONITORED = {
     ("gpu", "power"): ("GPU power (W)", "GPU", "mean", 1),
 }
 _STEP_TIME, _LOSS, _ACCURACY = "Step time (ms)", "Loss", "Accuracy (%)"
-PANELS = [_STEP_TIME, _LOSS, _ACCURACY, *dict.fromkeys(each[0] for each in _MONITORED.values())]
+_PERPLEXITY = "Perplexity"
+PANELS = [_STEP_TIME, _LOSS, _PERPLEXITY, _ACCURACY]
+PANELS += dict.fromkeys(each[0] for each in _MONITORED.values())
 
 
 class Curve(NamedTuple):
@@ -112,8 +114,13 @@ def _positions(table: Array, points: list[int]) -> tuple[Array, Array]:
 def _evaluation_curves(passes: list[Evaluation]) -> Iterator[Curve]:
     if not passes:
         return
-    rows = [(each.time, each.step, each.top_1, each.top_5) for each in passes]
-    time, step, top_1, top_5 = np.array(rows, float).T
+    rows = [(each.time, each.step, each.top_1, each.top_5, each.loss) for each in passes]
+    time, step, top_1, top_5, loss = np.array(rows, float).T
+    if passes[0].loss is not None:
+        yield Curve(_LOSS, "evaluation", time, loss, step)
+        perplexity = np.array([each.perplexity for each in passes], float)
+        yield Curve(_PERPLEXITY, "evaluation", time, perplexity, step)
+        return
     yield Curve(_ACCURACY, "evaluation top-1", time, 100 * top_1, step)
     yield Curve(_ACCURACY, "evaluation top-5", time, 100 * top_5, step)
 

@@ -21,6 +21,7 @@ const TILES = {
   step_time_median: "Median step",
   time_to_first_step: "First step after",
   top_1_accuracy: "Top-1 accuracy",
+  perplexity: "Perplexity",
   peak_memory: "Peak memory",
   gpu_peak_memory: "Peak GPU memory",
 };

@@ -1,0 +1,1 @@
+"""Text and token files as sequences for language models."""
