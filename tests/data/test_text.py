@@ -97,7 +97,7 @@ def test_token_files_are_read_in_their_own_width_and_in_order(tmp_path):
     ids, wide = [5, 50_256, 0, 17, 300], [70_000, 3, 9]
     write(tmp_path / "a", {"train.bin": np.array(ids, "<u2"), "input.txt": "text"})
     files = {"x_train_1.bin": llmc(ids), "x_train_2.bin": llmc(wide, 20240801, 7, "<u4")}
-    write(tmp_path / "b", files | {"x_val_0.bin": llmc([80_000, 1])})
+    write(tmp_path / "b", files | {"x_val_0.bin": llmc([80_000, 1], 20240801, 7, "<u4")})
     write(tmp_path, {"c.npy": np.array(wide, ">i8")})
     assert [tokens_of(tmp_path / name) for name in ("a", "b", "c.npy")] == [ids, ids + wide, wide]
     assert open_text(tmp_path / "b").classes == 80_001

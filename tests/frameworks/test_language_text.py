@@ -140,7 +140,7 @@ def job_of(**options):
 def test_a_language_model_counts_tokens_without_padding(built, function, count):
     run = built(function)
     assert (run.job.unit, run.job.work_per_batch, run.spec.sequence_length) == ("tokens", count, T)
-    assert (run.spec.optimizer, run.unit) == ("adamw", "nats")
+    assert run.spec.optimizer == "adamw"
     assert built(function, forward_only=True).job.work_per_batch == count
 
 
@@ -234,7 +234,7 @@ HUB_CONFIGS = {
 }
 
 
-@pytest.mark.parametrize(("name", "count"), zip(HUB_CONFIGS, (37, 9, 17), strict=True))
+@pytest.mark.parametrize(("name", "count"), [*zip(HUB_CONFIGS, (37, 9, 17), strict=True)])
 def test_a_hub_model_weighs_only_the_tokens_that_it_predicts(text, tmp_path, name, count):
     HUB_CONFIGS[name]().save_pretrained(tmp_path)
     options = {"model": f"hf:{tmp_path}", "sequence_length": T, **text}

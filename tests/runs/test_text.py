@@ -30,7 +30,7 @@ def tiny(tmp_path):
 
 
 def test_llama_tiny_lowers_its_held_out_loss_on_real_text(tiny, store):
-    result = run_ok(**tiny, epochs=1, warmup=1, eval_at="1,20")
+    result = run_ok(**tiny, epochs=1, warmup=1, eval_at="1,20", learning_rate=0.003)
     first, *_, last = result.evaluations
     assert last.loss < 3.5 < 6 < first.loss
     assert (last.tokens, last.step, result.data.tokens) == (1199, 43, 10_801)

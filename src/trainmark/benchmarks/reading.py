@@ -71,7 +71,7 @@ def cut_text(
     text = text.in_sequences(length, training=not spec.eval)
     for note in text.notes:
         report.note(note)
-    tokenizer = text.tokenizer and Paths.of(spec).tokenizer  # as the user named it
+    tokenizer = Paths.of(spec).tokenizer if text.tokenizer else None  # as the user named it
     info = DataInfo(
         format=text.format,
         examples=text.size,
@@ -80,7 +80,7 @@ def cut_text(
         vocabulary=text.classes,
         digest=contents_digest(text.files, report.progress),
         tokenizer=tokenizer,
-        tokenizer_digest=text.tokenizer and text.tokenizer.digest,
+        tokenizer_digest=text.tokenizer.digest if text.tokenizer else None,
     )
     report.emit(Facts(data=info))
     resolved.add(data=str(_data_path(plan).resolve()), split=text.split, tokenizer=tokenizer)

@@ -127,7 +127,8 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer, progress: Progress | 
         for batch in _batches_of_pieces(files, counter):
             encoded = iter(tokenizer.encode([piece for piece in batch if piece]))
             for piece in batch:
-                output.write(np.asarray(next(encoded) if piece else [tokenizer.end_of_text], dtype))
+                tokens = next(encoded) if piece else [tokenizer.end_of_text]
+                output.write(np.asarray(tokens, dtype).tobytes())
             counter.add(0)
 
     key = digest(_CACHE_VERSION, contents_digest(files, progress), tokenizer.digest)

@@ -23,7 +23,9 @@ from trainmark.training.config import TrainConfig
 from trainmark.training.trainer import IGNORED_LABEL
 
 _NO_TOKENS = ("pos", "type", "segment", "mask")  # in the names of other integer inputs
-_ROUNDING = 0.02  # of the change in later logits, by which earlier ones may move
+# The share of the change in later logits by which rounding may move earlier ones. It is larger
+# for experts below fp32, whose products change shape with the routing.
+_ROUNDING, _EXPERT_ROUNDING = 1e-4, 0.05
 
 
 def uncompiled() -> Any:
@@ -193,6 +195,8 @@ def find_label_shift(model: UserModel, config: TrainConfig, inputs: TokenInputs)
     tokens, labels = to_device(drawn, config)
     later = tokens.clone()
     later[0, length // 2 :] = (later[0, length // 2 :] + 1) % inputs.vocabulary
+    has_experts = any("expert" in name.lower() for name, _ in model.module.named_modules())
+    rounding = _EXPERT_ROUNDING if has_experts and config.precision != "fp32" else _ROUNDING
     why = "its loss is no cross-entropy of each token's successor"
     for axis in (inputs.batch_axis, 1 - inputs.batch_axis)[: 1 + (size == length)]:
         inputs = dataclasses.replace(inputs, batch_axis=axis)
@@ -203,7 +207,7 @@ def find_label_shift(model: UserModel, config: TrainConfig, inputs: TokenInputs)
         if not (first and second and (found := _matching(inputs, first[1], tokens, labels))):
             continue
         change = found.by_sequence((first[0] - second[0]).abs().nan_to_num().amax(1), size)
-        allowed = _ROUNDING * change.max()
+        allowed = rounding * change.max()
         change[0, length // 2 :] = 0
         if change.max() <= allowed:
             return found
