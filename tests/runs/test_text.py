@@ -52,8 +52,12 @@ def test_a_resumed_run_on_split_layers_gives_one_processs_held_out_loss(tiny, tm
         assert each.evaluations[-1].tokens == 1199
 
 
-def test_padding_is_left_out_on_every_rank_and_no_baseline_in_samples_matches(model_file):
-    result = run_ok(model=model_file(PADDED), devices=2, batch_size=1, steps=3, warmup=0)
+@pytest.mark.slow
+def test_padding_is_left_out_on_every_rank_and_no_baseline_in_samples_matches(model_file, tmp_path):
+    options = {"model": model_file(PADDED), "checkpoint_dir": tmp_path / "saved"}
+    result = run_ok(**options, devices=2, strategy="sharded", batch_size=1, steps=3, warmup=0)
+    scored = run_ok(**options, eval=True, eval_batches=2)
+    assert (scored.evaluations[0].step, scored.evaluations[0].tokens) == (3, 2 * 12)
     assert (result.metrics["throughput"].unit, result.value("samples")) == ("tokens/s", 3 * (4 + 2))
     old = dataclasses.replace(
         result,

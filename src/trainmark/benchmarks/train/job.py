@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainmark.accelerators.cuda import Gpu
 from trainmark.benchmarks.reading import cut_text, open_split, report_dataset
 from trainmark.benchmarks.resolve import Resolution
-from trainmark.benchmarks.train.language import refuse_accuracy_options, shape_of_own_batch
+from trainmark.benchmarks.train import fitting, language
 from trainmark.benchmarks.train.models import ResolvedModel, choose_model, refuse_unused_options
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
@@ -19,7 +19,7 @@ from trainmark.core.reporter import Reporter
 from trainmark.core.result import ModelInfo, Settings
 from trainmark.data import Dataset
 from trainmark.data.text.corpus import TextDataset
-from trainmark.frameworks.runtime import start_runtime
+from trainmark.frameworks.runtime import Runtime, start_runtime
 from trainmark.machine.limits import usable_cores
 from trainmark.machine.packages import with_missing_packages
 from trainmark.models import Graph
@@ -87,6 +87,10 @@ class Job:
         return self.communicator.rank // self.spec.tensor_parallel
 
     @property
+    def fits_default_batch(self) -> bool:
+        return _fits_default_batch(self.config) and not self.example_batch
+
+    @property
     def token_work(self) -> TokenWork | None:
         is_graph = isinstance(self.model, Graph) and self.model.reads_tokens
         return self.trainer.token_work or (self.model.token_work if is_graph else None)  # type: ignore[union-attr]
@@ -100,13 +104,15 @@ def prepare(
     communicator: Communicator = SINGLE_PROCESS,
     *,
     dropout: bool = True,
+    traced: tuple[Runtime, int | None] | None = None,
 ) -> Job:
+    """`traced` has a runtime on fake tensors, and the memory of the GPU that it stands for."""
     data = None
     if spec.data:
         data = open_split(spec, plan, spec.split or ("val" if spec.eval else "train"), report)
     if data and data.channels:
         report_dataset(plan, data, resolved, report)
-    runtime = start_runtime(spec, plan, report, communicator)
+    runtime, gpu_memory = traced or (start_runtime(spec, plan, report, communicator), None)
     config = TrainConfig(
         spec=spec,
         plan=plan,
@@ -124,7 +130,7 @@ def prepare(
     report.progress(f"Building {spec.model}")
     chosen = choose_model(spec, plan, data)
     refuse_unused_options(spec, chosen)
-    model, example_batch, example_tokens = chosen.model, None, None
+    model = chosen.model
     config = dataclasses.replace(
         config,
         compile=runtime.choose_compile(spec, report, chosen.has_blocks),
@@ -137,14 +143,20 @@ def prepare(
         config, chosen = _probe(config, chosen, data, resolved, report)
         runtime.choose_precision(config.precision)  # the module may have brought its own
     if not chosen.examples.channels:
-        refuse_accuracy_options(spec)
+        language.refuse_accuracy_options(spec)
     if isinstance(data, TextDataset):
         data = cut_text(spec, plan, data, chosen.examples.size, resolved, report)
         chosen = chosen._replace(examples=chosen.examples._replace(per_epoch=data.size))
     # Building this Spec refuses the options of any other optimizer.
     dataclasses.replace(spec, optimizer=config.optimizer)  # type: ignore[arg-type]
     if not chosen.has_own_batch:
-        batch_size = spec.batch_size or _default_batch(config, chosen, runtime.gpu)
+        gpu_memory = runtime.gpu.memory if runtime.gpu else gpu_memory
+        batch_size = spec.batch_size or _default_batch(config, chosen, gpu_memory)
+        if runtime.gpu and _fits_default_batch(config):
+            report.progress("Finding a batch size that fits")
+            fits = communicator.rank == 0 and fitting.largest_batch(spec, plan, batch_size)
+            if (fits := communicator.exchange(fits)[0]) is not None:
+                batch_size = fitting.power_of_two_below(fits)
         config = dataclasses.replace(config, batch_size=batch_size)
     learning_rate = _learning_rate(config, chosen)
     resolved.add(learning_rate=learning_rate, **_compute_options(config))
@@ -157,23 +169,9 @@ def prepare(
     if isinstance(model, Graph):
         model = model if dropout else model.without_dropout()
         _check_batch_norm(model, config)
-        trainer = runtime.trainer(config, model)
-    elif isinstance(model, HubModel):
-        from trainmark.frameworks.torch.hub import HubLanguageModel
-        from trainmark.frameworks.torch.language import LanguageTrainer
-
-        module = HubLanguageModel(model, chosen.examples.size, spec.seed)
-        trainer = LanguageTrainer(config, communicator, module)
-    elif model.tokens:
-        from trainmark.frameworks.torch.user_language import UserLanguageTrainer
-
-        trainer = own = UserLanguageTrainer(config, communicator, model)
-        example_batch, example_tokens = own.example_batch(), own.example_tokens()
-    else:
-        from trainmark.frameworks.torch.user_models import UserTrainer
-
-        trainer = UserTrainer(config, communicator, model)
-        example_batch = trainer.example_batch() if chosen.has_own_batch else None
+    tokens = language.count_example_tokens(user_model, config, communicator) if user_model else None
+    trainer: Any = runtime.trainer(config, model)
+    example_batch = trainer.example_batch() if chosen.has_own_batch else None
     job = Job(
         config=config,
         model=model,
@@ -185,7 +183,7 @@ def prepare(
         learning_rate=learning_rate or 0.0,
         loader_threads=loader_threads,
         example_batch=example_batch,
-        example_tokens=example_tokens,
+        example_tokens=tokens,
     )
     _report_model(job, chosen, report)
     return job
@@ -230,7 +228,7 @@ def _probe(
         if model.axes:
             resolved.add(batch_size=spec.batch_size or model.axes.size)
     report.emit(Block(phase=COMPILE, steps=0, work=0, seconds=pauses.clock() - start))
-    if model.batch is not None and (own := shape_of_own_batch(model, spec, data, chosen.passed)):
+    if model.batch and (own := language.shape_of_own_batch(model, spec, data, chosen.passed)):
         return config, chosen._replace(examples=own)
     classes = model.classes or spec.classes
     if spec.classes not in (None, classes) and not chosen.passed & {"classes", "num_classes"}:
@@ -288,15 +286,22 @@ def _learning_rate(config: TrainConfig, chosen: ResolvedModel) -> float | None:
     return OPTIMIZERS[config.optimizer].default_lr or chosen.defaults.learning_rate * factor
 
 
-def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu: Gpu | None) -> int:
+def _default_batch(config: TrainConfig, chosen: ResolvedModel, gpu_memory: int | None) -> int:
     defaults = chosen.defaults
-    if gpu:
+    if gpu_memory:
         bytes_each = 2 if config.precision in ("bf16", "fp16", "fp8") else 4
-        batch = defaults.gpu_batch * min(1, gpu.memory / LARGE_GPU_MEMORY) * 2 / bytes_each
+        batch = defaults.gpu_batch * min(1, gpu_memory / LARGE_GPU_MEMORY) * 2 / bytes_each
     else:
         batch = min(defaults.cpu_batch * max(1, config.threads / 4), defaults.gpu_batch)
     batch /= max(1, chosen.examples.size / defaults.examples.size) ** 2
-    return int(2 ** max(0, math.floor(math.log2(batch))))
+    return fitting.power_of_two_below(batch)
+
+
+def _fits_default_batch(config: TrainConfig) -> bool:
+    """Whether a traced step lowers the default batch to what the GPU holds."""
+    spec = config.spec
+    is_open = config.language_model and not spec.batch_size
+    return is_open and spec.framework == "torch" and not spec.has_servers
 
 
 def _check_batch_norm(graph: Graph, config: TrainConfig) -> None:
@@ -323,7 +328,8 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
         class_names=_class_names_digest(job.data),
         tokenizer=text.tokenizer.digest if text and text.tokenizer else None,
     )
-    return CheckpointFolder(path.checkpoint_dir, ours)
+    former = getattr(job.model, "sharded_fingerprint", None)
+    return CheckpointFolder(path.checkpoint_dir, ours, former)
 
 
 def _class_names_digest(data: Dataset | None) -> str | None:

@@ -9,6 +9,8 @@ from trainmark.data.text.corpus import TextDataset
 from trainmark.models.registry import DATASETS, InputShape
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
+from trainmark.timing.communicator import Communicator
+from trainmark.training.config import TrainConfig
 
 if TYPE_CHECKING:
     from trainmark.frameworks.torch.user_models import UserModel
@@ -76,6 +78,18 @@ def shape_of_own_batch(
             f"{data.classes:,}. Give its function a `classes` parameter, which receives that."
         )
     return InputShape(tokens.length, None, tokens.vocabulary, None) if tokens else None
+
+
+def count_example_tokens(
+    model: "UserModel", config: TrainConfig, communicator: Communicator
+) -> int | None:
+    """In a language model's example batches on all ranks, without padding."""
+    if not model.tokens:
+        return None
+    batch = model.resized_batch(config.batch_size, communicator.rank)
+    if not (count := sum(communicator.exchange(model.tokens.count(batch)))):
+        raise UsageError(f"The example batch of {config.spec.model} holds nothing but padding.")
+    return int(count)
 
 
 def refuse_accuracy_options(spec: TrainSpec) -> None:

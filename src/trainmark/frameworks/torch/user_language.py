@@ -238,13 +238,6 @@ class UserLanguageTrainer(UserTrainer):
         self._inputs = model.tokens
         self._examples: dict[int, Any] = {}  # on the device, by their size
 
-    def example_tokens(self) -> int:
-        """In the example batches of all ranks."""
-        batch = self._model.resized_batch(self.config.batch_size, self._communicator.rank)
-        if not (count := sum(self._communicator.exchange(self._inputs.count(batch)))):
-            raise UsageError(f"The example batch of {self.spec.model} holds nothing but padding.")
-        return int(count)
-
     def _batch_of(self, tokens: NDArray[Any], labels: NDArray[Any]) -> Any:
         if (size := len(tokens)) not in self._examples:
             self._examples[size] = to_device(self._model.resized_batch(size, 0), self.config)

@@ -64,18 +64,31 @@ class UserModel:
         blocks.require_blocks(found := self.blocks, config)
         if config.spec.lora:
             self.module.requires_grad_(False)
+        for layer in (
+            self.module.modules() if config.spec.activation_checkpointing != "none" else ()
+        ):
+            if hasattr(own := getattr(layer, "config", None), "use_cache"):
+                own.use_cache = False  # type: ignore[union-attr]  # a second pass would extend it
         for block in found:
             blocks.adapt(block, config)
 
     @property
     def fingerprint(self) -> str:
+        """The same whether or not it is sharded, which renames its classes."""
+        return self._digest(without_prefix="FSDP")
+
+    @property
+    def sharded_fingerprint(self) -> str:
+        """As the first release's checkpoints have it."""
+        return self._digest(without_prefix="")
+
+    def _digest(self, without_prefix: str) -> str:
+        classes = [type(m).__name__.removeprefix(without_prefix) for m in self.module.modules()]
         weights = self.module.named_parameters()
         shapes = [
             (name, None if nn.parameter.is_lazy(each) else each.shape) for name, each in weights
         ]
-        return hashlib.sha256(
-            repr(([type(m).__name__ for m in self.module.modules()], shapes)).encode()
-        ).hexdigest()[:16]
+        return hashlib.sha256(repr((classes, shapes)).encode()).hexdigest()[:16]
 
     @property
     def arguments(self) -> str:
