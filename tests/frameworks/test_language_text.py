@@ -254,6 +254,7 @@ def test_a_hub_model_weighs_only_the_tokens_that_it_predicts(text, tmp_path, nam
     [
         ({"cache": True}, "--cache has no effect .* it holds text"),
         ({"model": "lenet"}, "reads images, but .* holds text"),
+        ({"distortions": True}, "--distortions has no effect"),
         ({"dataset": "mnist"}, "holds text"),
         ({"classes": 100}, "too few for 257"),
         ({"sequence_length": 512}, "has 401 tokens, and a sequence needs 513"),

@@ -65,6 +65,8 @@ class TextDataset(Dataset):
         """Training leaves out a last, shorter sequence."""
         span = range(self.load().count)
         notes = list(self.notes)
+        if self.holds_out_tail and training and self.split != "train":
+            raise UsageError(f"{self.path} has only a train split. Leave out --split.")
         if self.holds_out_tail:
             cut = len(span) - min(int(len(span) * HELD_OUT_SHARE), MAX_HELD_OUT)
             notes.append(
