@@ -249,6 +249,7 @@ def prepared(tmp_path_factory, image_folder, mnist):
     perfkit = cli("results", "export", "latest", "--format", "perfkit", "--results", store.path)
     files = dict.fromkeys(("train.py", "old.py", "new.py"), SCRIPT) | {
         "my_net.py": MODEL,
+        "book.txt": "Call me Ishmael. " * 200,
         "train.log": "speed: 100 img/s\n" * 3,
         "run1.log": LOG.format(20, 90) + LOG.format(40, 100),
         "perfkitbenchmarker_results.json": perfkit.stdout,

@@ -48,12 +48,14 @@ class Header:
     examples: int = 0
     seconds: float = 0.0
     class_names: str | None = None  # a digest, where the training data named its classes
+    tokenizer: str | None = None  # a digest, where it was text
     shards: int | None = None  # the count of ranks that saved it, if each saved its own part
 
 
 class CheckpointFolder:
-    def __init__(self, path: str, ours: Header) -> None:
+    def __init__(self, path: str, ours: Header, former_fingerprint: str | None = None) -> None:
         self.path, self.ours = Path(path).expanduser(), ours
+        self._fingerprints = ours.fingerprint, former_fingerprint
 
     def claim(self) -> None:
         """Become the folder's only writer until this process ends."""
@@ -173,10 +175,15 @@ class CheckpointFolder:
                 if fields["format_version"] > FORMAT_VERSION:
                     raise UsageError(f"{file} was written by a newer trainmark.")
                 header = Header(**fields)
-                if header.fingerprint != self.ours.fingerprint:
+                if header.fingerprint not in self._fingerprints:
                     raise UsageError(
                         f"{file} is of a different model: {header.model}, where this run has "
                         f"{self.ours.model}. Choose another --checkpoint-dir."
+                    )
+                if len({header.tokenizer, self.ours.tokenizer} - {None}) > 1:
+                    raise UsageError(
+                        f"{file} was trained with another tokenizer. Use that one, or choose "
+                        "another --checkpoint-dir."
                     )
                 digests = {header.class_names, self.ours.class_names}
                 if len(digests - {None}) > 1:

@@ -22,7 +22,7 @@ from trainmark.machine.limits import memory_limit, physical_memory
 from trainmark.models import Graph
 from trainmark.spec import make_spec
 from trainmark.spec.estimate import EstimateSpec
-from trainmark.spec.plan import Plan
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.train import BATCH_SIZES, TrainSpec
 
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's fragments.
@@ -54,7 +54,8 @@ def run(spec: EstimateSpec, plan: Plan, report: Reporter) -> None:
         device = Device(
             "CPU", int(min(physical_memory(), memory_limit() or math.inf)) // devices, None
         )
-    paths = dataclasses.replace(plan.paths, data=training.data)
+    tokenizer = plan.paths.tokenizer or Paths.of(training).tokenizer
+    paths = dataclasses.replace(plan.paths, data=training.data, tokenizer=tokenizer)
     own = dataclasses.replace(Plan.for_spec(training), devices=devices, paths=paths)
     report.emit(estimate(training, own, device, report))
 

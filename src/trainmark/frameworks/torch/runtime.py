@@ -18,6 +18,7 @@ from trainmark.frameworks.torch.language import LanguageTrainer
 from trainmark.frameworks.torch.language_graph import GraphLanguageModel
 from trainmark.frameworks.torch.network import GraphNetwork
 from trainmark.frameworks.torch.trainer import TorchTrainer, cross_entropy
+from trainmark.frameworks.torch.user_language import UserLanguageTrainer
 from trainmark.frameworks.torch.user_models import UserModel, UserTrainer
 from trainmark.models import Graph
 from trainmark.models.hub import HubModel
@@ -83,7 +84,8 @@ class TorchRuntime(Runtime):
         if isinstance(model, HubModel):
             return LanguageTrainer(config, self.communicator, HubLanguageModel(model, config))
         if isinstance(model, UserModel):
-            return UserTrainer(config, self.communicator, model)
+            kind = UserLanguageTrainer if model.tokens else UserTrainer
+            return kind(config, self.communicator, model)
         if model.has_language_head:
             return LanguageTrainer(config, self.communicator, GraphLanguageModel(model, config))
         loss = cross_entropy if config.loss == "cross_entropy" else lambda logits, _: logits.mean()
