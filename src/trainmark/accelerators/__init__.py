@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: finding them, and setting their clocks."""
+"""NVIDIA GPUs: finding them, their datasheets, and setting their clocks."""
