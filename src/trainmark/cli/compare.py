@@ -41,6 +41,7 @@ _VERIFY_OPTIONS = (
     "dataset",
     "image_size",
     "sequence_length",
+    "layers",
     "classes",
     "device",
     "seed",
@@ -184,8 +185,12 @@ def _parse(benchmark: str, words: Sequence[str]) -> dict[str, Any]:
 def verify_frameworks(
     *,
     frameworks: Annotated[
-        str, Parameter(help="Comma-separated. The first is the reference.")
-    ] = "torch,jax,tensorflow",
+        str | None,
+        Parameter(
+            help="Comma-separated. The first is the reference. Default: torch, jax and, if it "
+            "has the model's layers, tensorflow."
+        ),
+    ] = None,
     steps: Annotated[
         int, Parameter(help="Steps to compare. Each starts from the reference's weights.")
     ] = 3,
@@ -197,7 +202,7 @@ def verify_frameworks(
     from trainmark.compare.verify import verify
     from trainmark.report.progress import show_progress
 
-    names = [name.strip().lower() for name in frameworks.split(",")]
+    names = None if frameworks is None else [n.strip().lower() for n in frameworks.split(",")]
     with show_progress() as listener:
         found = verify(names, options | {"steps": steps, "batch_size": batch_size}, listener)
     if json:

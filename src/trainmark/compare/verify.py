@@ -9,12 +9,15 @@ from typing import Any
 from trainmark.agent.request import RunRequest
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.events import Event, LayerErrors, Listener, of_type
+from trainmark.frameworks.support import lacks
 from trainmark.launchers import launch
 from trainmark.results.finalize import merged_facts
 from trainmark.results.process import Process
 from trainmark.runner import check_before_launch
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import VerifySpec
+
+DEFAULT_FRAMEWORKS = ("torch", "jax", "tensorflow")
 
 # In the order in which an error appears. Rounding flips a few ReLUs and maxima, which moves
 # gradients far more than outputs.
@@ -74,8 +77,9 @@ class Verification:
 
 
 def verify(
-    frameworks: Sequence[str], options: Mapping[str, Any], listener: Listener
+    asked: Sequence[str] | None, options: Mapping[str, Any], listener: Listener
 ) -> Verification:
+    frameworks = DEFAULT_FRAMEWORKS if asked is None else asked
     if len(set(frameworks)) < 2:
         raise UsageError("--frameworks needs at least two different ones, as in torch,jax.")
     with tempfile.TemporaryDirectory(prefix="trainmark-verify-") as exchange:
@@ -84,10 +88,16 @@ def verify(
             VerifySpec.from_options(common | {"framework": framework, "reference": index == 0})
             for index, framework in enumerate(frameworks)
         ]
-        check_before_launch(specs[0])
-        parts = [_run_framework(spec, listener) for spec in specs]
+        for spec in specs[:1] if asked is None else specs:
+            check_before_launch(spec)
+        parts = [_run_framework(spec, listener) for spec in specs[:2]]
+        # Only a worker can build a user's graph, so its layers are known from the comparisons.
+        layers = [key.partition("/")[2] for key in parts[1][1][0].errors]
+        for spec in specs[2:]:
+            if asked or not any(lacks(spec.framework, layer) for layer in layers):
+                parts.append(_run_framework(spec, listener))
     bounds = bounds_for(parts[1][1])
-    found = [judge(name, *part, bounds) for name, part in zip(frameworks, parts, strict=True)]
+    found = [judge(name, *part, bounds) for name, part in zip(frameworks, parts, strict=False)]
     agrees = not any(each.first_difference for each in found)
     return Verification(specs[0].model, agrees, bounds, found)
 

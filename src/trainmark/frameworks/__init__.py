@@ -15,13 +15,15 @@ class Framework(NamedTuple):
     install: str  # the command that mends its absence
     requirement: Mapping[str, str]  # by device, for an environment that we build
     provided_by: str  # a pattern for the names of packages that bring it
-    constraints: tuple[str, ...] = ()
+    constraints: tuple[str, ...] = ()  # what else that environment gets
     python: str | None = None  # if set, it always gets an environment of its own, on this Python
     tuned_environment: Mapping[str, str] = {}
     threads_per_device: bool = False  # or its CPU devices share one pool
+    missing_layers: tuple[str, ...] = ()  # kinds and activation functions
 
 
 _ALL = {"cpu": ("fp32", "bf16", "fp16"), "gpu": ("fp32", "tf32", "bf16", "fp16")}
+_LLAMA_LAYERS = ("rms_norm", "rope", "grouped_attention")
 
 FRAMEWORKS = {
     "torch": Framework(
@@ -42,6 +44,7 @@ FRAMEWORKS = {
         "pip install jax",
         {"cpu": "jax", "gpu": "jax[cuda12]"},
         "jax",
+        constraints=("optax",),
     ),
     "tensorflow": Framework(
         "TensorFlow",
@@ -52,6 +55,7 @@ FRAMEWORKS = {
         {"cpu": "tensorflow", "gpu": "tensorflow[and-cuda]"},
         "tensorflow(-cpu|-rocm|-aarch64)?|tf-nightly(-cpu)?",
         tuned_environment={"TF_ENABLE_ONEDNN_OPTS": "1"},
+        missing_layers=_LLAMA_LAYERS,
     ),
     "mxnet": Framework(
         "MXNet",
@@ -64,5 +68,6 @@ FRAMEWORKS = {
         constraints=("numpy>=1.23,<1.24",),
         python=">=3.10,<3.12",
         threads_per_device=True,
+        missing_layers=("layer_norm", "gelu_tanh", *_LLAMA_LAYERS),
     ),
 }

@@ -254,9 +254,11 @@ def check_before_launch(spec: Spec) -> None:
     if not isinstance(spec, TrainSpec):
         return
     if spec.graph is None and ":" not in spec.model and not spec.model.endswith(".py"):
-        from trainmark.models.registry import find_model  # it loads NumPy
+        from trainmark.frameworks.support import require_layers  # these load NumPy
+        from trainmark.models.registry import find_model
 
-        find_model(spec.model)
+        if (model := find_model(spec.model)).depth:
+            require_layers(spec.framework, model.graph(layers=1), spec.model)
     if spec.mlperf_log:
         from trainmark.interop.mlperf import require_mlperf_logging
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from trainmark.models.graph import Layer
+from trainmark.models.weights import rope_angles
 from trainmark.training.config import TrainConfig
 
 Array = Any
@@ -18,11 +19,14 @@ DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 class Operators:
     """For one pass, whose new running statistics it collects."""
 
+    skipped_head: Layer | None = None  # a language model's, which its loss applies
+
     def __init__(self, config: TrainConfig, training: bool, key: Array = None) -> None:
         self.statistics: dict[str, Array] = {}
         self.config, self._training, self._key = config, training, key
         self._tuned_for_cpu = config.spec.preset == "tuned" and config.device == "cpu"
         self._dtype = DTYPES.get(config.precision or "", jnp.float32)
+        self._rotations: dict[str, tuple[Array, Array]] = {}  # one constant serves every block
 
     def input(self, layer: Layer, x: Array) -> Array:
         return x if layer.options["tokens"] else x.astype(self._dtype)
@@ -45,8 +49,9 @@ class Operators:
         return y if bias is None else y + bias.astype(y.dtype)
 
     def dense(self, layer: Layer, x: Array, weight: Array, bias: Array = None) -> Array:
-        y = jnp.inner(x.reshape(-1, x.shape[-1]), weight.astype(x.dtype))
-        return (y if bias is None else y + bias.astype(y.dtype)).reshape(-1, *layer.shape)
+        if layer is self.skipped_head:
+            return x
+        return linear(x.reshape(-1, x.shape[-1]), weight, bias).reshape(-1, *layer.shape)
 
     def batch_norm(
         self, layer: Layer, x: Array, bias: Array, mean: Array, variance: Array, weight: Array = 1
@@ -68,6 +73,11 @@ class Operators:
         scale = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + layer.options["epsilon"])
         return (centred * scale * weight + bias).astype(x.dtype)
 
+    def rms_norm(self, layer: Layer, x: Array, weight: Array) -> Array:
+        wide = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, layer.options["size"])
+        scale = lax.rsqrt((wide * wide).mean(-1, keepdims=True) + layer.options["epsilon"])
+        return (wide * scale * weight).astype(x.dtype).reshape(x.shape)
+
     def lrn(self, layer: Layer, x: Array) -> Array:
         radius, wide = layer.options["radius"], x.astype(jnp.float32)
         window, padding = (1, 1, 1, 2 * radius + 1), [(0, 0)] * 3 + [(radius, radius)]
@@ -78,7 +88,7 @@ class Operators:
 
     def activation(self, layer: Layer, x: Array) -> Array:
         function = layer.options["function"]
-        if function in ("relu", "relu6", "tanh"):
+        if function in ("relu", "relu6", "tanh", "silu"):
             return getattr(jax.nn, function)(x)
         return jax.nn.gelu(x, approximate=function == "gelu_tanh")
 
@@ -111,6 +121,9 @@ class Operators:
     def add(self, layer: Layer, x: Array, y: Array) -> Array:
         return x + y
 
+    def multiply(self, layer: Layer, x: Array, y: Array) -> Array:
+        return x * y
+
     def concat(self, layer: Layer, *xs: Array) -> Array:
         return jnp.concatenate(xs, -1)
 
@@ -130,6 +143,22 @@ class Operators:
     def attention(self, layer: Layer, x: Array) -> Array:
         heads = x.reshape(*x.shape[:2], 3, layer.options["heads"], -1)
         query, key, value = (heads[:, :, index] for index in range(3))
+        return self._attend(query, key, value, layer.options["causal"]).reshape(-1, *layer.shape)
+
+    def rope(self, layer: Layer, x: Array) -> Array:
+        if (key := repr((layer.shape[0], layer.options))) not in self._rotations:
+            angles = rope_angles(layer)[:, None]
+            self._rotations[key] = np.float32(np.cos(angles)), np.float32(np.sin(angles))
+        cos, sin = self._rotations[key]
+        a, b = jnp.split(_heads(layer, x).astype(jnp.float32), 2, -1)
+        rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+        return rotated.astype(x.dtype).reshape(x.shape)
+
+    def grouped_attention(self, layer: Layer, *inputs: Array) -> Array:
+        query, key, value = (_heads(layer, x) for x in inputs)
+        return self._attend(query, key, value, causal=True).reshape(-1, *layer.shape)
+
+    def _attend(self, query: Array, key: Array, value: Array, causal: bool) -> Array:
         # cuDNN's fused kernel takes 16-bit heads of these widths, from Ampere on.
         fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and self._dtype != jnp.float32
         capability = getattr(jax.devices()[0], "compute_capability", "0")
@@ -139,14 +168,18 @@ class Operators:
             and capability[0].isdigit()
             and float(capability) >= 8
         )
-        mixed = jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            is_causal=layer.options["causal"],
-            implementation="cudnn" if fused else "xla",
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=causal, implementation="cudnn" if fused else "xla"
         )
-        return mixed.reshape(-1, *layer.shape)
+
+
+def linear(rows: Array, weight: Array, bias: Array = None) -> Array:
+    y = jnp.inner(rows, weight.astype(rows.dtype))
+    return y if bias is None else y + bias.astype(y.dtype)
+
+
+def _heads(layer: Layer, x: Array) -> Array:
+    return x.reshape(*x.shape[:2], -1, layer.options["head_size"])
 
 
 def _every(x: Array, stride: int) -> Array:

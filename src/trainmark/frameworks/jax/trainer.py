@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.frameworks.graph_trainer import GraphTrainer
+from trainmark.frameworks.jax.chunked_loss import summed_loss
 from trainmark.frameworks.jax.operators import Array, Operators
 from trainmark.models import Graph
 from trainmark.training.config import TrainConfig
 from trainmark.training.optimizers import UPDATES, Arrays, Variables
+from trainmark.training.trainer import IGNORED_LABEL
 
 ARRAYS = Arrays(jnp.sqrt, jnp.sum, jnp.clip, jnp.where, jnp.isfinite, jnp.astype, jnp.float32)
 
@@ -30,15 +32,28 @@ class JaxTrainer(GraphTrainer):
             jax.config.update("jax_default_matmul_precision", precision)  # type: ignore[no-untyped-call]
         super().__init__(config, graph, ARRAYS)
         self.settings |= {"matmul_precision": precision} if precision and on_gpu else {}
+        if config.spec.trains:
+            self.settings["optax"] = self._use_optax()
         self._carried: Variables | None = None
         self._batch_in_step = 0
         self._last: Array = None
         self._step = self._compile(self._compute_step, donate_argnums=(0, 1))
         self._infer = self._compile(self._compute_logits)
+        self._mean_loss = self._compile(self._compute_mean_loss)
         self._outputs = self._compile(self._compute_outputs)
         self._scale_pixels = self._compile(
             lambda x: x.astype(jnp.float32) * self.pixel_scale - self.pixel_shift
         )
+
+    def _use_optax(self) -> str | None:
+        """Its version, or None where our own formula runs."""
+        try:
+            from trainmark.frameworks.jax.optimizer import VERSION, optax_formula
+        except (ImportError, AttributeError):  # it is missing, or made for another JAX
+            return None
+        if formula := optax_formula(self.config):
+            self.updater.optimizer = self.updater.optimizer._replace(formula=formula)
+        return VERSION if formula else None
 
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, **options) if self.config.compile else function
@@ -48,6 +63,37 @@ class JaxTrainer(GraphTrainer):
 
     def _all_reduce(self, gradients: Variables) -> Variables:
         return gradients
+
+    def _sum_over_devices(self, value: Array) -> Array:
+        return value
+
+    def _token_losses(
+        self, operators: Operators, weights: Variables, inputs: Array, labels: Array
+    ) -> tuple[Array, Array]:
+        """Their sum, and how many there are."""
+        operators.skipped_head = layer = self.graph.layers[-1]
+        hidden = self.graph.evaluate(operators, weights, inputs)
+        head = {role: weights[name] for role, name in layer.weights.items()}
+        total = summed_loss(hidden, head, labels, self.config.device)
+        return total, (labels != IGNORED_LABEL).sum()
+
+    def _loss_and_logits(
+        self, operators: Operators, weights: Variables, inputs: Array, labels: Array
+    ) -> tuple[Array, Array]:
+        is_cross_entropy = self.config.loss == "cross_entropy"
+        if self.graph.has_language_head and is_cross_entropy and not self.spec.train_accuracy:
+            total, count = self._token_losses(operators, weights, inputs, labels)
+            return total / jnp.maximum(count, 1), None
+        logits = self.graph.evaluate(operators, weights, inputs)
+        if not is_cross_entropy:
+            return logits.astype(jnp.float32).mean(), logits
+        likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
+        return -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean(), logits
+
+    def _compute_mean_loss(self, weights: Variables, inputs: Array, labels: Array) -> Array:
+        own = self._token_losses(Operators(self.config, training=False), weights, inputs, labels)
+        total, count = self._sum_over_devices(own)
+        return total / jnp.maximum(count, 1)
 
     def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
         return self.graph.evaluate(Operators(self.config, training=False), weights, inputs)
@@ -71,12 +117,7 @@ class JaxTrainer(GraphTrainer):
 
         def objective(trainable: dict[str, Array]) -> tuple[Array, Any]:
             operators = Operators(self.config, training=True, key=key)
-            logits = self.graph.evaluate(operators, variables | trainable, inputs)
-            likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
-            loss = -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean()
-            loss = (
-                loss if self.config.loss == "cross_entropy" else logits.astype(jnp.float32).mean()
-            )
+            loss, logits = self._loss_and_logits(operators, variables | trainable, inputs, labels)
             return self.updater.objective(variables, loss), (loss, logits, operators.statistics)
 
         trainable = {name: variables[name] for name in self.graph.trainable}
@@ -103,8 +144,13 @@ class JaxTrainer(GraphTrainer):
         return self._finish_step(loss), logits
 
     def forward(self, inputs: Array) -> Array:
-        weights = {name: self.variables[name] for name in self.graph.parameters}
-        return self._finish_step(self._infer(weights, inputs))
+        return self._finish_step(self._infer(self._weights(), inputs))
+
+    def mean_loss(self, inputs: Array, labels: Array) -> Array:
+        return self._finish_step(self._mean_loss(self._weights(), inputs, labels))
+
+    def _weights(self) -> Variables:
+        return {name: self.variables[name] for name in self.graph.parameters}
 
     def _finish_step(self, result: Array) -> Array:
         self._last = result

@@ -13,11 +13,6 @@ class Operators:
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
 
-    @classmethod
-    def can_run(cls, layer: Layer) -> bool:
-        tanh_form = layer.options.get("function") == "gelu_tanh"
-        return hasattr(cls, layer.kind) and len(layer.shape) != 2 and not tanh_form
-
     def _cast(self, x: Symbol) -> Symbol:
         return x if x is None or self._dtype == "float32" else x.astype(self._dtype)
 
@@ -75,6 +70,8 @@ class Operators:
         function = layer.options["function"]
         if function in ("relu", "tanh"):
             return sym.Activation(x, act_type=function)
+        if function == "silu":
+            return x * sym.sigmoid(x)
         return sym.clip(x, 0, 6) if function == "relu6" else sym.LeakyReLU(x, act_type="gelu")
 
     def dropout(self, layer: Layer, x: Symbol) -> Symbol:
@@ -109,6 +106,9 @@ class Operators:
 
     def add(self, layer: Layer, x: Symbol, y: Symbol) -> Symbol:
         return x + y
+
+    def multiply(self, layer: Layer, x: Symbol, y: Symbol) -> Symbol:
+        return x * y
 
     def concat(self, layer: Layer, *xs: Symbol) -> Symbol:
         if len(layer.shape) == 3 and any(n % 16 for *_, n in layer.input_shapes):

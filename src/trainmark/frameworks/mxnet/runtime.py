@@ -9,9 +9,9 @@ import mxnet as mx
 from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
 from trainmark.frameworks.mxnet.kvstore import KVStoreTrainer
-from trainmark.frameworks.mxnet.operators import Operators
 from trainmark.frameworks.mxnet.trainer import MXNetTrainer
 from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.support import require_layers
 from trainmark.models import Graph
 from trainmark.spec.train import TrainSpec
 from trainmark.training.config import TrainConfig
@@ -38,10 +38,5 @@ class MXNetRuntime(Runtime):
         return True
 
     def trainer(self, config: TrainConfig, graph: Graph) -> MXNetTrainer:
-        for layer in graph.layers:
-            if not Operators.can_run(layer):
-                raise UsageError(
-                    f"MXNet cannot run {layer.name} of {config.spec.model}: transformer layers "
-                    "are not supported. Use --framework torch, jax or tensorflow."
-                )
+        require_layers("mxnet", graph, config.spec.model)
         return (KVStoreTrainer if self.device_count > 1 else MXNetTrainer)(config, graph)

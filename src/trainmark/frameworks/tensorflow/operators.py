@@ -79,7 +79,7 @@ class Operators:
 
     def activation(self, layer: Layer, x: Tensor) -> Tensor:
         function = layer.options["function"]
-        if function in ("relu", "relu6", "tanh"):
+        if function in ("relu", "relu6", "tanh", "silu"):
             return getattr(tf.nn, function)(x)
         return tf.nn.gelu(x, approximate=function == "gelu_tanh")
 
@@ -109,6 +109,9 @@ class Operators:
 
     def add(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def concat(self, layer: Layer, *xs: Tensor) -> Tensor:
         return tf.concat(xs, -1)

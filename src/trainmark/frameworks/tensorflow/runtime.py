@@ -7,6 +7,7 @@ import tensorflow as tf
 from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
 from trainmark.frameworks.runtime import Runtime
+from trainmark.frameworks.support import require_layers
 from trainmark.frameworks.tensorflow.mirrored import MirroredTrainer
 from trainmark.frameworks.tensorflow.trainer import TensorFlowTrainer
 from trainmark.models import Graph
@@ -54,5 +55,6 @@ class TensorFlowRuntime(Runtime):
         return is_faster if spec.compile is None else spec.compile
 
     def trainer(self, config: TrainConfig, graph: Graph) -> TensorFlowTrainer:
+        require_layers("tensorflow", graph, config.spec.model)
         data_parallel = self.device_count > 1 or config.spec.has_servers
         return (MirroredTrainer if data_parallel else TensorFlowTrainer)(config, graph)
