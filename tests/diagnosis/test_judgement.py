@@ -16,7 +16,9 @@ from trainmark.core.events import (
     Done,
     Evaluation,
     Facts,
+    Measurement,
     MonitorSeries,
+    OperatorProfile,
     Paused,
     Ranks,
     RunCreated,
@@ -194,6 +196,67 @@ def test_hosts_started_by_hand_get_no_controls():
     recorder = SimpleNamespace(events=events, record=events.append)
     run_controls(spec, Plan.for_spec(spec), recorder, ignore_event, pytest.fail)
     assert "no control runs" in finalize(events).notes[-1]
+
+
+LLAMA = {"model": "llama3_8b", "dataset": "text", "sequence_length": 512, "batch_size": 2}
+HOSTS = {"hosts_count": 2, "rendezvous": "localhost:1", "devices": 2}
+WAITING = {"communication": [0.05] * 2, "rank_seconds": [0.1] * 2}
+
+
+def with_memory(gib, **metrics):
+    card = GpuInfo(compute_capability=9, memory=gib * 2**30)
+    measured = [Measurement(name=name, value=value, unit="") for name, value in metrics.items()]
+    return [Facts(machine=Machine(gpu=card)), *measured]
+
+
+@pytest.mark.parametrize(
+    ("timings", "options", "expected"),
+    [
+        (STARVED, {"data": "/text", "form": "text"}, "memory-mapped"),
+        (WAITING, HOSTS | {"strategy": "sharded"}, "`--strategy hybrid_sharded`"),
+        (WAITING, HOSTS | {"strategy": "hybrid_sharded"}, "`--accumulate 4`"),
+        (WAITING, {"devices": 2, "strategy": "hybrid_sharded"}, "`--strategy allreduce`"),
+        ((), HOSTS | {"tensor_parallel": 4}, "`--tensor-parallel 2`"),
+        ((), HOSTS | {"tensor_parallel": 2}, None),
+        ((), {"activation_checkpointing": "full"}, "only 25% of the memory; `--activation"),
+        ((), {"activation_checkpointing": "full", "gib": 24}, None),
+    ],
+)
+def test_advice_for_language_models(timings, options, expected):
+    options = LLAMA | GPU | options
+    extra = with_memory(options.pop("gib", 80), gpu_peak_memory=20 * 2**30)
+    advice = diagnose(timings, extra=extra, **options).diagnosis.advice
+    assert expected in advice if expected else advice is None
+
+
+@pytest.mark.parametrize(
+    ("options", "gib", "skipped"),
+    [
+        ({"strategy": "sharded"}, 141, {}),
+        ({"strategy": "hybrid_sharded"}, 80, {"no communication": "not fit: 119.2 GiB"}),
+        ({"strategy": "sharded"}, 24, {"no communication": "not fit", "forward only": "29.8 GiB"}),
+        ({"tensor_parallel": 2}, 141, dict.fromkeys(["no communication", "forward only"], "other")),
+    ],
+)
+def test_a_control_is_the_same_work_or_is_skipped(options, gib, skipped):
+    options = LLAMA | GPU | options | {"devices": 2, "data": "/text", "tokenizer": "bytes"}
+    options |= {"activation_checkpointing": "full", "optimizer": "adamw", "layers": 4}
+    events, ran = run_events(extra=with_memory(gib, parameters=8e9), **options), []
+    spec = TrainSpec(**options | {"batch_size": None, "sequence_length": None})
+
+    def run(control, plan):
+        ran.append(control)
+        return [*run_events(), OperatorProfile([])]
+
+    recorder = SimpleNamespace(events=events, record=events.append)
+    run_controls(spec, Plan.for_spec(spec), recorder, ignore_event, run)
+    reasons = {c.name: c.text for c in finalize(events).diagnosis.controls if c.ratio is None}
+    assert reasons.keys() == skipped.keys()
+    assert all(part in reasons[name] for name, part in skipped.items())
+    assert {(c.batch_size, c.layers, c.tensor_parallel) for c in ran} == {
+        (2, 4, spec.tensor_parallel)
+    }
+    assert (ran[0].data, ran[0].tokenizer, ran[0].sequence_length) == (None, None, 512)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from support import TINY, cli
 import trainmark
 from trainmark.models import Graph, concat, images, tokens
 from trainmark.models.registry import MODELS
+from trainmark.models.zoo.llama import LlamaShape, llama
 
 ALL = "torch,jax,tensorflow,mxnet"
 SLOW = pytest.mark.slow
@@ -27,7 +28,7 @@ def awkward_images():
     x = x.conv(8, 4, groups=2).activation("relu6").max_pool(3, 2, 1)
     x = concat(x.conv(16, 3, groups=8), x.average_pool(3, 1, "same"), x.max_pool(3, 1, "same"))
     x = x.conv(6, 1, bias=False).batch_norm(scale=None, decay=0.5).average_pool(2, 2, "same")
-    x = x.conv(10, 3, 2) + x.shortcut(10, 2)
+    x = x.conv(10, 3, 2).activation("silu") * x.conv(10, 3, 2) + x.shortcut(10, 2)
     return concat(x.flatten(), x.global_average()).dense(6).batch_norm().relu().dense(3)
 
 
@@ -43,9 +44,15 @@ def awkward_patches():
     return x.attention(4).layer_norm().first_token().dense(3)
 
 
+def awkward_llama():
+    """QK norm, an untied head, and rotations that RoPE scaling keeps, blends and stretches."""
+    return llama(tokens(70), 11, LlamaShape(8, 4, 2, 16, 12, 5e5, False, 8, True), 1)
+
+
 @pytest.mark.parametrize("framework", ["jax", "tensorflow", pytest.param("mxnet", marks=SLOW)])
 def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
     builds = [awkward_images] + [awkward_tokens, awkward_patches] * (framework != "mxnet")
+    builds += [awkward_llama] if framework == "jax" else []
     options = {b.__name__: {"graph": Graph.ending_in(b()).data, "batch_size": 4} for b in builds}
     cases = {name: {"options": each, "rates": [0.05] * 3} for name, each in options.items()}
     wanted, found = drive("torch", cases), drive(framework, cases)
@@ -74,12 +81,15 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
         ),
         pytest.param("vit_s16 --image-size 64", "torch,jax,tensorflow", marks=SLOW),
         pytest.param("gpt2 --sequence-length 16 --classes 512", "torch,jax,tensorflow", marks=SLOW),
+        pytest.param("qwen3_0.6b --layers 1 --sequence-length 16 --classes 512", None, marks=SLOW),
     ],
 )
 def test_verify_passes(flags, frameworks):
-    done = cli("verify", "--model", *flags.split(), "--frameworks", frameworks, "--json")
+    chosen = ["--frameworks", frameworks] if frameworks else []
+    done = cli("verify", "--model", *flags.split(), *chosen, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     first, *others = json.loads(done.stdout)["frameworks"]
+    assert ",".join(each["framework"] for each in (first, *others)) == (frameworks or "torch,jax")
     for other in others:
         assert other["losses"] == pytest.approx(first["losses"], rel=1e-4)
         assert len(other["losses"]) == (2 if "--steps" in flags else 3)
@@ -113,13 +123,19 @@ def test_a_run_that_skips_most_steps_is_invalid():
 def test_every_model_takes_a_training_step(drive, framework, family):
     if framework == "mxnet" and family.startswith("transformer"):
         pytest.skip("MXNet has no transformer layers")
+    if framework in ("mxnet", "tensorflow") and family.startswith("llama"):
+        pytest.skip("It lacks the Llama family's layers")
     cases, classes = {}, {}
     for model in (model for model in MODELS if model.build == family):
         name = f"{model.name}-{model.dataset}"
         options = {"model": model.name, "dataset": model.dataset, "batch_size": 2}
         options |= {"sequence_length": 16} if model.dataset == "text" else {}
         options |= {"image_size": 64} if family == "resnet:resnet" else {}
-        cases[name] = {"options": options, "rates": [0.001], "keep_state": False}
         classes[name] = model.examples.classes
+        if family.startswith("llama"):  # its own heads and RoPE, with small weights
+            shape, classes[name] = model.arguments[0]._replace(width=32, ffn=64), 256
+            graph = Graph.ending_in(llama(tokens(16), 256, shape, 2))
+            options = {"graph": graph.data, "batch_size": 2}
+        cases[name] = {"options": options, "rates": [0.001], "keep_state": False}
     for name, found in drive(framework, cases).items():
         assert 0.2 < found["losses"][0] / np.log(classes[name]) < 3, name

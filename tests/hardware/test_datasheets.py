@@ -4,7 +4,9 @@ import pytest
 
 from trainmark.accelerators.cuda import Gpu
 from trainmark.accelerators.datasheets import CARDS, datasheet_tflops, find_card
+from trainmark.benchmarks import peaks
 from trainmark.core.errors import UsageError
+from trainmark.timing.communicator import SINGLE_PROCESS
 
 
 @pytest.mark.parametrize(
@@ -43,3 +45,18 @@ def test_a_peak_needs_the_exact_name_the_whole_card_and_the_precision():
     assert [datasheet_tflops(card, each) for each in ("bf16", "tf32", "fp8")] == [989, 494.7, None]
     assert datasheet_tflops(card._replace(name="NVIDIA H100"), "bf16") is None
     assert datasheet_tflops(card._replace(memory=card.memory // 2), "bf16") is None
+
+
+def test_a_jobs_datasheet_peak_is_the_sum_of_its_cards(on_ranks, monkeypatch):
+    h100, a100 = (
+        Gpu(card.name, card.name, card.memory, 9) for card in map(find_card, ["H100", "A100-80GB"])
+    )
+
+    def of_ranks(*cards):
+        return on_ranks(2, lambda own: peaks.datasheet_flops(cards[own.rank], "bf16", 2, own))
+
+    assert of_ranks(h100, a100) == [1301e12] * 2
+    assert of_ranks(h100, h100) == [989e12] * 2  # two ranks on one card
+    assert of_ranks(h100, a100._replace(name="NVIDIA A30")) == [None] * 2
+    monkeypatch.setattr(peaks, "cuda_device", [h100, a100].__getitem__)
+    assert peaks.datasheet_flops(h100, "bf16", 2, SINGLE_PROCESS) == 1301e12

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from trainmark.report.figures import margin_text
 from trainmark.report.summary import print_summary
 from trainmark.report.tables import print_sweep
 from trainmark.spec import make_spec
+from trainmark.store.decoding import brief_result
 
 
 def result_of(rate=None, **options):
@@ -74,3 +76,42 @@ def test_a_very_wide_interval_is_given_by_its_bounds():
         margin_text(result_of(Metric(10.0, "images/s", low=1.0, high=100.0)))
         == " (between 1.00 and 100)"
     )
+
+
+LLAMA = {"model": "llama3_8b", "dataset": "text", "sequence_length": 8192, "batch_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("devices", "ranks", "batch"),
+    [(8, 1, "× 8 devices"), (8, 4, "× 2 groups of 4 devices"), (4, 4, "shared by 4 devices")],
+)
+def test_devices_that_split_layers_share_their_batch(devices, ranks, batch):
+    result = result_of(**LLAMA, devices=devices, tensor_parallel=ranks)
+    assert printed(print_summary, result)[0].endswith(f"batch 4 {batch}")
+
+
+def test_a_language_models_summary_and_row_say_what_ran():
+    options = {"model": "hf:org/name", "layers": 2, "lora": 16, "precision": "fp8", "devices": 2}
+    options |= {"optimizer": "adamw", "tensor_parallel": 2, "activation_checkpointing": "full"}
+    result = result_of(Metric(200.0, "tokens/s"), **LLAMA | options)
+    result = dataclasses.replace(result, model={"architecture": "LlamaForCausalLM"})
+    result.metrics.update(
+        throughput_per_device=Metric(100.0, "tokens/s", "higher", 98.0, 102.0, "within_run"),
+        parameters=Metric(200_000, ""),
+        trainable_parameters=Metric(1000, ""),
+        mfu_datasheet=Metric(0.456, "fraction"),
+    )
+    title, place, *rest = printed(print_summary, result, 300)
+    assert title == (
+        "hf:org/name (LlamaForCausalLM, cut to 2 layers, LoRA rank 16 with 1,000 parameters) "
+        "training on synthetic text, fp8 with mixed bf16, AdamW, sequence length 8,192, "
+        "batch 4 shared by 2 devices"
+    )
+    assert place.endswith("tensor parallel 2, full recomputation")
+    assert {
+        "  Parameters  200,000, of which 1,000 (0.50%) train",
+        "  Per device  100 tokens/s (98.0 to 102 tokens/s) at sequence length 8,192",
+        "  MFU         45.6% of the datasheet's peak",
+    } <= set(rest)
+    listed = tables.format_run_list([brief_result(json.dumps(result.to_dict()).encode())])
+    assert "(cut to 2 layers, LoRA rank 16, length 8,192, tensor parallel 2, full recomp" in listed

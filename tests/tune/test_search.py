@@ -1,5 +1,6 @@
 """The search, on made-up machines whose best settings are known."""
 
+import dataclasses
 import math
 import random
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ from trainmark.core.events import Block, Paused, ProcessStarted, ignore_event
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.tune import trials
-from trainmark.tune.search import SETTINGS, Search, free_settings, speedup
+from trainmark.tune.language import BLOCK_SETTINGS
+from trainmark.tune.search import SETTINGS, Search, alternatives, free_settings, speedup
 from trainmark.tune.trials import Trial, Trials, hopeless_rate
 
 START = {"batch_size": 32, "precision": "fp32", "layout": "channels_last", "compile": False}
@@ -70,7 +72,7 @@ def random_peak(rng):
 def test_it_finds_the_peak_under_noise_and_leaves_fixed_settings_alone():
     rng = random.Random(0)
     for _ in range(20):
-        peak, free = random_peak(rng), rng.sample(list(SETTINGS), 4)
+        peak, free = random_peak(rng), rng.sample(list(random_peak(rng)), 4)
         search = searched(Machine(peaked_at(peak, lambda: rng.gauss(1, 0.03))), free)
         assert search.best.changes == {n: peak[n] for n in free if peak[n] != START[n]}
         assert search.is_complete
@@ -96,6 +98,73 @@ def test_the_budget_always_leaves_time_to_measure_again():
 def test_it_stops_below_the_batch_that_does_not_fit(most):
     machine = Machine(lambda s: "out_of_memory" if s["batch_size"] > most else s["batch_size"])
     assert searched(machine).best.changes == {"batch_size": most}
+
+
+LLAMA = {"model": "llama3_1b", "sequence_length": 1024, "image_size": None, "batch_size": 4}
+
+
+class LanguageMachine(Machine):
+    def __init__(self, speed, **start):
+        super().__init__(speed)
+        self.start = LLAMA | start
+
+    def run(self, changes, limit, to_beat=None):
+        trial = super().run(self.start | changes, limit, to_beat)
+        return dataclasses.replace(trial, changes=changes)
+
+
+def test_recomputation_is_tried_only_to_fit_a_larger_batch():
+    def speed(spec, most):
+        level = ["none", "selective", "full"].index(spec["activation_checkpointing"])
+        batch = spec["batch_size"]
+        return "out_of_memory" if batch > most * 2**level else min(batch, 16) * 0.8**level
+
+    free = ["batch_size", "activation_checkpointing", "strategy", "tensor_parallel"]
+    best = searched(LanguageMachine(lambda spec: speed(spec, 8)), free).best
+    assert best.changes == {"batch_size": 16, "activation_checkpointing": "selective"}
+    roomy = searched(LanguageMachine(lambda spec: speed(spec, 64)), free)
+    assert {key for trial in roomy.history for key in trial.changes} == {"batch_size"}
+
+
+def test_a_fixed_batch_that_does_not_fit_is_sharded_and_then_recomputed():
+    wanted = {"strategy": "sharded", "activation_checkpointing": "full"}
+    machine = LanguageMachine(lambda s: 1 if wanted.items() <= s.items() else "out_of_memory")
+    machine.start["devices"] = 2
+    assert searched(machine, list(wanted)).best.changes == wanted
+
+
+def test_tensor_parallelism_keeps_the_jobs_batch_and_stays_within_a_host():
+    def speed(spec):
+        return spec["tensor_parallel"] * (2 if spec["strategy"] == "hybrid_sharded" else 1)
+
+    machine = LanguageMachine(speed, devices=4, hosts_count=2)
+    best = searched(machine, ["strategy", "tensor_parallel"]).best
+    assert best.changes == {"strategy": "hybrid_sharded", "tensor_parallel": 4, "batch_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "length", "is_tried"),
+    [
+        ("NVIDIA H200", 9, 1024, True),
+        ("NVIDIA L4", 8, 1024, True),
+        ("NVIDIA A10", 8, 1024, False),
+        ("NVIDIA H200", 9, None, False),
+    ],
+)
+def test_fp8_is_tried_only_where_it_can_run(name, major, length, is_tried):
+    spec = {"framework": "torch", "device": "gpu", "precision": "bf16", "sequence_length": length}
+    facts = {"machine": {"gpu": {"name": name, "compute_capability": major}}, "requested": spec}
+    result = Result(id="", started="", benchmark="train", status="ok", spec=spec, **facts)
+    assert ("fp8" in alternatives("precision", result)) == is_tried
+
+
+def test_only_a_pytorch_language_models_open_settings_are_searched():
+    def free(**options):
+        return set(free_settings(TrainSpec(**options), options)) & set(BLOCK_SETTINGS)
+
+    assert free(model="hf:org/name") == free(model="GPT2", lora=8) == set(BLOCK_SETTINGS)
+    assert free(model="gpt2", batch_size=8, strategy="allreduce") == {"activation_checkpointing"}
+    assert not free(model="resnet50") | free(model="gpt2", framework="jax")
 
 
 def test_a_lucky_trial_loses_its_rematch():

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from trainmark import UsageError
+from trainmark.frameworks.support import require_layers
 from trainmark.models import Graph, concat, images, tokens
 from trainmark.models.registry import DATASETS, MODELS, find_model
 from trainmark.models.weights import initial_weights
 
-# Parameters and billions of multiply-adds, from torchvision, timm and the GPT-2 release.
+# Parameters and billions of multiply-adds, from torchvision, timm and transformers.
 EXACT = {
     "vgg11": (132_863_336, 7.61),
     "vgg16": (138_357_544, 15.47),
@@ -22,6 +23,12 @@ EXACT = {
     "vit_s16": (22_050_664, 4.60),
     "vit_b16": (86_567_656, 17.56),
     "gpt2": (124_439_808, None),
+    "smollm2_135m": (134_515_008, None),
+    "qwen3_0.6b": (596_049_920, None),
+    "llama3_1b": (1_235_814_400, None),
+    "llama3_3b": (3_212_749_824, None),
+    "llama3_8b": (8_030_261_248, None),
+    "llama3_70b": (70_553_706_496, None),
 }
 # Millions of parameters, as the papers round them.
 ROUNDED = {
@@ -65,7 +72,34 @@ def test_a_graph_travels_as_data(model):
     graph = model.graph()
     copy = Graph(json.loads(json.dumps(graph.data)))
     assert (copy.fingerprint, copy.parameters) == (graph.fingerprint, graph.parameters)
-    assert copy.classes == DATASETS[model.dataset].classes
+    assert copy.classes == (model.vocabulary or DATASETS[model.dataset].classes)
+    assert copy.blocks == graph.blocks
+
+
+def test_flops_per_token_are_torchtitans():
+    model = find_model("llama3_8b")
+    work = model.graph(model.examples._replace(size=8192)).token_work
+    assert round((work.forward_flops + work.backward_flops) / 1e9, 2) == 57.91
+
+
+@pytest.mark.parametrize("model", [each for each in MODELS if each.depth], ids=lambda m: m.name)
+def test_a_language_model_is_cut_by_whole_blocks(model):
+    one, two, whole = (model.graph(layers=count).parameter_count for count in (1, 2, None))
+    assert whole == one + (model.depth - 1) * (two - one)
+    with pytest.raises(UsageError, match="can only cut"):
+        model.graph(layers=model.depth + 1)
+
+
+@pytest.mark.parametrize(
+    ("framework", "model", "message"),
+    [
+        ("tensorflow", "llama_tiny", r"TensorFlow cannot .* rms_norm_1 .* torch or jax\.$"),
+        ("mxnet", "vit_s16", r"MXNet cannot .* torch or jax or tensorflow\.$"),
+    ],
+)
+def test_a_framework_refuses_layers_that_it_lacks(framework, model, message):
+    with pytest.raises(UsageError, match=message):
+        require_layers(framework, find_model(model).graph(), model)
 
 
 def test_the_same_shapes_are_not_the_same_model():

@@ -14,7 +14,7 @@ class Gpu(NamedTuple):
     compute_capability: int  # the major number; bf16 and TF32 came with 8
 
 
-def first_cuda_device() -> Gpu:
+def cuda_device(index: int = 0) -> Gpu:
     driver = ctypes.CDLL("libcuda.so.1")
 
     def call(function: str, *arguments: object) -> None:
@@ -24,7 +24,7 @@ def first_cuda_device() -> Gpu:
     device, major, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     call("cuInit", 0)
-    call("cuDeviceGet", ctypes.byref(device), 0)
+    call("cuDeviceGet", ctypes.byref(device), index)
     call("cuDeviceGetName", name, len(name), device)
     call("cuDeviceGetUuid", identity, device)
     call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)

@@ -1,9 +1,10 @@
-"""The measured peaks of all the devices that a job runs on."""
+"""The peaks of all the devices that a job runs on."""
 
 import os
 import platform
 
-from trainmark.accelerators.cuda import Gpu
+from trainmark.accelerators.cuda import Gpu, cuda_device
+from trainmark.accelerators.datasheets import datasheet_tflops
 from trainmark.core.events import PeakUsed
 from trainmark.core.reporter import Reporter
 from trainmark.core.result import Peak
@@ -19,6 +20,16 @@ COPY = "copy"  # in GB/s
 def matmul(precision: object) -> str:
     """In GFLOP/s."""
     return f"matmul-{precision}"
+
+
+def datasheet_flops(
+    gpu: Gpu, precision: str, devices: int, communicator: Communicator
+) -> float | None:
+    """FLOP/s of the job's cards together; None unless each is known. Every rank calls it."""
+    others = map(cuda_device, range(1, devices if communicator.size == 1 else 1))
+    own = [[card.uuid, datasheet_tflops(card, precision)] for card in (gpu, *others)]
+    cards = dict(pair for each in communicator.exchange(own) for pair in each)  # ranks may share
+    return 1e12 * sum(cards.values()) if all(cards.values()) else None
 
 
 class Peaks:

@@ -24,6 +24,14 @@ _FLAGS = {
     "--precision bf16": "bf16",
     "--precision tf32": "tf32",
     "--precision fp32": "fp32",
+    "--precision fp8": "fp8 float8",
+    "--tensor-parallel": "tp tp-size tp-degree tensor-parallel-size tensor-parallel-degree "
+    "tensor-model-parallel-size",
+    "--activation-checkpointing full, or selective": "gradient-checkpointing grad-checkpointing "
+    "grad-ckpt checkpoint-activations recompute recompute-activations remat ac",
+    "--lora RANK": "lora-rank lora-r use-lora peft use-peft",
+    "--layers": "num-layers n-layers n-layer num-hidden-layers depth",
+    "--strategy hybrid_sharded": "hsdp",
     "--loader-threads": "j num-workers workers dataloader-num-workers",
     "--devices": "nproc-per-node nproc np num-gpus n-gpus ngpus num-devices num-processes",
     "--devices N, which runs DDP": "ddp distributed multi-gpu",
@@ -56,7 +64,10 @@ _VALUES = {
         "--strategy sharded, which is FSDP": "fsdp fsdp2 zero zero3 deepspeed",
         "--strategy allreduce, which is DDP and the default": "ddp dp mirrored horovod",
         "--strategy parameter_server": "ps",
+        "--strategy hybrid_sharded, which is HSDP": "hsdp hybrid hybrid-shard",
+        "--tensor-parallel 2, or another size": "tp tensor-parallel megatron",
     },
+    "--activation-checkpointing": {"--activation-checkpointing full, or selective": "true on 1"},
     "--framework": {
         "--framework torch": "pytorch pt",
         "--framework tensorflow": "tf tf2 keras",
@@ -67,6 +78,7 @@ _VALUES = {
         "--precision bf16": "bfloat16 bf16-mixed",
         "--precision fp32": "float32 float single 32 32-true",
         "--precision bf16 or --precision fp16": "amp mixed",
+        "--precision fp8": "float8 e4m3",
     },
     "--gpus": {"--devices all": "all -1"},
 }
@@ -79,6 +91,9 @@ _COMMANDS = {
     "--help": "help",
     "--version": "version",
 }
+
+_BUILD_MODELS = ("run", "tune", "verify", "plan")
+_HUB_NAME = re.compile(r"[\w.~/-]*/[\w./-]+(?<!\.py)")  # or a folder
 
 _PROGRAM = re.compile(
     r"(.*/)?(python[0-9.]*|torchrun|accelerate|deepspeed|mpirun|horovodrun|srun|bash|sh|uv)"
@@ -124,6 +139,12 @@ def _explain_value(error: UsageError, own: list[str]) -> str | None:
     for flag, table in _VALUES.items():
         if ours := _look_up(table, given.get(flag, "")):
             return f"Unknown {flag} {given[flag]!r}. Use {ours}."
+    if (
+        own[:1]
+        and own[0] in _BUILD_MODELS
+        and _HUB_NAME.fullmatch(name := given.get("--model", ""))
+    ):
+        return f"Unknown model {name!r}. For a Hugging Face model, use --model hf:{name}."
     if found := re.fullmatch(r"(?:cuda:|gpu:)?([0-9]+)", given.get("--device", ""), re.IGNORECASE):
         return f"Unknown --device {found[0]!r}. Use --device gpu, or --gpus {found[1]} to pick one."
     if found := re.fullmatch(r"0|[0-9]+(,[0-9]+)+", given.get("--devices", "")):
@@ -154,7 +175,7 @@ def _explain_command(word: str) -> str | None:
 
 def _explain_argument(word: str, own: list[str]) -> str:
     problem, command = f"Unexpected argument {word!r}.", own[0]
-    if command in ("run", "tune", "verify") and _is_model(word):
+    if command in _BUILD_MODELS and _is_model(word):
         return f"{problem} To choose a model, use --model {word}."
     if command == "run" and _PROGRAM.fullmatch(word):
         return f"{problem} To measure your own script, use `trainmark {_watch_command(word)}`."
@@ -175,5 +196,5 @@ def _is_model(word: str) -> bool:
     from trainmark.models.registry import MODELS  # it loads NumPy
 
     names = [model.name for model in MODELS]
-    is_users_own = re.fullmatch(r"(torchvision|timm|.+\.py):.+", word)
+    is_users_own = re.fullmatch(r"(hf|torchvision|timm|.+\.py):.+", word)
     return bool(is_users_own or difflib.get_close_matches(word.lower(), names, cutoff=0.8))

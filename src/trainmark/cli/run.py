@@ -93,7 +93,8 @@ def _tune(
 ) -> int:
     """Search for the fastest batch size, precision, layout, compilation and thread counts.
 
-    Any of these that you set stays fixed.
+    For a language model, also recomputation, sharding and tensor parallelism. Any of these that
+    you set stays fixed.
     """
     from trainmark.report.progress import show_progress
     from trainmark.report.text import console

@@ -1,5 +1,6 @@
 """The one thing most worth changing in a training run."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from trainmark.diagnosis.doubts import STRAGGLER
 from trainmark.results.monitors import measured_means
 
 SYNTHETIC, NO_COMMUNICATION = "synthetic data", "no communication"
+RECOMPUTATION = ("none", "selective", "full")  # from the fastest to the smallest
 
 _WORTH_CHANGING = 0.10  # of the time
 _BEYOND_NOISE = 1.15  # what a control run must gain: processes differ by some percent
 _IDLE_GPU = 0.7
+_PLENTY_OF_MEMORY = 0.5  # is free
 _LONG_STEP = 0.05  # seconds; shorter steps gain little from more threads
 _DISTURBANCES = ("neighbour", "steal", "gpu_shared")
 _IMAGE_FILES = ("folder", "tfrecords")
@@ -27,6 +30,8 @@ def advice_for(result: Result) -> str | None:
     time = result.diagnosis.time
     if result.status != "ok" or not time:
         return None
+    if crossing := _tensor_parallel_across_hosts(result):
+        return crossing
     remedies = [
         (_cost(result, "input_wait", "input", SYNTHETIC), _for_input),
         (
@@ -39,7 +44,43 @@ def advice_for(result: Result) -> str | None:
     cost, remedy = max(remedies, key=lambda pair: pair[0].share)
     if cost.share >= _WORTH_CHANGING:
         return f"{cost.evidence}; {remedy(result)}."
-    return next(_for_compute(result), None)
+    return _for_recomputation(result) or next(_for_compute(result), None)
+
+
+def hosts_and_devices(result: Result) -> tuple[int, int]:
+    """The machines, and the devices of each. Another launcher's tasks are recorded as hosts."""
+    spec, tasks = result.spec, result.spec["local_size"]
+    devices = spec.devices if isinstance(spec.devices, int) else 1
+    return max(1, (spec.hosts_count or 1) // tasks), devices * tasks
+
+
+def host_memory(result: Result) -> int | None:
+    return min(filter(None, (result.machine.memory, result.machine.memory_limit)), default=None)
+
+
+def _tensor_parallel_across_hosts(result: Result) -> str | None:
+    """Its waits are inside the blocks, where no clock sees them."""
+    ranks, (hosts, devices) = result.spec.get("tensor_parallel", 1), hosts_and_devices(result)
+    if hosts == 1 or devices % ranks == 0:
+        return None
+    return (
+        "Tensor parallelism crosses hosts, so every layer waits for the network; "
+        f"`--tensor-parallel {math.gcd(ranks, devices)}` with `--strategy sharded` should help, "
+        "though the job's batch grows unless you lower `--batch-size`."
+    )
+
+
+def _for_recomputation(result: Result) -> str | None:
+    level, gpu = result.spec.get("activation_checkpointing", "none"), result.machine.gpu
+    used = result.value("gpu_peak_memory" if gpu else "peak_memory")
+    memory = gpu.memory if gpu else host_memory(result)
+    if level == "none" or not (used and memory) or used / memory > 1 - _PLENTY_OF_MEMORY:
+        return None
+    return (
+        f"It recomputes activations, but used only {used / memory:.0%} of the memory; "
+        f"`--activation-checkpointing {RECOMPUTATION[RECOMPUTATION.index(level) - 1]}` should "
+        "help, if it fits."
+    )
 
 
 def loads_image_files(result: Result) -> bool:
@@ -90,6 +131,8 @@ def _has_spare_core(result: Result) -> bool:
 
 def _for_input(result: Result) -> str:
     spec, each = result.spec, cores_of_a_process(result)
+    if spec["dataset"] == "text":
+        return "the tokens are memory-mapped already, so it takes faster storage or more memory"
     if not loads_image_files(result):
         return "the data is in memory already, and only a faster CPU would shorten that"
     if not spec["cache"]:
@@ -107,7 +150,10 @@ def _for_communication(result: Result) -> str:
     spec = result.spec
     if any(doubt.kind == STRAGGLER for doubt in result.diagnosis.doubts):
         return f"they wait for rank {result.value('slowest_rank')}, so look at its device and host"
-    if spec["strategy"] == "sharded":
+    hosts, devices = hosts_and_devices(result)
+    if spec["strategy"] == "sharded" and hosts > 1 and devices > 1:
+        return "`--strategy hybrid_sharded` sends less between hosts, if the model fits on one host"
+    if spec["strategy"] == "sharded" or (spec["strategy"] == "hybrid_sharded" and hosts == 1):
         return "`--strategy allreduce` sends less, if the model fits on one device"
     return (
         f"`--accumulate {4 * spec['accumulate']}` should help, since it exchanges gradients a "

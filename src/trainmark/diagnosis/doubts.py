@@ -53,10 +53,14 @@ def _over_peak(result: Result) -> Iterator[Doubt]:
         "`run bandwidth` measures it again",
     }
     for share, cause in causes.items():
-        found = {name: result.value(name) or 0 for name in result.metrics if name.startswith(share)}
+        names = (n for n in result.metrics if n.startswith(share) and n != "mfu_datasheet")
+        found = {name: result.value(name) or 0 for name in names}
         if found and found[name := max(found, key=found.__getitem__)] > 1:
             text = f"`{name}` is {found[name]:.1%} of the measured peak. Either {cause}."
             yield Doubt("over_peak", text)
+    if (published := result.value("mfu_datasheet") or 0) > 1:
+        text = f"`mfu_datasheet` is {published:.1%}, so the FLOPs are probably overcounted."
+        yield Doubt("over_peak", text)
 
 
 def _straggler(result: Result, blocks: list[Block]) -> Iterator[Doubt]:

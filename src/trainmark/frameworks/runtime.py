@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainmark.accelerators.cuda import Gpu, first_cuda_device
+from trainmark.accelerators.cuda import Gpu, cuda_device
 from trainmark.core.errors import UsageError
 from trainmark.core.events import Facts
 from trainmark.core.reporter import Reporter
@@ -55,7 +55,7 @@ class Runtime(ABC):
     def trainer(self, config: TrainConfig, graph: Graph) -> Trainer: ...
 
     def describe_gpu(self) -> Gpu:
-        return first_cuda_device()
+        return cuda_device()
 
     def threads(self) -> int:
         return threads_in(self.framework.thread_variables[0])

@@ -71,7 +71,7 @@ def _settings(result: Result) -> dict[str, Any]:
     assert spec.batch_size
     assert data.examples
     workers = spec.devices * (spec.hosts_count or 1)
-    batch = spec.batch_size * spec["accumulate"] * workers
+    batch = spec.batch_size * spec["accumulate"] * workers // spec.get("tensor_parallel", 1)
     device = (machine.gpu and machine.gpu.name) or machine.cpu_model
     name = "sgd" if spec["optimizer"] == "momentum" else spec["optimizer"]
     settings = {

@@ -20,14 +20,13 @@ from trainmark.report.figures import (
     own_figures,
     peak_text,
 )
-from trainmark.report.text import duration, number, print_line, printable, size, table
-from trainmark.report.titles import HARDWARE_BENCHMARKS, is_foreign, where, work
+from trainmark.report.text import amount, duration, number, print_line, printable, size, table
+from trainmark.report.titles import HARDWARE_BENCHMARKS, optimizer_name, where, work
 from trainmark.results.monitors import MEASURE, channels_of
 
 _NOTABLE_CORES = 0.05
 
 _MOST_LISTED = 8  # shapes, classes or figures; `results show --json` has them all
-_OPTIMIZERS = {"momentum": "SGD with momentum", "sgd": "plain SGD"}
 
 
 class Line(NamedTuple):
@@ -147,6 +146,8 @@ def hardware_lines(result: Result) -> Iterator[tuple[str, str]]:
     value, peak = result.value, peak_text(result) or "a peak that this run did not record"
     if share := value("mfu"):
         yield "MFU", f"{share:.1%} of {peak}"
+    if share := value("mfu_datasheet"):
+        yield "" if value("mfu") else "MFU", f"{share:.1%} of the datasheet's peak"
     if result.benchmark not in HARDWARE_BENCHMARKS:
         return
     for name, title in HARDWARE_METRICS.items():
@@ -223,17 +224,19 @@ def headline(result: Result) -> str:
 
 def _workload(result: Result) -> Iterator[tuple[str, str]]:
     """What trainmark took the model and the data to be, so that a user can see a mistake."""
-    spec, shapes = result.spec, result.model.input_shapes or {}
+    shapes = result.model.input_shapes or {}
     if shapes:
         sides = ("×".join(map(str, shape)) or "scalar" for shape in shapes.values())
         yield "Shapes", _first_few([" ".join(pair) for pair in zip(shapes, sides, strict=True)])
     if classes := result.data.classes:
         names = result.data.class_names
         yield "Classes", f"{classes:,}" + (f": {_first_few(names, classes)}" if names else "")
-    is_our_model = result.benchmark == "train" and not is_foreign(result)
-    if is_our_model and not (spec.get("forward_only") or spec.get("eval")):
-        optimizer = str(spec.get("optimizer"))
-        yield "Optimizer", _OPTIMIZERS.get(optimizer, optimizer)
+    if (total := result.value("parameters")) and result.value("throughput_per_device"):
+        trained = result.value("trainable_parameters")
+        share = f", of which {number(trained)} ({trained / total:.2%}) train" if trained else ""
+        yield "Parameters", number(total) + share
+    if optimizer := optimizer_name(result):
+        yield "Optimizer", optimizer
 
 
 def _first_few(items: Sequence[object], total: int | None = None) -> str:
@@ -251,10 +254,18 @@ def _slowest_rank(result: Result) -> str | None:
     return f"rank {slowest} on {result.ranks[int(slowest)].host} computes for {spread}"
 
 
+def _per_device(result: Result) -> str:
+    rate, length = result.metrics["throughput_per_device"], result.spec.get("sequence_length")
+    text = amount(rate.value, rate.unit) + (f" ({bounds})" if (bounds := bounds_text(rate)) else "")
+    return text + (f" at sequence length {length:,}" if isinstance(length, int) else "")
+
+
 def _details(result: Result) -> Iterator[tuple[str, str]]:
     value, is_broken_down = result.value, bool(result.diagnosis.time)
     if not value("throughput") and main_figure(result) and (more := own_figures(result)[1:]):
         yield "Also", _first_few([named_amount(name, result.metrics[name]) for name in more])
+    if value("throughput_per_device"):
+        yield "Per device", _per_device(result)
     if value("steps") and value("samples"):
         done = f"{number(value('samples'))} {result.metrics['samples'].unit}"
         steps = f"{number(value('steps'))} steps after {number(value('warmup_steps'))} of warm-up"

@@ -4,11 +4,20 @@ import shlex
 
 from trainmark.core.result import Options, Result
 from trainmark.frameworks import FRAMEWORKS
-from trainmark.report.text import plural
+from trainmark.report.text import number, plural
 
 HARDWARE_BENCHMARKS = ("bandwidth", "matmul", "stencil2d", "hpcg")
 
 _PRECISIONS: dict[object, str] = {"bf16": "mixed bf16", "fp16": "mixed fp16"}
+_PRECISIONS["fp8"] = "fp8 with mixed bf16"
+_OPTIMIZERS: dict[object, str] = {
+    "momentum": "SGD with momentum",
+    "sgd": "plain SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "rmsprop": "RMSProp",
+    "lars": "LARS",
+}
 
 
 def is_foreign(result: Result) -> bool:
@@ -41,11 +50,40 @@ def _join(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
+def optimizer_name(result: Result) -> str | None:
+    """None unless trainmark trained the model."""
+    spec = result.spec
+    if result.benchmark != "train" or is_foreign(result):
+        return None
+    name = str(spec.get("optimizer"))
+    return None if spec.get("forward_only") or spec.get("eval") else _OPTIMIZERS.get(name, name)
+
+
+def _model_title(result: Result, *more: object) -> str:
+    """With all that makes it another model than the one of that name."""
+    spec, trained = result.spec, result.value("trainable_parameters")
+    layers, rank = _count(spec, "layers"), _count(spec, "lora")
+    details = _join(
+        result.model.architecture,
+        layers and f"cut to {plural(layers, 'layer')}",
+        rank and f"LoRA rank {rank}" + (f" with {number(trained)} parameters" if trained else ""),
+        *more,
+    )
+    return f"{spec.model} ({details})" if details else str(spec.model)
+
+
+def _splitting(spec: Options) -> list[object]:
+    ranks, level = _count(spec, "tensor_parallel"), spec.get("activation_checkpointing", "none")
+    return [ranks > 1 and f"tensor parallel {ranks}", level != "none" and f"{level} recomputation"]
+
+
 def subject(result: Result) -> str:
     """For a list of runs."""
     spec = result.spec
     if result.benchmark == "train" and spec.model:
-        return spec.model
+        length = _count(spec, "sequence_length")
+        more = [length and f"length {length:,}", *_splitting(spec)]
+        return spec.model if is_foreign(result) else _model_title(result, *more)
     name = spec.command[0] if spec.command else spec.name or spec.format
     return f"({result.benchmark}: {name})" if name else f"({result.benchmark})"
 
@@ -79,14 +117,23 @@ def work(result: Result, whole_sweep: bool = False) -> str:
     else:
         mode = "inference" if spec.get("forward_only") else "training"
         mode = "evaluation" if spec.get("eval") else mode
+        length = _count(spec, "sequence_length")
         what = _join(
-            f"{spec.model} {mode} on {data}", _PRECISIONS.get(spec.precision, spec.precision)
+            f"{_model_title(result)} {mode} on {data}",
+            _PRECISIONS.get(spec.precision, spec.precision),
+            length and optimizer_name(result),
+            length and f"sequence length {length:,}",
         )
     batch = f"batch {spec.batch_size}"
     if (accumulate := _count(spec, "accumulate")) > 1:
         batch += f" × {accumulate} accumulated"
-    if (devices := device_count(spec)) > 1:
+    devices, ranks = device_count(spec), _count(spec, "tensor_parallel")
+    if devices > 1 and ranks <= 1:
         batch += f" × {devices} devices"
+    elif devices > ranks > 1:
+        batch += f" × {devices // ranks} groups of {ranks} devices"
+    elif devices > 1:
+        batch += f" shared by {devices} devices"
     return _join(what, spec.batch_size and batch)
 
 
@@ -124,7 +171,7 @@ def where(result: Result) -> str:
     ):
         extras += [strategy, spec.get("servers") and f"{spec['servers']} server(s)"]
         extras += [mode for mode in ("asynchronous", "staged") if spec.get(mode)]
-    return _join(" on ".join(parts), *extras)
+    return _join(" on ".join(parts), *extras, *_splitting(spec))
 
 
 def _devices_text(result: Result) -> str:

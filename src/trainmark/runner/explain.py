@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from trainmark.core.events import (
     of_type,
 )
 from trainmark.core.result import Control, Result
-from trainmark.diagnosis.advice import NO_COMMUNICATION, SYNTHETIC
+from trainmark.diagnosis.advice import NO_COMMUNICATION, SYNTHETIC, host_memory, hosts_and_devices
 from trainmark.diagnosis.time_breakdown import communicates
 from trainmark.results.finalize import finalize
 from trainmark.results.process import Process
@@ -94,24 +95,48 @@ def _shortened(spec: TrainSpec, result: Result) -> TrainSpec:
         if each.name in names or (each.group in groups and each.name != "train_accuracy")
     }
     seconds = min(CONTROL_SECONDS, result.value("seconds") or CONTROL_SECONDS)
+    if result.spec["dataset"] == "text" and ".py:" not in spec.model:
+        dropped["batch_size"] = result.spec.batch_size  # the default follows what else changes
     return _varied(spec, **dropped, max_time=seconds, compile=result.spec["compile"])
 
 
 def _controls(short: TrainSpec, result: Result) -> Iterator[tuple[str, TrainSpec | str]]:
     """Each one's Spec, or why there is none."""
-    shape = {key: result.spec[key] for key in ("dataset", "image_size", "classes", "batch_size")}
+    keys = ("dataset", "image_size", "sequence_length", "classes", "batch_size")
+    shape = {key: result.spec[key] for key in keys}
     if not short.data:
         yield SYNTHETIC, "The run's data is synthetic already."
     else:
         yield SYNTHETIC, _varied(short, data=None, **shape)
     if communicates(result):
-        yield NO_COMMUNICATION, _varied(short, strategy="independent", parameter_device="cpu")
+        alone = _varied(short, strategy="independent", parameter_device="cpu")
+        yield NO_COMMUNICATION, _obstacle_to_whole_model(alone, result) or alone
     else:
         yield NO_COMMUNICATION, "The run exchanges no gradients."
     if short.forward_only:
         yield "forward only", "The run is forward only already."
     else:
-        yield "forward only", _varied(short, forward_only=True)
+        forward = _varied(short, forward_only=True)
+        yield "forward only", _obstacle_to_whole_model(forward, result) or forward
+
+
+def _obstacle_to_whole_model(control: TrainSpec, result: Result) -> str | None:
+    """In these controls, every device holds and computes the whole model."""
+    spec, gpu = result.spec, result.machine.gpu
+    if spec["tensor_parallel"] > 1:
+        return "Without tensor parallelism each device would do other work."
+    if spec["strategy"] not in ("sharded", "hybrid_sharded"):
+        return None
+    weights = result.value("parameters") or 0
+    trained = (result.value("trainable_parameters") or weights) if control.trains else 0
+    states = {"sgd": 0, "momentum": 1, "lars": 1}.get(spec["optimizer"], 2)
+    needed = 4 * (weights + trained * (1 + states))
+    if gpu:
+        fits = needed < (gpu.memory or math.inf)
+    else:  # a full host swaps or kills other programs, so the activations count too
+        on_host = needed * hosts_and_devices(result)[1] + (result.value("peak_memory") or 0)
+        fits = on_host < (host_memory(result) or math.inf)
+    return None if fits else f"Unsharded, it would not fit: {needed / 2**30:,.1f} GiB per device."
 
 
 def _control(name: str, way: TrainSpec | str, result: Result, run: RunTitled) -> Control:

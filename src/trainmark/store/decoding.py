@@ -91,6 +91,12 @@ class _BriefOptions(TypedDict, total=False):
     device: str | None
     precision: str | int | None
     batch_size: int | float | None
+    preset: str | None
+    sequence_length: int | None
+    layers: int | None
+    lora: int | None
+    tensor_parallel: int
+    activation_checkpointing: str
 
 
 class _BriefMachine(TypedDict, total=False):

@@ -36,6 +36,7 @@ class Conditions:
     )
     installed: bool = file_key(False, "Skip where the framework is missing.")
     enough_devices: bool = file_key(False, "Skip where `devices` are too few.")
+    gpu_memory: int | None = file_key(None, "Skip where a GPU has fewer GiB than this.")
 
     def __str__(self) -> str:
         given = {key: value for key, value in vars(self).items() if value}
@@ -100,7 +101,8 @@ def _unmet(spec: Spec, framework: str | None, only: Conditions, target: TargetIn
 def _unmet_by_machine(spec: Spec, only: Conditions, target: TargetInfo) -> str | None:
     # By the cards, not by what the framework can use: one that cannot must fail, not be skipped.
     machine = target.machine
-    gpus = len(visible_gpus(machine, target.software.environment)) if machine.gpus else 0
+    visible = visible_gpus(machine, target.software.environment) if machine.gpus else []
+    gpus = len(visible)
     on_gpu = bool(gpus) and spec.device != "cpu"
     if only.device == "gpu" and not on_gpu:
         return "It is for GPUs, and this target uses none."
@@ -109,6 +111,10 @@ def _unmet_by_machine(spec: Spec, only: Conditions, target: TargetInfo) -> str |
     wanted, have = getattr(spec, "devices", None), gpus if on_gpu else machine.usable_cores
     if only.enough_devices and isinstance(wanted, int) and have is not None and wanted > have:
         return f"It needs {wanted} {'GPUs' if on_gpu else 'cores'}, and this target has {have}."
+    cards = [card for card in machine.gpus if card.uuid in visible] or machine.gpus
+    least = min((card.memory for card in cards if card.memory and on_gpu), default=None)
+    if only.gpu_memory and least and least < only.gpu_memory * 2**30:
+        return f"It needs GPUs of {only.gpu_memory} GiB, and one here has {least / 2**30:.1f}."
     return None
 
 

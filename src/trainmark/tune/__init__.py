@@ -44,7 +44,7 @@ class Tuned:
 def tune(options: Mapping[str, Any], budget: float, store: Store, listener: Listener) -> Tuned:
     """Whatever `options` gives stays fixed."""
     asked = TrainSpec.from_options(options)
-    free = free_settings(asked)
+    free = free_settings(asked, [key for key, value in options.items() if value is not None])
     _check(asked, budget, free)
     with sharing_instances(listener):
         trials = Trials(_with_time_limit(asked, budget), budget, listener)
@@ -107,7 +107,7 @@ def _measure_again(
 
 def _notes(search: Search, ratio: Speedup | None, work: list[str]) -> Iterator[str]:
     if search.start.changes:
-        yield f"The default batch did not fit, so it began at {title_of(search.start.changes)}."
+        yield f"The defaults did not fit, so it began at {title_of(search.start.changes)}."
     if ratio is None:
         yield "No trial was faster than the starting point."
     elif ratio["value"] <= 1:

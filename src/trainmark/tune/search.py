@@ -2,15 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypedDict
 
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
-from trainmark.diagnosis.advice import cores_of_a_process, loads_image_files
+from trainmark.diagnosis.advice import cores_of_a_process, host_memory, loads_image_files
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.spec.train import BATCH_SIZES, TrainSpec
 from trainmark.timing.intervals import t_95
+from trainmark.tune import language
 from trainmark.tune.trials import Changes, Trial, Trials
 
 MIN_GAIN = 1.03  # less is not worth a flag
@@ -27,13 +28,14 @@ def _precisions(best: Result) -> list[Any]:
     spec = best.spec
     offered = FRAMEWORKS[str(spec.framework)].precisions[str(spec.device)]
     narrower = offered[offered.index(str(spec.precision)) + 1 :]
+    narrower = tuple(each for each in narrower if each != "fp8" or language.can_use_fp8(best))
     return [each for each in narrower if spec.device == "gpu" or each != "fp16"]
 
 
 def _batch_sizes(best: Result) -> list[Any]:
-    batch, machine = int(best.spec.batch_size or 1), best.machine
+    batch = int(best.spec.batch_size or 1)
     # A GPU that is full refuses at once, but a full host swaps or kills other programs.
-    room = _MAX_MEMORY_SHARE * min(filter(None, (machine.memory, machine.memory_limit)))
+    room = _MAX_MEMORY_SHARE * (host_memory(best) or 0)
     fits = best.spec.device == "gpu" or 2 * (best.value("peak_memory") or 0) < room
     return _doubled_and_halved(batch, int(BATCH_SIZES.at_most or 0) if fits else batch)
 
@@ -67,6 +69,9 @@ def _doubled_and_halved(value: int, most: int) -> list[int]:
 SETTINGS: dict[str, Callable[[Result], list[Any]]] = {
     "precision": _precisions,
     "batch_size": _batch_sizes,
+    "activation_checkpointing": language.less_recomputation,
+    "strategy": language.strategies,
+    "tensor_parallel": language.tensor_parallel_sizes,
     "threads": _threads,
     "loader_threads": _loader_threads,
     "layout": _layouts,
@@ -74,10 +79,12 @@ SETTINGS: dict[str, Callable[[Result], list[Any]]] = {
 }
 
 
-def free_settings(asked: TrainSpec) -> list[str]:
-    """Those that the user left open."""
+def free_settings(asked: TrainSpec, given: Collection[str] = ()) -> list[str]:
+    """Those that the user left open. Only `given` tells that of one with a plain default."""
     names_threads = asked.env.keys() & FRAMEWORKS[asked.framework].thread_variables
-    free = [name for name in SETTINGS if getattr(asked, name) in (None, "auto")]
+    for_blocks = set(language.BLOCK_SETTINGS if language.may_have_blocks(asked) else ())
+    for_blocks -= {*given, "tensor_parallel"} if asked.batch_size else {*given}
+    free = [n for n in SETTINGS if getattr(asked, n) in (None, "auto") or n in for_blocks]
     return [name for name in free if not (name == "threads" and names_threads)]
 
 
@@ -125,12 +132,18 @@ class Search:
 
     def _first_that_runs(self) -> Trial:
         trial = self._try({}, self._trials.remaining)
-        while trial.status == "out_of_memory" and "batch_size" in self._free:
+        while trial.status == "out_of_memory" and self._trials.remaining > 0:
             assert trial.result
             batch = int(trial.result.spec.batch_size or 1)
-            if batch == 1 or self._trials.remaining <= 0:
+            smaller = next(language.to_save_memory(trial.result, self._free), None)
+            if batch > 1 and "batch_size" in self._free:
+                smaller = {"batch_size": batch // 2}
+            if not smaller:
                 break
-            trial = self._try({"batch_size": batch // 2}, self._trials.remaining)
+            again = self._try({**trial.changes, **smaller}, self._trials.remaining)
+            if again.status == "refused":  # so the lack of memory is the cause to report
+                break
+            trial = again
         if trial.status in ("ok", "timeout") and self._trials.remaining < trial.seconds:
             took = f"{'over ' if trial.status == 'timeout' else ''}{trial.seconds:.0f} s"
             needed = math.ceil(self._trials.spent + 7 * trial.seconds)
@@ -140,16 +153,20 @@ class Search:
         return trial
 
     def _untried(self, setting: str) -> list[Changes]:
-        assert self.best.result
-        candidates = [self._with(setting, v) for v in alternatives(setting, self.best.result)]
+        best = self.best.result
+        assert best
+        moves = [language.change_of(setting, v, best) for v in alternatives(setting, best)]
+        if setting == "batch_size":
+            moves += language.to_fit_larger_batch(self.best, self.history, self._free)
+        candidates = map(self._with, moves)
         tried = [trial.changes for trial in self.history]
         return [changes for changes in candidates if changes not in tried]
 
-    def _with(self, setting: str, value: Any) -> Changes:
+    def _with(self, move: Changes) -> Changes:
         """A setting that is back where it began needs no flag."""
         first = self.history[0].result
         assert first
-        changes = {**self.best.changes, setting: value}
+        changes = {**self.best.changes, **move}
         return {name: own for name, own in changes.items() if own != first.spec[name]}
 
     def _allowance(self) -> float:

@@ -10,7 +10,12 @@ from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.evaluation import evaluate_checkpoints, evaluator_for
 from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
-from trainmark.benchmarks.train.profiling import Utilisation, with_profiler, write_trace
+from trainmark.benchmarks.train.profiling import (
+    Utilisation,
+    rate_multiples,
+    with_profiler,
+    write_trace,
+)
 from trainmark.benchmarks.train.steps import (
     Steps,
     real_batches_on_device,
@@ -115,7 +120,8 @@ def _train(training: Training, report: Reporter) -> None:
     job, train_state = training.job, training.train_state
     checkpoint_hook, eval_hook = training.checkpoint_hook, training.eval_hook
     spec, trainer, communicator = job.spec, job.trainer, job.communicator
-    report.emit(Work(job.unit, epoch=train_state.examples / job.data.size if job.data else None))
+    epoch = train_state.examples / job.data.size if job.data else None
+    report.emit(Work(job.unit, rate_multiples(job), epoch))
     utilisation, pipeline = Utilisation(job, report), None
     waits, batches_done = trainer.new_clock(), train_state.examples // job.config.global_batch
     if job.data:

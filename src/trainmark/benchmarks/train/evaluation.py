@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from trainmark.benchmarks.reading import open_pipeline, pipeline_options
 from trainmark.benchmarks.train.job import Job, checkpoint_folder
+from trainmark.benchmarks.train.profiling import rate_multiples
 from trainmark.benchmarks.train.steps import synthetic_batches
 from trainmark.core import pauses
 from trainmark.core.errors import UsageError
@@ -59,7 +60,7 @@ def evaluator_for(job: Job, data: Dataset | None, report: Reporter) -> Evaluator
 def evaluate_checkpoints(job: Job, report: Reporter) -> None:
     """Evaluate the newest checkpoint and, with --eval-follow, each newer one."""
     folder, evaluator = checkpoint_folder(job), evaluator_for(job, job.data, report)
-    report.emit(Work(job.unit))
+    report.emit(Work(job.unit, rate_multiples(job)))
     timeout, scored, since = job.spec.eval_follow or 0.0, None, pauses.clock()
     while True:
         if newest := folder.share_newest(job.communicator, scored):

@@ -68,6 +68,11 @@ def write_trace(job: Job, workload: Workload, path: Path, report: Reporter) -> N
         workload.wait()
 
 
+def rate_multiples(job: Job) -> dict[str, float]:
+    workers = job.config.plan.worker_count
+    return {"throughput_per_device": 1 / workers} if job.unit == "tokens" else {}
+
+
 class Utilisation:
     """Reports what the throughput is multiplied by: None without a peak or a count of FLOPs."""
 
@@ -80,18 +85,22 @@ class Utilisation:
             devices=config.device_count,
             threads=config.threads,
         )
-        self._peak = known.of_job(peaks.matmul(config.precision), report)
+        measured = known.of_job(peaks.matmul(config.precision), report)
+        published = job.gpu and peaks.datasheet_flops(
+            job.gpu, config.precision, config.device_count, job.communicator
+        )
+        self._peaks = {"mfu": measured and measured * 1e9, "mfu_datasheet": published}
         if work := job.token_work:
             self._report_flops(work.forward_flops, work.backward_flops, 1)
         elif isinstance(job.model, Graph):
             self._report_flops(job.model.flops, job.model.backward_flops, 1)
         else:
-            report.emit(Shares({"mfu": None}))
+            report.emit(Shares(dict.fromkeys(self._peaks)))
 
     def finish(self) -> None:
         """Counting a module's FLOPs runs it, so that waits until nothing can be disturbed."""
         job = self._job
-        if not self._peak or job.token_work or isinstance(job.model, Graph):
+        if not any(self._peaks.values()) or job.token_work or isinstance(job.model, Graph):
             return
         self._report.progress("Counting FLOPs")
         trainer: Any = job.trainer
@@ -110,5 +119,5 @@ class Utilisation:
         if self._job.spec.trains:
             flops = round((forward + backward) / samples)
             self._report.metric("training_flops_per_sample", flops, "FLOPs")
-        factor = flops / (self._peak * 1e9) if self._peak and flops else None
-        self._report.emit(Shares({"mfu": factor}))
+        factors = {key: flops / p if p and flops else None for key, p in self._peaks.items()}
+        self._report.emit(Shares(factors))

@@ -39,7 +39,7 @@ _SCALING = ("train", "stencil2d", "hpcg")  # whose ideal rate grows with the dev
 _BANDWIDTHS = ("algorithm_bandwidth", "bus_bandwidth", *HARDWARE_METRICS)
 _COUNTS = ("devices", "hosts_count", "device_index", "host")
 _STRATEGY_OPTIONS = (
-    *("strategy", "servers", "server_hosts", "parameter_device"),
+    *("strategy", "servers", "server_hosts", "parameter_device", "tensor_parallel"),
     *(each.key for each in options_of(ReductionOptions)),
 )
 
@@ -229,7 +229,9 @@ def _devices(point: Point) -> int:
 def _strategy_label(point: Point) -> str:
     spec = point.result.spec
     spread = f", {spec.devices} on each host" if (spec.hosts_count or 1) > 1 else ""
-    return f"{spec.get('strategy') or point.result.benchmark}{spread}"
+    ranks = spec.get("tensor_parallel", 1)
+    split = f", tensor parallel {ranks}" if ranks != 1 else ""
+    return f"{spec.get('strategy') or point.result.benchmark}{split}{spread}"
 
 
 def scaling(points: Sequence[Point]) -> list[Chart]:

@@ -18,6 +18,7 @@ const SECTIONS = {
 };
 const SHOWN_ELSEWHERE = ["metrics", "diagnosis", "notes"];
 const TILES = {
+  throughput_per_device: "Per device",
   step_time_median: "Median step",
   time_to_first_step: "First step after",
   top_1_accuracy: "Top-1 accuracy",
@@ -95,7 +96,7 @@ function metricsCard(run, metrics, peak) {
   const rows = metrics.map(([name, value, interval]) => [words(name), cell(value, interval)]);
   const made = table(null, rows, [1]);
   made.classList.toggle("void", run.status !== "ok");
-  const shares = peak && h("small", `Shares are of ${peak}.`);
+  const shares = peak && h("small", `Shares of a measured peak are of ${peak}.`);
   const subtitle = run.status !== "ok" && "Struck out, because the run is not ok.";
   return card("Metrics", subtitle, made, shares);
 }
