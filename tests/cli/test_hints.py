@@ -38,6 +38,7 @@ from trainmark.spec.train import TrainSpec
         ("run --precision float16", "Use --precision fp16."),
         ("run --nproc-per-node 8", "Use --devices."),
         ("run --seq-len 512", "Use --sequence-length."),
+        ("run --strategy tp", "Use --tensor-parallel N"),
         ("run --tp 2", "Use --tensor-parallel."),
         ("tune --gradient_checkpointing", "Use --activation-checkpointing full"),
         ("run --strategy HSDP", "Use --strategy hybrid_sharded"),

@@ -30,6 +30,18 @@ np.testing.assert_allclose(jax.jit(chunked)(hidden, head), wanted[0], 1e-5)
 traced = str(jax.make_jaxpr(jax.grad(chunked, (0, 1)))(hidden, head))
 assert "[4,13]" in traced
 assert not any(f"[{tokens},13]" in traced for tokens in ("14", "16", "2,7", "4,4"))
+
+from trainmark.frameworks.jax.trainer import JaxTrainer
+from trainmark.models import Graph, tokens
+from trainmark.spec.train import TrainSpec
+from trainmark.training.config import TrainConfig
+
+graph = Graph.ending_in(tokens(7).embedding(13, 4).rms_norm().dense(13))
+trainer = JaxTrainer(TrainConfig(spec=TrainSpec(), compile=True), graph)
+inputs = rng.integers(13, size=(2, 7))
+likelihoods = jax.nn.log_softmax(trainer.forward(trainer.place_inputs(inputs)))
+wanted = -(likelihoods * jax.nn.one_hot(labels, 13)).sum(), 10
+np.testing.assert_allclose(trainer.summed_loss(inputs, labels), wanted, 1e-5)
 """
 
 

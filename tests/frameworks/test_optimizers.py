@@ -86,7 +86,7 @@ def updated(o, w, g, m, v, decay, rate, t):
 
 
 def expected_weights(options, found, rates=RATES):
-    o = TrainSpec(**options)
+    o = TrainSpec(**{"optimizer": "momentum"} | options)
     w = {name: found[f"before/{name}"].astype(float) for name in GRAPH.trainable}
     m, v = dict.fromkeys(w, 0), dict.fromkeys(w, o.rmsprop_initial)
     x, labels = (

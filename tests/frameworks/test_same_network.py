@@ -54,6 +54,8 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
     builds = [awkward_images] + [awkward_tokens, awkward_patches] * (framework != "mxnet")
     builds += [awkward_llama] if framework == "jax" else []
     options = {b.__name__: {"graph": Graph.ending_in(b()).data, "batch_size": 4} for b in builds}
+    # Adam would magnify the rounding of gradients that are truly zero.
+    options = {name: each | {"optimizer": "momentum"} for name, each in options.items()}
     cases = {name: {"options": each, "rates": [0.05] * 3} for name, each in options.items()}
     wanted, found = drive("torch", cases), drive(framework, cases)
     for name in cases:

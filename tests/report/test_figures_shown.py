@@ -124,6 +124,7 @@ def test_the_model_the_classes_and_the_commit_are_shown(store, capsys):
         data={"classes": 30, "class_names": list("abcdefghijklmnopqrst")},
         source={"commit": "0123abcd", "dirty": False},
     )
+    result.spec["optimizer"] = "momentum"  # as the worker resolves it
     put(store, result)
     show()
     text = " ".join(capsys.readouterr().out.split())

@@ -3,6 +3,7 @@ import random
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -10,9 +11,11 @@ import yaml
 
 from trainmark.cli.main import app
 from trainmark.core.errors import UsageError
+from trainmark.core.result import Machine, Software
 from trainmark.core.yaml_document import load_document
 from trainmark.spec import make_spec
 from trainmark.spec.command_line import command_for
+from trainmark.suites.conditions import Conditions, _unmet
 from trainmark.suites.file import SuiteOverrides, built_in_suites, read_suite
 from trainmark.suites.schema import suite_schema
 
@@ -153,7 +156,7 @@ def test_the_published_schema_is_current_and_agrees_with_the_reader():
     validator = jsonschema.Draft7Validator(schema)
     for text in [EXAMPLE, *(file.read_text() for file in built_in_suites().values())]:
         validator.validate(yaml.safe_load(text))
-    for line in ("bach_size: 4", "steps: 0", "precision: fp8", "matrix: {sweeps: [1]}"):
+    for line in ("bach_size: 4", "steps: 0", "precision: fp4", "matrix: {sweeps: [1]}"):
         assert not validator.is_valid(yaml.safe_load(RUN + line))
 
 
@@ -173,3 +176,15 @@ def test_a_run_s_key_follows_its_variables_but_not_its_secrets(suite_file):
 
     assert key("BATCH: 1, HF_TOKEN: a") == key("BATCH: 1, HF_TOKEN: b")
     assert key("BATCH: 1, HF_TOKEN: a") != key("BATCH: 2, HF_TOKEN: a")
+
+
+@pytest.mark.parametrize(("visible", "is_skipped"), [("a", True), ("b", False), ("0,1", True)])
+def test_a_run_is_skipped_on_gpus_with_too_little_memory(visible, is_skipped):
+    cards = [{"uuid": "a", "memory": 24 * 2**30}, {"uuid": "b", "memory": 80 * 2**30}]
+    target = SimpleNamespace(
+        error=None,
+        machine=Machine.of({"gpus": cards}),
+        software=Software(environment={"CUDA_VISIBLE_DEVICES": visible}),
+    )
+    reason = _unmet(make_spec("train", {}), "torch", Conditions(gpu_memory=38), target)
+    assert reason == ("It needs GPUs of 38 GiB, and one here has 24.0." if is_skipped else None)

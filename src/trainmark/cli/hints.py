@@ -65,7 +65,6 @@ _VALUES = {
         "--strategy allreduce, which is DDP and the default": "ddp dp mirrored horovod",
         "--strategy parameter_server": "ps",
         "--strategy hybrid_sharded, which is HSDP": "hsdp hybrid hybrid-shard",
-        "--tensor-parallel 2, or another size": "tp tensor-parallel megatron",
     },
     "--activation-checkpointing": {"--activation-checkpointing full, or selective": "true on 1"},
     "--framework": {
@@ -139,11 +138,9 @@ def _explain_value(error: UsageError, own: list[str]) -> str | None:
     for flag, table in _VALUES.items():
         if ours := _look_up(table, given.get(flag, "")):
             return f"Unknown {flag} {given[flag]!r}. Use {ours}."
-    if (
-        own[:1]
-        and own[0] in _BUILD_MODELS
-        and _HUB_NAME.fullmatch(name := given.get("--model", ""))
-    ):
+    if re.fullmatch("tp|tensor.parallel", name := given.get("--strategy", ""), re.IGNORECASE):
+        return f"Unknown --strategy {name!r}. Use --tensor-parallel N, with --devices."
+    if _HUB_NAME.fullmatch(name := given.get("--model", "")) and own[0] in _BUILD_MODELS:
         return f"Unknown model {name!r}. For a Hugging Face model, use --model hf:{name}."
     if found := re.fullmatch(r"(?:cuda:|gpu:)?([0-9]+)", given.get("--device", ""), re.IGNORECASE):
         return f"Unknown --device {found[0]!r}. Use --device gpu, or --gpus {found[1]} to pick one."

@@ -53,10 +53,9 @@ def _join(*parts: object) -> str:
 def optimizer_name(result: Result) -> str | None:
     """None unless trainmark trained the model."""
     spec = result.spec
-    if result.benchmark != "train" or is_foreign(result):
-        return None
-    name = str(spec.get("optimizer"))
-    return None if spec.get("forward_only") or spec.get("eval") else _OPTIMIZERS.get(name, name)
+    trains = result.benchmark == "train" and not (spec.get("forward_only") or spec.get("eval"))
+    name = spec.get("optimizer") if trains and not is_foreign(result) else None
+    return _OPTIMIZERS.get(str(name), str(name)) if name else None
 
 
 def _model_title(result: Result, *more: object) -> str:

@@ -36,7 +36,7 @@ class Conditions:
     )
     installed: bool = file_key(False, "Skip where the framework is missing.")
     enough_devices: bool = file_key(False, "Skip where `devices` are too few.")
-    gpu_memory: int | None = file_key(None, "Skip where a GPU has fewer GiB than this.")
+    gpu_memory: float | None = file_key(None, "Skip where a GPU has fewer GiB than this.")
 
     def __str__(self) -> str:
         given = {key: value for key, value in vars(self).items() if value}

@@ -53,9 +53,6 @@ class DataParallelTrainer(JaxTrainer):
         averaged: Variables = jax.lax.pmean(gradients, AXIS)  # type: ignore[no-untyped-call]
         return averaged
 
-    def _sum_over_devices(self, value: Array) -> Array:
-        return jax.lax.psum(value, AXIS)  # type: ignore[no-untyped-call]
-
     def _put(self, stacked: NDArray[Any]) -> Array:
         return jax.device_put(stacked, NamedSharding(self._mesh, self._split), may_alias=False)
 

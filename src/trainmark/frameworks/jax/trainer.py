@@ -39,7 +39,7 @@ class JaxTrainer(GraphTrainer):
         self._last: Array = None
         self._step = self._compile(self._compute_step, donate_argnums=(0, 1))
         self._infer = self._compile(self._compute_logits)
-        self._mean_loss = self._compile(self._compute_mean_loss)
+        self._held_out_loss = self._compile(self._compute_held_out_loss)
         self._outputs = self._compile(self._compute_outputs)
         self._scale_pixels = self._compile(
             lambda x: x.astype(jnp.float32) * self.pixel_scale - self.pixel_shift
@@ -64,36 +64,29 @@ class JaxTrainer(GraphTrainer):
     def _all_reduce(self, gradients: Variables) -> Variables:
         return gradients
 
-    def _sum_over_devices(self, value: Array) -> Array:
-        return value
-
-    def _token_losses(
+    def _chunked_loss(
         self, operators: Operators, weights: Variables, inputs: Array, labels: Array
-    ) -> tuple[Array, Array]:
-        """Their sum, and how many there are."""
+    ) -> Array:
         operators.skipped_head = layer = self.graph.layers[-1]
         hidden = self.graph.evaluate(operators, weights, inputs)
         head = {role: weights[name] for role, name in layer.weights.items()}
-        total = summed_loss(hidden, head, labels, self.config.device)
-        return total, (labels != IGNORED_LABEL).sum()
+        return summed_loss(hidden, head, labels, self.config.device)
 
     def _loss_and_logits(
         self, operators: Operators, weights: Variables, inputs: Array, labels: Array
     ) -> tuple[Array, Array]:
         is_cross_entropy = self.config.loss == "cross_entropy"
         if self.graph.has_language_head and is_cross_entropy and not self.spec.train_accuracy:
-            total, count = self._token_losses(operators, weights, inputs, labels)
-            return total / jnp.maximum(count, 1), None
+            count = jnp.maximum((labels != IGNORED_LABEL).sum(), 1)
+            return self._chunked_loss(operators, weights, inputs, labels) / count, None
         logits = self.graph.evaluate(operators, weights, inputs)
         if not is_cross_entropy:
             return logits.astype(jnp.float32).mean(), logits
         likelihoods = jax.nn.log_softmax(logits.astype(jnp.float32))
         return -jnp.take_along_axis(likelihoods, labels[..., None], -1).mean(), logits
 
-    def _compute_mean_loss(self, weights: Variables, inputs: Array, labels: Array) -> Array:
-        own = self._token_losses(Operators(self.config, training=False), weights, inputs, labels)
-        total, count = self._sum_over_devices(own)
-        return total / jnp.maximum(count, 1)
+    def _compute_held_out_loss(self, weights: Variables, inputs: Array, labels: Array) -> Array:
+        return self._chunked_loss(Operators(self.config, training=False), weights, inputs, labels)
 
     def _compute_logits(self, weights: Variables, inputs: Array) -> Array:
         return self.graph.evaluate(Operators(self.config, training=False), weights, inputs)
@@ -146,8 +139,10 @@ class JaxTrainer(GraphTrainer):
     def forward(self, inputs: Array) -> Array:
         return self._finish_step(self._infer(self._weights(), inputs))
 
-    def mean_loss(self, inputs: Array, labels: Array) -> Array:
-        return self._finish_step(self._mean_loss(self._weights(), inputs, labels))
+    def summed_loss(self, tokens: NDArray[Any], labels: NDArray[np.int64]) -> tuple[float, int]:
+        batch = self.place_inputs(tokens), self.place_labels(labels)
+        by_device = np.asarray(self._held_out_loss(self._weights(), *batch))
+        return float(by_device.sum()), int((labels != IGNORED_LABEL).sum())
 
     def _weights(self) -> Variables:
         return {name: self.variables[name] for name in self.graph.parameters}
