@@ -83,7 +83,7 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
         ),
         pytest.param("vit_s16 --image-size 64", "torch,jax,tensorflow", marks=SLOW),
         pytest.param("gpt2 --sequence-length 16 --classes 512", "torch,jax,tensorflow", marks=SLOW),
-        pytest.param("qwen3_0.6b --layers 1 --sequence-length 16 --classes 512", None, marks=SLOW),
+        pytest.param("llama_tiny --layers 1 --sequence-length 16", None, marks=SLOW),
     ],
 )
 def test_verify_passes(flags, frameworks):
@@ -112,6 +112,21 @@ def test_verify_names_the_first_layer_that_differs(model_file, padding, constant
     assert f"jax differs first at {named}" in done.stdout
 
 
+@SLOW
+def test_jax_trains_a_llama_in_16_bits(drive):
+    options = {"graph": Graph.ending_in(awkward_llama()).data, "optimizer": "momentum"}
+    cases = {
+        precision: {"options": options | {"precision": precision}, "rates": [0.5] * 3}
+        for precision in ("fp32", "bf16", "fp16")
+    }
+    found = drive("jax", cases)
+    for precision in ("bf16", "fp16"):
+        np.testing.assert_allclose(found[precision]["losses"], found["fp32"]["losses"], rtol=5e-3)
+        key = "after/velocity/embedding_1.weight"
+        wanted = found["fp32"][key]
+        assert np.linalg.norm(found[precision][key] - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
 def test_a_run_that_skips_most_steps_is_invalid():
     result = trainmark.run(
         **TINY, precision="fp16", loss_scale=2**30, steps=4, warmup=0, quiet=True
@@ -136,7 +151,7 @@ def test_every_model_takes_a_training_step(drive, framework, family):
         classes[name] = model.examples.classes
         if family.startswith("llama"):  # its own heads and RoPE, with small weights
             shape, classes[name] = model.arguments[0]._replace(width=32, ffn=64), 256
-            graph = Graph.ending_in(llama(tokens(16), 256, shape, 2))
+            graph = Graph.ending_in(llama(tokens(16), 256, shape, 1))
             options = {"graph": graph.data, "batch_size": 2}
         cases[name] = {"options": options, "rates": [0.001], "keep_state": False}
     for name, found in drive(framework, cases).items():

@@ -168,9 +168,13 @@ class Operators:
             and capability[0].isdigit()
             and float(capability) >= 8
         )
-        return jax.nn.dot_product_attention(
-            query, key, value, is_causal=causal, implementation="cudnn" if fused else "xla"
+        # On a CPU, XLA refuses to sum fp16 products in fp32 unless they are widened first.
+        widens = self.config.device == "cpu" and self._dtype == jnp.float16
+        inputs = (x.astype(jnp.float32) if widens else x for x in (query, key, value))
+        mixed = jax.nn.dot_product_attention(
+            *inputs, is_causal=causal, implementation="cudnn" if fused else "xla"
         )
+        return mixed.astype(query.dtype)
 
 
 def linear(rows: Array, weight: Array, bias: Array = None) -> Array:
