@@ -98,7 +98,7 @@ def test_a_monitored_block_is_a_table_in_a_notebook_too():
 
 def test_options_of_the_wrong_type_or_none_at_all_can_still_be_shown(add_run, store, tmp_path):
     """The store checks only the options that `Options` declares."""
-    keys = add_run().spec.keys() - {each.name for each in dataclasses.fields(Options)}
+    keys = add_run().spec.keys() - set(Options.declared_fields)
     for benchmark in ("train", "input", "allreduce", "bandwidth", "matmul", "stencil2d", "hpcg"):
         for spec in (
             {},
