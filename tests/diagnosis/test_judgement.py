@@ -18,7 +18,6 @@ from trainmark.core.events import (
     Facts,
     Measurement,
     MonitorSeries,
-    OperatorProfile,
     Paused,
     Ranks,
     RunCreated,
@@ -33,7 +32,7 @@ from trainmark.monitors.process_tree import Tree
 from trainmark.monitors.sampler import Track
 from trainmark.report.summary import diagnosis_lines
 from trainmark.results.finalize import finalize
-from trainmark.runner.explain import run_controls
+from trainmark.runner.explain import _controls, _shortened, run_controls
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 
@@ -241,16 +240,11 @@ def test_advice_for_language_models(timings, options, expected):
 def test_a_control_is_the_same_work_or_is_skipped(options, gib, skipped):
     options = LLAMA | GPU | options | {"devices": 2, "data": "/text", "tokenizer": "bytes"}
     options |= {"activation_checkpointing": "full", "optimizer": "adamw", "layers": 4}
-    events, ran = run_events(extra=with_memory(gib, parameters=8e9), **options), []
+    result = diagnose(extra=with_memory(gib, parameters=8e9), **options)
     spec = TrainSpec(**options | {"batch_size": None, "sequence_length": None})
-
-    def run(control, plan):
-        ran.append(control)
-        return [*run_events(), OperatorProfile([])]
-
-    recorder = SimpleNamespace(events=events, record=events.append)
-    run_controls(spec, Plan.for_spec(spec), recorder, ignore_event, run)
-    reasons = {c.name: c.text for c in finalize(events).diagnosis.controls if c.ratio is None}
+    ways = dict(_controls(_shortened(spec, result), result))
+    reasons = {name: way for name, way in ways.items() if isinstance(way, str)}
+    ran = [way for name, way in ways.items() if name not in reasons]
     assert reasons.keys() == skipped.keys()
     assert all(part in reasons[name] for name, part in skipped.items())
     assert {(c.batch_size, c.layers, c.tensor_parallel) for c in ran} == {
