@@ -168,7 +168,7 @@ dog = watchdog.Watchdog(spec, request, channel, Reporter(EventWriter(channel)))
 while not pauses.is_on():
     time.sleep(0.01)
 dog.watch_worker()
-heartbeats.LIMIT_SECONDS = pauses.clock() - dog._heartbeats.last_heard[0] + 0.2
+heartbeats.LIMIT_SECONDS = time.monotonic() - dog._heard_at + 0.2
 time.sleep(0.8)
 print(dog.failure, flush=True)
 while not dog.failure:

@@ -48,6 +48,18 @@ def query_or_none(query: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
+def used_share_of_memory(uuid: str) -> float | None:
+    """By all processes. None where NVML has no answer."""
+    try:
+        pynvml.nvmlInit()
+        memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+    except pynvml.NVMLError:
+        return None
+    finally:
+        query_or_none(pynvml.nvmlShutdown)
+    return float(1 - memory.free / memory.total)
+
+
 def application_clocks(handle: Any) -> tuple[int, int]:
     """The memory and graphics clocks that the card is asked to compute at, in MHz."""
     read = pynvml.nvmlDeviceGetApplicationsClock

@@ -42,7 +42,7 @@ class Child:
     def __init__(self, agent: "Agent", plan: Plan, environment: Mapping[str, str]) -> None:
         self._watchdog, self._report = agent.watchdog, agent.report
         self.target = Target(Tree(os.getpid()), environment)
-        self._sampler = make_sampler(agent.spec, plan.paths.monitors, self.target)
+        self.sampler = make_sampler(agent.spec, plan.paths.monitors, self.target)
         self._usages: list[resource.struct_rusage] = []
         self._is_client = False
 
@@ -52,7 +52,7 @@ class Child:
         if root:
             self.target.tree = Tree(root)
         else:
-            self._sampler = Sampler([], self.target, 1)
+            self.sampler = Sampler([], self.target, 1)
             self._report.note("The container's processes are out of sight, so none was monitored.")
 
     def start(self, command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
@@ -60,7 +60,7 @@ class Child:
 
     def begin(self, start: Callable[[], "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
         self._watchdog.running.wait()
-        self._sampler.start()
+        self.sampler.start()
         self._report.emit(ProcessStarted())
         self._process = start()
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -86,7 +86,7 @@ class Child:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 self._usages.append(ended[2])
-        self._sampler.finish(self._report)
+        self.sampler.finish(self._report)
         peak = seconds = None
         if not self._is_client:
             largest = max(usage.ru_maxrss for usage in self._usages)

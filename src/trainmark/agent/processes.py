@@ -66,17 +66,20 @@ class TreePause:
 
     def __init__(self) -> None:
         self._stopped: list[psutil.Process] = []
+        self._known: list[psutil.Process] = []  # a search takes milliseconds, so these go first
 
     def __call__(self, paused: bool) -> None:
         if not paused:
             pauses.record(False)
+            self._known = self._stopped.copy()
             while self._stopped:
                 with contextlib.suppress(psutil.Error):
                     self._stopped.pop().resume()
             return
         seen: set[psutil.Process] = set()
         # Until there are no more, since one may fork while we stop another.
-        while fresh := [each for each in descendants(_is_our_helper) if each not in seen]:
+        while fresh := self._known or [p for p in descendants(_is_our_helper) if p not in seen]:
+            self._known = []
             seen.update(fresh)
             for process in fresh:
                 with contextlib.suppress(psutil.Error):

@@ -1,13 +1,29 @@
-"""What a launcher asks of an agent."""
+"""What a launcher asks of an agent, and how an agent asks for a turn."""
 
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainmark.core.events import TurnEnded
 from trainmark.core.result import Software
 from trainmark.spec import make_spec
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan
+
+
+@dataclass(frozen=True)
+class TurnOrder:
+    """A side's place among those that take turns on its host, in the order of their starts."""
+
+    index: int
+    count: int
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    state: TurnEnded
+    all_sides_fit: bool  # in this host's memory and its GPUs'
+    gpus: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +40,7 @@ class RunRequest:
     in_container: bool = False
     standard_input: int | None = None  # a descriptor that a local agent inherits
     runs_user_program: bool = False  # which is never killed unannounced, and needs no uv
+    turn_order: TurnOrder | None = None  # None for a whole process
 
     def spec(self) -> Spec:
         return make_spec(self.benchmark, self.options)

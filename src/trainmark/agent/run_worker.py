@@ -21,9 +21,20 @@ from trainmark.agent.environments import own_uv, worker_python
 from trainmark.agent.placement import added_variables, place
 from trainmark.agent.processes import kill_descendants
 from trainmark.agent.rendezvous import agreed_rendezvous, interface_variables
+from trainmark.agent.turns import TurnKeeper
 from trainmark.agent.watchdog import GracefulStop
 from trainmark.core import pauses, secrets
-from trainmark.core.events import CanSave, Done, Event, Facts, Failure, Output, Ranks, decode
+from trainmark.core.events import (
+    CanSave,
+    Done,
+    Event,
+    Facts,
+    Failure,
+    Output,
+    Ranks,
+    TurnEnded,
+    decode,
+)
 from trainmark.core.result import Machine, Settings, Software, Source
 from trainmark.core.serialization import to_json
 from trainmark.core.source import code_digest
@@ -39,7 +50,7 @@ if TYPE_CHECKING:
 
 _TAIL_CHARACTERS = 1500
 # The others are passed on as they came, since decoding them would take time from the benchmark.
-_DECODED = {each.kind for each in (Facts, Ranks, CanSave, Failure, Done)}
+_DECODED = {each.kind for each in (Facts, Ranks, CanSave, TurnEnded, Failure, Done)}
 
 
 def run_worker(agent: "Agent", plan: Plan, folder: Path | None) -> None:
@@ -101,6 +112,9 @@ class WorkerProcess:
         # One for the worker and one for each rank that it forks, or their lines would mingle.
         pipes = [os.pipe() for _ in range(1 + len(plan.local_ranks(agent.spec)))]
         self._channels, theirs = zip(*pipes, strict=True)
+        order = agent.request.turn_order
+        looping = plan.devices if plan.is_distributed(agent.spec) else 1
+        self._turns = order and TurnKeeper(agent, order, child, looping)
         request = WorkerRequest(
             benchmark=agent.request.benchmark,
             options=agent.request.options,
@@ -109,11 +123,12 @@ class WorkerProcess:
             scratch=scratch,
             channels=theirs,
             pauses=pauses.create(),
+            turns=self._turns.descriptor if self._turns else None,
         )
         self._process = child.start(
             [python, boot.__file__, "worker"],
             cwd=folder,
-            pass_fds=[*theirs, request.pauses],
+            pass_fds=request.descriptors,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -164,6 +179,9 @@ class WorkerProcess:
                 self._savers += [pid] if pid else []
                 stop = GracefulStop(self._ask_to_save, "a checkpoint to be saved", 0)
                 self._watchdog.graceful = stop
+                return
+            case TurnEnded() if self._turns:
+                self._turns.on_turn_ended(event)
                 return
             case Failure("interrupted") if failure := self._watchdog.failure:
                 # A worker that we asked to save does not know why.

@@ -56,7 +56,9 @@ class Watchdog:
         self._launcher = psutil.Process(os.getppid()) if is_local else None
         self._has_worker = self._pause_requested = self._launcher_lost = False
         self._started = pauses.clock()
-        self.progress, self._heartbeats = HeartbeatMonitor(), HeartbeatMonitor()
+        self.progress = HeartbeatMonitor()
+        self._heard_at = time.monotonic()  # not `pauses.clock`, which stops between turns too
+        self._is_waiting, self._pausing = False, threading.Lock()
         self._kill_at, self._paused_before = math.inf, 0.0
         self._reports: list[threading.Timer] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -74,6 +76,13 @@ class Watchdog:
 
     def forget_worker(self) -> None:
         self._has_worker = False
+
+    def set_waiting(self, is_waiting: bool) -> None:
+        """Pause the work for another side's turn, or end that. Ctrl-Z may come on top."""
+        with self._pausing:
+            self._is_waiting = is_waiting and not self.failure
+            if self.running.is_set():
+                self.pause(self._is_waiting)
 
     def next_answer(self) -> Any:
         """The launcher's, since we alone read its lines."""
@@ -98,7 +107,7 @@ class Watchdog:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 line = protocol.read_line()
-                self._heartbeats.heard()
+                self._heard_at = time.monotonic()
                 if line in protocol.COMMANDS:
                     self._commands.put(line)
                 elif line:
@@ -143,20 +152,25 @@ class Watchdog:
     def _follow_pause(self) -> None:
         paused = not self._launcher_lost and (self._pause_requested or self._launcher_is_stopped())
         if paused and self.running.is_set():
-            self.running.clear()
-            self._paused_before = pauses.total()
-            self.pause(True)
-            pauses.record(True)
+            with self._pausing:
+                self.running.clear()
+                self._paused_before = pauses.total()
+                self.pause(True)
+                pauses.record(True)
         elif not paused:
             self._resume()
 
     def _resume(self) -> None:
-        if not self.running.is_set():
-            pauses.record(False)
-            if self._has_worker:
-                seconds = pauses.total() - self._paused_before
-                self.report_later(lambda: self._report.pause(seconds))
-            self.pause(False)
+        if self.running.is_set():
+            return
+        with self._pausing:
+            self._heard_at = time.monotonic()
+            if not self._is_waiting:
+                pauses.record(False)
+                if self._has_worker:
+                    seconds = pauses.total() - self._paused_before
+                    self.report_later(lambda: self._report.pause(seconds))
+                self.pause(False)
             self.running.set()
 
     def _launcher_is_stopped(self) -> bool:
@@ -167,7 +181,8 @@ class Watchdog:
 
     def _check_limits(self) -> None:
         now, spec = pauses.clock(), self._spec
-        if not self._launcher_lost and self._heartbeats.silent(heartbeats.LIMIT_SECONDS):
+        is_silent = time.monotonic() - self._heard_at > heartbeats.LIMIT_SECONDS
+        if is_silent and self.running.is_set() and not self._launcher_lost:
             silence = f"The launcher was silent for {heartbeats.LIMIT_SECONDS:g} s."
             self._on_launcher_lost(Failure("incomplete", silence))
         if not self._has_worker or self._kill_at < math.inf:
@@ -203,4 +218,6 @@ class Watchdog:
                         self._report.progress(text)
 
                 self.report_later(notice, _NOTICE_SECONDS)
+        if self._is_waiting:
+            self.set_waiting(False)
         self._resume()

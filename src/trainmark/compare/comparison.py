@@ -72,6 +72,8 @@ class Comparison:
     unit: str | None = None
     tolerance: float
     pairs: int | None = None
+    pairs_by_turns: int | None = None  # the others ran as whole processes
+    whole_processes_because: str | None = None
     a: Side
     b: Side
     differences: list[Difference] = field(default_factory=list)

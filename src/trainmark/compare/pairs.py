@@ -1,9 +1,11 @@
 """Two setups as fresh processes in randomised pairs, until the verdict is clear."""
 
+import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from trainmark.compare.comparison import (
     Comparison,
@@ -13,11 +15,12 @@ from trainmark.compare.comparison import (
     without_figures,
 )
 from trainmark.core.errors import RunError, UsageError
-from trainmark.core.events import Event, Paused, Progress
+from trainmark.core.events import Event, Listener, Paused, Progress
 from trainmark.core.result import Result
 from trainmark.results.comparable import SIDE_LABEL
 from trainmark.runner import check_before_launch, run_spec
 from trainmark.runner.cloud import sharing_instances
+from trainmark.runner.turns import NoTurnsError, run_pair
 from trainmark.spec.base import Spec
 from trainmark.stats.estimates import ERROR_RATE
 from trainmark.store import Store
@@ -26,6 +29,9 @@ from trainmark.store import Store
 INTERIM_ANALYSES, MAX_PAIRS = (5, 8, 12, 20, 32, 50, 80, 128), 200
 INTERIM_ALPHA = ERROR_RATE / 10
 FINAL_ALPHA = ERROR_RATE - len(INTERIM_ANALYSES) * INTERIM_ALPHA
+
+# Any other covers a whole process, or depends on how many steps it took.
+_METRICS_BY_TURNS = ("throughput", "step_time_", "mfu", "algorithm_bandwidth", "bus_bandwidth")
 
 Measure = Callable[[str, int], Result]  # one process of side a or b, for the pair of this index
 
@@ -52,23 +58,70 @@ def compare_setups(
             reported.add(event.text)
             print_progress(event.text)
 
-    def measure(side: str, pair: int) -> Result:
-        try:
-            (result,) = run_spec(specs[side], store, listen)
-            if result.status == "interrupted":
-                raise KeyboardInterrupt
-            metric = directed_metric(result, question.metric)
-        except RunError as error:
-            raise RunError(f"{side.upper()}: {error}") from None
-        print_progress(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
-        return result
+    pairs = _Pairs(specs, question.metric, store, listen, print_progress)
 
-    def has_time(pairs: int) -> bool:
+    def has_time(_: int) -> bool:
         pair_ends.append(time.monotonic() - started)
         return 2 * pair_ends[-1] - pair_ends[-2] <= budget
 
     with sharing_instances(listen):
-        return run_pairs(measure, question, has_time, random.Random())
+        found = run_pairs(pairs.measure, question, has_time, random.Random())
+    return dataclasses.replace(
+        found, pairs_by_turns=pairs.by_turns, whole_processes_because=pairs.whole_because
+    )
+
+
+@dataclass
+class _Pairs:
+    """Runs both sides by turns when the first is asked for, until that proves impossible."""
+
+    specs: dict[str, Spec]
+    metric: str
+    store: Store
+    listener: Listener
+    print_progress: Callable[[str], None]
+    by_turns: int = 0
+    whole_because: str | None = None
+    _ready: dict[str, Result] = field(default_factory=dict)
+
+    def measure(self, side: str, pair: int) -> Result:
+        if not (self._ready or self.whole_because):
+            try:
+                self._take_turns(side, pair)
+            except NoTurnsError as error:
+                self.whole_because = str(error)
+                self.print_progress(f"Running whole processes, since {error}.")
+        if not self._ready:
+            with _naming(side):
+                (result,) = run_spec(self.specs[side], self.store, self.listener)
+            self._accept(side, pair, result)
+        return self._ready.pop(side)
+
+    def _take_turns(self, first: str, pair: int) -> None:
+        if not self.metric.startswith(_METRICS_BY_TURNS):
+            raise NoTurnsError(f"turns would change {self.metric}")
+        (second,) = self.specs.keys() - {first}
+        results = run_pair(self.specs[first], self.specs[second], self.store, self.listener)
+        for side, result in zip((first, second), results, strict=True):
+            if result:
+                self._accept(side, pair, result)
+        self.by_turns += 1
+
+    def _accept(self, side: str, pair: int, result: Result) -> None:
+        if result.status == "interrupted":
+            raise KeyboardInterrupt
+        with _naming(side):
+            metric = directed_metric(result, self.metric)
+        self.print_progress(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
+        self._ready[side] = result
+
+
+@contextlib.contextmanager
+def _naming(side: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise RunError(f"{side.upper()}: {error}") from None
 
 
 def _trial(spec: Spec, side: str) -> Spec:

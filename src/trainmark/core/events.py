@@ -78,6 +78,15 @@ class ControlRun(Event):
     control: Control
 
 
+@dataclass(frozen=True)
+class TurnStarted(Event):
+    """The blocks up to the next such event are this turn's."""
+
+    kind = "turn"
+    group: str  # the same for the runs that took turns with each other
+    began: float  # seconds since 1970 on the launcher's clock, which all of them share
+
+
 # What any process says.
 
 
@@ -274,6 +283,18 @@ class CanSave(Event):
 
     kind, from_every_rank = "can_save", True
     pid: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnEnded(Event):
+    """For the agent alone: this rank waits for its next turn."""
+
+    kind, from_every_rank = "turn_ended", True
+    seconds: float  # timed so far
+    warmup: float  # how many of those were a slow start
+    shortest_turn: float  # in seconds, that would not bias its rate
+    has_enough: bool
+    is_out_of_time: bool
 
 
 # What an agent says.

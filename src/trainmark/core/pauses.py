@@ -1,4 +1,4 @@
-"""When the measured process was paused, as by Ctrl-Z, and a clock that stands still meanwhile.
+"""When the measured process was paused, by Ctrl-Z or between turns, and a clock without that.
 
 A stopped process cannot tell that it was, so another records it in a file that both have open:
 readings of `time.perf_counter`, which begin and end pauses in turn.
@@ -41,13 +41,18 @@ def _readings() -> "array.array[float]":
 
 def record(paused: bool) -> None:
     """Saying the same twice changes nothing, so several may watch one process."""
-    if _descriptor is not None and (count := len(_readings())) % 2 != paused:
+    if _descriptor is not None and (known := len(_readings())) % 2 != paused:
         reading = array.array("d", [time.perf_counter()])
-        os.pwrite(_descriptor, reading.tobytes(), count * _READING_BYTES)
+        os.pwrite(_descriptor, reading.tobytes(), known * _READING_BYTES)
 
 
 def is_on() -> bool:
     return len(_readings()) % 2 == 1
+
+
+def count() -> int:
+    """Of the pauses that have begun."""
+    return (len(_readings()) + 1) // 2
 
 
 def between(start: float, end: float) -> float:

@@ -35,8 +35,13 @@ class Connection:
         request: RunRequest,
         listener: Listener,
         exchange: Callable[[Any], Any] | None = None,
+        next_turn: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`exchange` gives this host's value to a job's other hosts, and returns everyone's."""
+        """`exchange` gives this host's value to a job's other hosts, and returns everyone's.
+
+        `next_turn` takes its request for a turn, and returns once it has one.
+        """
+        self._next_turn = next_turn
         self._launcher, self._listener, self._exchange = launcher, listener, exchange
         self._has_image = bool(request.options["image"])
         self._staging = None
@@ -196,6 +201,9 @@ class Connection:
             case "bundle":
                 self._listener(Progress("Sending trainmark", repeat=self._request.repeat))
                 return base64.b64encode(self._bundles[details["name"]]()).decode()
+            case "turn":
+                assert self._next_turn
+                return self._next_turn(details["value"])
             case _:
                 assert self._exchange
                 return self._exchange(details["value"])

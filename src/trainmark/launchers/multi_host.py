@@ -48,7 +48,14 @@ def listeners_by_host(listener: Listener) -> Callable[[str], Listener]:
 class MultiHostJob:
     """One distributed job, whose events read as those of one process."""
 
-    def __init__(self, request: RunRequest, launchers: list[Launcher], listener: Listener) -> None:
+    def __init__(
+        self,
+        request: RunRequest,
+        launchers: list[Launcher],
+        listener: Listener,
+        next_turn: Callable[[list[Any]], Any],
+    ) -> None:
+        self._next_turn = next_turn
         self._request, self._launchers, self._listener = request, launchers, listener
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._barrier = threading.Barrier(len(launchers))
@@ -64,11 +71,18 @@ class MultiHostJob:
         plan = dataclasses.replace(self._request.plan, host_rank=rank)
         request = dataclasses.replace(self._request, plan=plan)
         listen, exchange = partial(self._on_event, rank), partial(self._exchange, rank)
+        launcher, next_turn = self._launchers[rank], partial(self._share_turn, rank)
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                Connection(self._launchers[rank], request, listen, exchange).run(self._stop)
+                Connection(launcher, request, listen, exchange, next_turn).run(self._stop)
         finally:
             self._barrier.abort()
+
+    def _share_turn(self, rank: int, request: Any) -> Any:
+        """Host 0 asks for the job, once every host waits."""
+        requests = self._exchange(rank, request)
+        turns = self._exchange(rank, self._next_turn(requests) if requests and not rank else None)
+        return turns and turns[0]
 
     def _exchange(self, rank: int, value: Any) -> list[Any] | None:
         """Every host's value, once all have given one. None if the job is off."""

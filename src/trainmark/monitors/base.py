@@ -40,6 +40,7 @@ class Target:
     tree: Tree
     environment: Mapping[str, str]
     gpus: list[str] | None = None  # UUIDs, as workers name them; None if nobody will
+    partners: int = 0  # other runs that take turns with it on those
 
 
 class Monitor:

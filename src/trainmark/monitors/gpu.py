@@ -151,7 +151,11 @@ class Gpu(Monitor):
                     self._cards[uuid] = Card(uuid)
             for card in self._cards.values():
                 card.check_sharing(self._search)
-        return {name: v for card in self._cards.values() for name, v in card.sample().items()}
+        found = {name: v for card in self._cards.values() for name, v in card.sample().items()}
+        if self.target.partners:
+            both = Unknown("The GPU also held the process that this one took turns with.")
+            found |= {f"{uuid}/memory": both for uuid in self._cards}
+        return found
 
     def stop(self) -> Iterable[str]:
         notes = [note for card in self._cards.values() for note in card.stop()]

@@ -60,16 +60,16 @@ class GpuSearch:
         return self._visible or []
 
     def is_shared(self, handle: Any) -> Value:
-        """1 if a process that is not ours computes on this GPU, else 0."""
+        """1 if a process that is neither ours nor a partner's computes on this GPU, else 0."""
         users = [each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
-        ours = set(self._target.tree.pids)
+        ours, runs = set(self._target.tree.pids), 1 + self._target.partners
         if sees_host_pids():
-            return float(not ours.issuperset(users))
+            return float(len(set(users) - ours) >= runs)
         # Ids mean nothing here, but a benchmark has at most one process for each of its GPUs.
         # Any of those may be on this one, and an empty list does not even show our own.
         most = min(len(ours), len(self._target.gpus or []))
-        if most and (len(users) == 1 or len(users) > most):
-            return float(len(users) > 1)
+        if most and (0 < len(users) <= runs or len(users) > most * runs):
+            return float(len(users) > runs)
         return Unknown("NVML cannot match GPUs to processes here.")
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import queue
 import random
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import NamedTuple
 
 from trainmark.core import pauses
@@ -25,8 +27,12 @@ MAX_POINTS = 1024
 
 # A thread whose samples cost more CPU time than this takes fewer of them, in proportion.
 _SAMPLE_BUDGET_SECONDS = 0.0007
-_HUNG_SECONDS = 2.0
+_HUNG_SECONDS, _MARK_SECONDS = 2.0, 0.25
 _LATE_SECONDS = 20.0  # more, for those that cannot block but may be late on a busy machine
+
+
+# For a sampling thread: an event to set once it has marked a wait, or None to finish.
+Inbox = queue.SimpleQueue[threading.Event | None]
 
 
 class Cell(NamedTuple):
@@ -107,7 +113,8 @@ class Track:
         self._last: float | None = None
         self._totals: dict[str, tuple[float, float]] = {}  # when each was read, and its value
         self._unknown: dict[str, str] = {}
-        self._paused = pauses.total()
+        self._pauses = pauses.count()
+        self._before_wait: Mapping[str, Value] | None = None
 
     def start(self, target: Target) -> None:
         with self._guard():
@@ -121,10 +128,27 @@ class Track:
             return
         with self._guard():
             now, values = pauses.clock(), self.monitor.sample()
-            if (paused := pauses.total()) - self._paused > 1e-6:
-                self._paused = paused
+            if (count := pauses.count()) > self._pauses:
+                self._pauses = count
                 self._totals.clear()  # energy, traffic and others' CPU time went on counting
             self.add(now, values)
+
+    def mark_wait(self) -> None:
+        """At both ends of a wait for a turn: what the counters gain in between is left out."""
+        if self.missing_because or not self._totals:
+            return
+        with self._guard():
+            before, values = self._before_wait, self.monitor.sample()
+            self._before_wait = values if before is None else None
+            if before is None:
+                return
+            self._pauses += 1
+            for name, (since, total) in self._totals.copy().items():
+                old, new = before.get(name), values.get(name)
+                if isinstance(old, Real) and isinstance(new, Real) and math.isfinite(new - old):
+                    self._totals[name] = since, total + float(new - old)
+                else:
+                    del self._totals[name]
 
     def stop(self) -> None:
         if not self.missing_because:
@@ -211,8 +235,8 @@ class Sampler:
     def __init__(self, monitors: Sequence[Monitor], target: Target, rate: float) -> None:
         self._target, self._period = target, 1 / rate
         self._tracks = [Track(monitor, self._period) for monitor in monitors]
-        self._stopping = threading.Event()
         self._threads: dict[threading.Thread, list[Track]] = {}
+        self._inboxes: dict[threading.Thread, Inbox] = {}
 
     def start(self) -> None:
         """Returns once the counters have their starting values."""
@@ -221,16 +245,23 @@ class Sampler:
         waits = []
         for group in filter(None, [shared, *own]):
             waits.append(threading.Event())
-            thread = threading.Thread(target=self._run, args=(group, waits[-1]), daemon=True)
-            self._threads[thread] = group
+            inbox = Inbox()
+            thread = threading.Thread(target=self._run, args=(group, waits[-1], inbox), daemon=True)
+            self._threads[thread], self._inboxes[thread] = group, inbox
             thread.start()
-        deadline = time.monotonic() + _HUNG_SECONDS
-        for ready in waits:
-            ready.wait(deadline - time.monotonic())
+        _wait_for_all(waits, _HUNG_SECONDS)
+
+    def mark_wait(self) -> None:
+        """Call it as a wait for a turn begins, and as it ends. The threads sleep in between."""
+        asked = [(box, threading.Event()) for each, box in self._inboxes.items() if each.is_alive()]
+        for inbox, done in asked:
+            inbox.put(done)
+        _wait_for_all([done for _, done in asked], _MARK_SECONDS)
 
     def finish(self, report: Reporter) -> None:
         """Take a last sample, and report every series."""
-        self._stopping.set()
+        for inbox in self._inboxes.values():
+            inbox.put(None)
         deadline = time.monotonic() + _HUNG_SECONDS
         for thread, group in self._threads.items():
             timeout = 0.0 if group[0].monitor.may_block else _LATE_SECONDS
@@ -242,7 +273,7 @@ class Sampler:
             for note in track.notes:
                 report.note(note)
 
-    def _run(self, group: list[Track], ready: threading.Event) -> None:
+    def _run(self, group: list[Track], ready: threading.Event, inbox: Inbox) -> None:
         for track in group:
             track.start(self._target)
         self._sample(group)
@@ -251,9 +282,10 @@ class Sampler:
         while not all(track.missing_because for track in group):
             stretch = max(1.0, usual_cost / _SAMPLE_BUDGET_SECONDS)
             due = max(due + self._period * stretch, time.monotonic() + self._period / 2)
-            if self._stopping.wait(due - time.monotonic()):
+            if (waited := self._sleep(group, inbox, due)) is None:
                 self._sample(group)
                 break
+            due += waited
             self._sample([track for track in group if track.is_due(self._period / 2)])
             cost = time.thread_time() - spent
             spent += cost
@@ -262,9 +294,31 @@ class Sampler:
         for track in group:
             track.stop()
 
-    def _sample(self, tracks: list[Track]) -> None:
+    def _sleep(self, group: list[Track], inbox: Inbox, due: float) -> float | None:
+        """The seconds by which waits for a turn put off the sample; None at the end of the run."""
+        waited = 0.0
+        while True:
+            try:
+                done = inbox.get(timeout=max(0.0, due + waited - time.monotonic()))
+            except queue.Empty:
+                return waited
+            since = time.monotonic()
+            for is_over in (False, True):
+                if (done := inbox.get() if is_over else done) is None:
+                    return None
+                self._sample(group, Track.mark_wait)
+                done.set()
+            waited += time.monotonic() - since
+
+    def _sample(self, tracks: list[Track], read: Callable[[Track], None] = Track.sample) -> None:
         if tracks and not tracks[0].monitor.may_block:
             with contextlib.suppress(FileNotFoundError):  # without /proc, each monitor says so
                 self._target.tree.refresh()
         for track in tracks:
-            track.sample()
+            read(track)
+
+
+def _wait_for_all(events: list[threading.Event], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for event in events:
+        event.wait(deadline - time.monotonic())

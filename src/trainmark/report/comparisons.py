@@ -26,6 +26,10 @@ def print_comparison(out: Console, found: Comparison) -> None:
         else:
             text = f"A slowdown of {least:.1%} or more would be detected {POWER:.0%} of the time."
         rows.append(["Sensitivity", text])
+    if found.pairs_by_turns:
+        rows.append(["Method", f"{plural(found.pairs_by_turns, 'pair')} took turns."])
+    if cause := found.whole_processes_because:
+        rows.append(["Method", f"Whole processes, one after the other, since {cause}."])
     out.print(table(["", ""], rows))
     if found.differences:
         out.print()

@@ -26,7 +26,7 @@ from trainmark.core.events import (
     of_type,
 )
 from trainmark.core.result import Machine, Result, SuiteInfo
-from trainmark.launchers import launch
+from trainmark.launchers import Turns, launch
 from trainmark.launchers.external import launcher_options
 from trainmark.results.finalize import finalize, merged_facts
 from trainmark.results.process import Process
@@ -59,7 +59,7 @@ class Runner:
 
     def run(self, hosts: Sequence[str] | None = None) -> list[Result]:
         """Every point of the Spec; with --each, on all its hosts or on those given."""
-        return self._guarded(lambda plan: self._run_points(plan, hosts))
+        return self.guarded(lambda plan: self._run_points(plan, hosts))
 
     def run_again(self, earlier: Result, repeats: int) -> Result:
         """More processes of one Result's point."""
@@ -73,11 +73,11 @@ class Runner:
                 device_index=asked.device_index,
                 size=asked["size"][0] if self.spec.sweep_sizes else None,
             )
-            self._finish(self.record(plan, self.listener))
+            self.finish(self.record(plan, self.listener))
 
-        return self._guarded(run_point)[-1]
+        return self.guarded(run_point)[-1]
 
-    def _guarded(self, work: Callable[[Plan], None]) -> list[Result]:
+    def guarded(self, work: Callable[[Plan], None]) -> list[Result]:
         """Rent the machines, work, and upload. Results survive a failure of what follows them."""
         spec, first = self.spec, len(self.results)
         try:
@@ -115,7 +115,7 @@ class Runner:
             self._run_on_each_host(plan, hosts or plan.hosts)
             return
         for recorder in self._record_points(plan, self.listener):
-            self._finish(recorder)
+            self.finish(recorder)
 
     def _record_points(
         self, plan: Plan, listener: Listener, stop: threading.Event | None = None
@@ -162,7 +162,11 @@ class Runner:
         self.results[first:] = sorted(self.results[first:], key=lambda r: r.status == "interrupted")
 
     def record(
-        self, plan: Plan, listener: Listener, stop: threading.Event | None = None
+        self,
+        plan: Plan,
+        listener: Listener,
+        stop: threading.Event | None = None,
+        turns: Turns | None = None,
     ) -> Recorder:
         """Run the Plan's processes in turn, until one fails."""
         spec, recorder = self.spec, Recorder(self.spec, plan, self.store, self.suite)
@@ -178,7 +182,7 @@ class Runner:
                 if isinstance(spec, WatchSpec):
                     run_watched(spec, plan, repeat, listen, stop, self.post_process)
                 else:
-                    launch(RunRequest.create(spec, plan, repeat), listen, stop)
+                    launch(RunRequest.create(spec, plan, repeat), listen, stop, turns)
                 if Process(recorder.events[earlier:]).failure:
                     break
         except KeyboardInterrupt:
@@ -193,7 +197,7 @@ class Runner:
             raise
         return recorder
 
-    def _finish(self, recorder: Recorder) -> None:
+    def finish(self, recorder: Recorder) -> None:
         if recorder.was_refused_outright:
             recorder.discard()
         else:
@@ -230,8 +234,6 @@ class Runner:
 
 def _run_control(spec: Spec, plan: Plan) -> list[Event]:
     """The events of a run on the same machines, outside the store."""
-    paths = dataclasses.replace(Paths.of(spec), requirements=plan.paths.requirements)
-    plan = dataclasses.replace(plan, repeats=1, paths=paths)
     return Runner(spec, None).record(plan, ignore_event).events
 
 

@@ -20,16 +20,19 @@ from trainmark.diagnosis.advice import NO_COMMUNICATION, SYNTHETIC
 from trainmark.diagnosis.time_breakdown import communicates
 from trainmark.results.finalize import finalize
 from trainmark.results.process import Process
+from trainmark.runner import Runner
 from trainmark.runner.recorder import Recorder
+from trainmark.runner.turns import NoTurnsError, record_by_turns
 from trainmark.spec.optimizer import ScheduleOptions
 from trainmark.spec.options import options_of
-from trainmark.spec.plan import Plan
+from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.train import CheckpointOptions, EvaluationOptions, TrainSpec
 
 RunControl = Callable[[TrainSpec, Plan], list[Event]]
-RunTitled = Callable[[TrainSpec, str], list[Event]]
+EventsOf = Callable[[str, TrainSpec, str], list[Event]]  # by name, Spec and title
 
 CONTROL_SECONDS = 5.0
+_UNCHANGED = "unchanged"
 _STEPS_BEFORE_PROFILE = 4  # the most that compiling takes, and one
 # Or it runs long stretches of operators as one.
 _MXNET_ONE_BY_ONE = {"MXNET_EXEC_BULK_EXEC_TRAIN": "0", "MXNET_EXEC_BULK_EXEC_INFERENCE": "0"}
@@ -50,24 +53,66 @@ def run_controls(
         recorder.record(Note(_BY_HAND))
         return
 
-    def run_control(control: TrainSpec, title: str) -> list[Event]:
-        listener(Progress(title))
-        events = run(control, plan)
-        if (failure := Process(events).failure) is None:
-            return events
-        if failure.status == "interrupted":
-            raise KeyboardInterrupt
-        how = "was refused" if failure.status == "refused" else f"ended as {failure.status}"
-        raise RunError(f"Its run {how}: {failure.message}")
-
     short = _shortened(spec, result)
-    controls = [_control(*each, result, run_control) for each in _controls(short, result)]
+    ways = dict(_controls(short, result))
+    specs = {name: way for name, way in ways.items() if isinstance(way, TrainSpec)}
+    events = _by_turns(short, specs, plan, recorder, listener) if specs else {}
+
+    def events_of(name: str, control: TrainSpec, title: str) -> list[Event]:
+        if name not in events:
+            listener(Progress(title))
+            events[name] = run(control, _plan_of(control, plan))
+        return _succeeded(events[name])
+
+    reference = _throughput(events.get(_UNCHANGED)) or result.value("throughput") or 1
+    controls = [_control(name, way, reference, events_of) for name, way in ways.items()]
     for control in controls:
         recorder.record(ControlRun(control))
     try:
-        recorder.record(_profile(short, run_control))
+        recorder.record(_profile(short, events_of))
     except RunError as error:
         recorder.record(Note(f"--explain has no operators to show. {error}"))
+
+
+def _by_turns(
+    short: TrainSpec,
+    controls: dict[str, TrainSpec],
+    plan: Plan,
+    recorder: Recorder,
+    listener: Listener,
+) -> dict[str, list[Event]]:
+    """The controls and the unchanged run, which profiles at its end where it can."""
+    specs = {_UNCHANGED: _varied(short, profile=short.framework != "mxnet"), **controls}
+    listener(Progress(f"Control runs: {', '.join(controls)}"))
+    runs = [(Runner(each, None), _plan_of(each, plan)) for each in specs.values()]
+    try:
+        recorders = record_by_turns(runs, stop_at_failure=False)
+    except NoTurnsError as error:
+        recorder.record(Note(f"The control runs were whole processes, since {error}."))
+        return {}
+    if len(recorders) < len(specs):  # only an interruption ends the others
+        raise KeyboardInterrupt
+    return {name: recorders[side].events for side, name in enumerate(specs)}
+
+
+def _plan_of(control: TrainSpec, plan: Plan) -> Plan:
+    paths = dataclasses.replace(Paths.of(control), requirements=plan.paths.requirements)
+    return dataclasses.replace(plan, repeats=1, paths=paths)
+
+
+def _throughput(events: list[Event] | None) -> float | None:
+    """Of a run whose timing came to its end, even if its profile then failed."""
+    is_timed = events and Process(events).stop == "turns"
+    return finalize(events).value("throughput") if events and is_timed else None
+
+
+def _succeeded(events: list[Event]) -> list[Event]:
+    if (failure := Process(events).failure) is None:
+        return events
+    if failure.status == "interrupted":
+        raise KeyboardInterrupt
+    how = "was refused" if failure.status == "refused" else f"ended as {failure.status}"
+    raise RunError(f"Its run {how}: {failure.message}")
 
 
 def _varied(spec: TrainSpec, **changes: Any) -> TrainSpec:
@@ -114,23 +159,24 @@ def _controls(short: TrainSpec, result: Result) -> Iterator[tuple[str, TrainSpec
         yield "forward only", _varied(short, forward_only=True)
 
 
-def _control(name: str, way: TrainSpec | str, result: Result, run: RunTitled) -> Control:
+def _control(name: str, way: TrainSpec | str, reference: float, events_of: EventsOf) -> Control:
     if isinstance(way, str):
         return Control(name=name, throughput=None, ratio=None, text=way)
     try:
-        rate = finalize(run(way, f"Control run: {name}")).metrics["throughput"]
+        rate = finalize(events_of(name, way, f"Control run: {name}")).metrics["throughput"]
     except RunError as error:
         return Control(name=name, throughput=None, ratio=None, text=str(error))
-    ratio = (rate.value or 0) / (result.value("throughput") or 1)
+    ratio = (rate.value or 0) / reference
     text = f"{ratio:.2f} times the run's speed."
     return Control(name=name, throughput=dataclasses.asdict(rate), ratio=ratio, text=text)
 
 
-def _profile(short: TrainSpec, run: RunTitled) -> OperatorProfile:
+def _profile(short: TrainSpec, events_of: EventsOf) -> OperatorProfile:
     spec = _varied(short, profile=True, warmup=_STEPS_BEFORE_PROFILE, steps=1, max_time=None)
+    name = _UNCHANGED
     if spec.framework == "mxnet":
-        spec = _varied(spec, env={**_MXNET_ONE_BY_ONE, **spec.env})
-    profile = of_type(OperatorProfile, run(spec, "Profiling"))[-1]
+        name, spec = "profile", _varied(spec, env={**_MXNET_ONE_BY_ONE, **spec.env})
+    profile = of_type(OperatorProfile, events_of(name, spec, "Profiling"))[-1]
     if not profile.operators:
         raise RunError("The framework's profiler recorded none on this device.")
     return OperatorProfile(profile.operators)

@@ -98,7 +98,7 @@ class ModelOptions:
         needs=Needs("no --eval", lambda spec: not spec.eval),
     )
     profile: bool = option(
-        False, "setting", "Report the costliest operators with the timed block.", hidden=True
+        False, "setting", "Report the costliest operators after the timing.", hidden=True
     )
 
 

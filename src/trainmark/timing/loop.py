@@ -10,13 +10,14 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from trainmark.core import pauses
+from trainmark.core import pauses, turns
 from trainmark.core.events import Alive, Block, Failure, RateEstimate, Stopped
 from trainmark.core.reporter import Reporter
 from trainmark.timing.clocks import Clock, HostClock
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
 from trainmark.timing.meter import COMPILE
 from trainmark.timing.stopping import LoopOptions, StoppingRule
+from trainmark.timing.turns import TurnHook, TurnRule
 
 C = TypeVar("C", bound="Check")
 
@@ -100,6 +101,9 @@ def run_loop(
 ) -> str:
     """Run and report blocks of steps until rank 0's rule stops them, and return the reason."""
     stopping_rule = StoppingRule(options)
+    if turns.is_on():
+        stopping_rule = TurnRule(options)
+        hooks = [*hooks, TurnHook(stopping_rule, workload, report, communicator)]
     step, mark = workload.step, workload.clock.mark
     reason: str | None = None
     length = stopping_rule.next_length()

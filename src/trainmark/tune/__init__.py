@@ -62,7 +62,7 @@ def tune(options: Mapping[str, Any], budget: float, store: Store, listener: List
         speedup=ratio,
         is_complete=search.is_complete,
         seconds=seconds,
-        notes=list(_notes(search, ratio, work)),
+        notes=list(_notes(search, trials, ratio, work)),
         trials=search.history,
         result=result,
     )
@@ -105,7 +105,7 @@ def _measure_again(
     return result, speedup([trial.rate or 0 for trial in starts], rates)
 
 
-def _notes(search: Search, ratio: Speedup | None, work: list[str]) -> Iterator[str]:
+def _notes(search: Search, trials: Trials, ratio: Speedup | None, work: list[str]) -> Iterator[str]:
     if search.start.changes:
         yield f"The default batch did not fit, so it began at {title_of(search.start.changes)}."
     if ratio is None:
@@ -119,5 +119,7 @@ def _notes(search: Search, ratio: Speedup | None, work: list[str]) -> Iterator[s
     if work:
         names = " and the ".join(name.replace("_", " ") for name in work)
         yield f"This changes the {names}, so check that your model still converges."
+    if trials.whole_because:
+        yield f"Close calls ran as whole processes, since {trials.whole_because}."
     if not search.is_complete:
         yield "The time budget ran out before the search ended. A larger --budget tries more."

@@ -176,10 +176,21 @@ class Search:
         self.is_complete &= not (trial.status == "timeout" and limit == allowance)
         if trial.status != "ok":
             return False
-        if MIN_GAIN <= self._rate(changes) / self._rate(best.changes) < CLEAR_GAIN:
-            for again in (trial, best):
-                if self._allowance() >= _SLACK * max(trial.seconds, best.seconds):
-                    self._try(again.changes, self._allowance())
-        if self._rate(changes) >= MIN_GAIN * self._rate(best.changes):
+        gain = self._rate(changes) / self._rate(best.changes)
+        if MIN_GAIN <= gain < CLEAR_GAIN:
+            gain = self._gain_when_rerun(trial, best)
+        if gain >= MIN_GAIN:
             self.best = trial
         return self.best is trial
+
+    def _gain_when_rerun(self, trial: Trial, best: Trial) -> float:
+        """A pair by turns decides alone: it is far less noisy than the trials before it."""
+        each = _SLACK * max(trial.seconds, best.seconds)
+        if (limit := self._allowance() / 2) >= each:
+            self.history += (pair := self._trials.run_by_turns(trial.changes, best.changes, limit))
+            if len(rates := [side.rate for side in pair if side.rate]) == 2:
+                return rates[0] / rates[1]
+        for again in (trial, best):
+            if self._allowance() >= each:
+                self._try(again.changes, self._allowance())
+        return self._rate(trial.changes) / self._rate(best.changes)

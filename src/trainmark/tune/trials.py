@@ -10,6 +10,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Block, Event, Listener, Paused, ProcessStarted, Progress
 from trainmark.core.result import Result
 from trainmark.runner import run_spec
+from trainmark.runner.turns import NoTurnsError, run_pair
 from trainmark.spec.command_line import flags_for
 from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
@@ -56,6 +57,7 @@ class Trials:
     def __init__(self, start: TrainSpec, budget: float, listener: Listener) -> None:
         self._start, self._budget, self._listener = start, budget, listener
         self._started: float | None = None
+        self.whole_because: str | None = None  # close calls could not take turns
 
     @property
     def spent(self) -> float:
@@ -78,19 +80,33 @@ class Trials:
                     raise _HopelessError(rate)
 
         self._report_progress(f"{'Measuring' if limit is None else 'Trying'} {title_of(changes)}")
-        timeout = min(filter(None, (limit, self._start.timeout)), default=None)
-        trial_only: Changes = {"repeats": 1, "timeout": timeout, "upload": None}
         try:
-            spec = dataclasses.replace(self._start, **changes, **trial_only)
-            result = _only(run_spec(spec, None, listen))
+            result = _only(run_spec(self._spec(changes, limit), None, listen))
         except _HopelessError as behind:
             return Trial(changes, "dropped", self.spent - before, behind.rate)
         except UsageError as error:
             if not changes:
                 raise
             return Trial(changes, "refused", self.spent - before, error=str(error))
-        rate = result.value("throughput") if result.status == "ok" else None
-        return Trial(changes, result.status, self.spent - before, rate, result.error, result)
+        return _trial(changes, result, self.spent - before)
+
+    def run_by_turns(self, one: Changes, other: Changes, limit: float) -> list[Trial]:
+        """For at most `limit` seconds each. Empty if they cannot; a failure ends the other."""
+        if self.whole_because:
+            return []
+        self._report_progress(f"Trying {title_of(one)} by turns with {title_of(other)}")
+        before, specs = self.spent, (self._spec(one, limit), self._spec(other, limit))
+        try:
+            results = run_pair(*specs, None, self._update_clock)
+        except NoTurnsError as error:
+            self.whole_because = str(error)
+            return []
+        pairs = zip((one, other), results, strict=True)
+        return [_trial(own, _only([r]), (self.spent - before) / 2) for own, r in pairs if r]
+
+    def _spec(self, changes: Changes, limit: float | None) -> TrainSpec:
+        timeout = min(filter(None, (limit, self._start.timeout)), default=None)
+        return dataclasses.replace(self._start, **changes, repeats=1, timeout=timeout, upload=None)
 
     def run_and_store(self, changes: Changes, repeats: int, store: Store) -> Result:
         self._report_progress(f"Measuring {title_of(changes)}")
@@ -105,6 +121,11 @@ class Trials:
 
     def _report_progress(self, text: str) -> None:
         self._listener(Progress(text))
+
+
+def _trial(changes: Changes, result: Result, seconds: float) -> Trial:
+    rate = result.value("throughput") if result.status == "ok" else None
+    return Trial(changes, result.status, seconds, rate, result.error, result)
 
 
 def _only(results: list[Result]) -> Result:

@@ -17,3 +17,8 @@ class WorkerRequest:
     scratch: str  # a folder that the agent removes
     channels: tuple[int, ...]  # descriptors for events: the worker's, then one for each rank
     pauses: int  # the descriptor for `pauses.attach`
+    turns: int | None = None  # and for `turns.attach`
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [each for each in (*self.channels, self.pauses, self.turns) if each is not None]

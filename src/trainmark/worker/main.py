@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from trainmark.core import pauses
+from trainmark.core import pauses, turns
 from trainmark.core.events import Done
 from trainmark.core.reporter import EventWriter, Reporter
 from trainmark.core.serialization import from_json
@@ -26,7 +26,8 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)  # the agent asks where we are before it ends a hang
     request = from_json(WorkerRequest, json.load(sys.stdin))
     pauses.attach(request.pauses)
-    for descriptor in (*request.channels, request.pauses):
+    turns.attach(request.turns)
+    for descriptor in request.descriptors:
         os.set_inheritable(descriptor, False)
     own, *for_ranks = (EventWriter(os.fdopen(descriptor, "w")) for descriptor in request.channels)
     report = Reporter(own, request.repeat, None if for_ranks else 0)

@@ -10,7 +10,7 @@ from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution, RunLength
 from trainmark.benchmarks.train.evaluation import evaluate_checkpoints, evaluator_for
 from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
-from trainmark.benchmarks.train.profiling import Utilisation, with_profiler, write_trace
+from trainmark.benchmarks.train.profiling import Utilisation, report_operators, write_trace
 from trainmark.benchmarks.train.steps import (
     Steps,
     real_batches_on_device,
@@ -141,8 +141,6 @@ def _train(training: Training, report: Reporter) -> None:
         ).workload()
     else:
         workload = Steps(*parts).workload()
-    if spec.profile:
-        workload = with_profiler(workload, job, report)
 
     train_state.began = pauses.clock()
     with StopOnSignal(report) if checkpoint_hook else contextlib.nullcontext() as stop:
@@ -162,6 +160,8 @@ def _train(training: Training, report: Reporter) -> None:
         reading.report_reading(report, [pipeline.stats()], communicator)
     if eval_hook and valid:
         eval_hook.finish(report)
+    if spec.profile and valid:
+        report_operators(workload, job, report)
     if (trace := job.config.plan.paths.trace) and valid:
         write_trace(job, workload, Path(trace).expanduser(), report)
     if valid:

@@ -1,8 +1,6 @@
 """Where a step's time goes: a trace, the costliest operators, and model FLOP/s utilisation."""
 
 import contextlib
-import dataclasses
-import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,17 +20,9 @@ TRACED_STEPS = 3
 PROFILED_STEPS, OPERATORS = 3, 10
 
 
-def with_profiler(workload: Workload, job: Job, report: Reporter) -> Workload:
-    """Its first timed step is several under the profiler, so its rate means nothing."""
-    counts = itertools.count()
-
-    def step() -> None:
-        if next(counts) == job.spec.warmup:
-            report.emit(OperatorProfile(_costliest(workload, job)))
-        else:
-            workload.step()
-
-    return dataclasses.replace(workload, step=step)
+def report_operators(workload: Workload, job: Job, report: Reporter) -> None:
+    """After the timing, since even a finished profile can slow the steps."""
+    report.emit(OperatorProfile(_costliest(workload, job)))
 
 
 def _costliest(workload: Workload, job: Job) -> list[Operator]:
