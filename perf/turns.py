@@ -17,6 +17,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from harness import alternate, ours, print_header, print_row
 from trainmark.compare.comparison import Question, compare_pairs
 from trainmark.compare.pairs import FINAL_ALPHA
 from trainmark.data import make_dataset
+from trainmark.runner.turns import paired_rate
 from trainmark.store import read_result
 
 # `slower` has a ninth more layers, so it is 10% slower.
@@ -135,7 +138,9 @@ def unchanged_pairs(budget):
     while True:
         found, seconds = unchanged.pop(0) if unchanged else compare(WORK, WORK, "0%", budget)
         for names in zip(found["a"]["runs"], found["b"]["runs"], strict=True):
-            yield [read_result(Path("store", name)) for name in names], seconds / found["pairs"]
+            runs = [read_result(Path("store", name)) for name in names]
+            paired = [replace(r, metrics=r.metrics | {"throughput": paired_rate(r)}) for r in runs]
+            yield paired, seconds / found["pairs"]
 
 
 def width(options):
@@ -174,7 +179,7 @@ def bias(options):
         trials = [compare(a, b, "3%", options.budget / 6) for _ in range(rounds // 2)]
         by_turns = statistics.geometric_mean(found["ratio"]["value"] for found, _ in trials)
         length = {"min_time": seconds, "max_time": seconds}
-        runs = {side: lambda o=o: ours(**o, **length) for side, o in (("a", a), ("b", b))}
+        runs = {side: partial(ours, **o, **length) for side, o in (("a", a), ("b", b))}
         rates = alternate(runs, rounds)
         whole = rates["b"][0] / rates["a"][0]
         print_row(title, f"{by_turns:.3f}", f"{whole:.3f}", f"{by_turns / whole - 1:+.1%}")

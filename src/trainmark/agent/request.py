@@ -24,6 +24,7 @@ class TurnRequest:
     state: TurnEnded
     all_sides_fit: bool  # in this host's memory and its GPUs'
     gpus: list[str]
+    was_disturbed: bool  # other processes or the hypervisor took its cores in the last turn
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import time
 from typing import TYPE_CHECKING
 
 import psutil
@@ -15,7 +16,11 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import TurnEnded
 from trainmark.core.serialization import to_json
 from trainmark.core.turns import MESSAGE
-from trainmark.machine.limits import available_memory, memory_limit
+from trainmark.machine.doubts import NOTABLE_CORES, is_crowded
+from trainmark.machine.limits import allowed_cpus, available_memory, memory_limit
+from trainmark.monitors.base import Target, UnavailableError
+from trainmark.monitors.process_tree import Tree
+from trainmark.monitors.system import Contention, Cpu
 
 if TYPE_CHECKING:
     from trainmark.agent.main import Agent
@@ -38,20 +43,54 @@ class TurnKeeper:
 
     def _serve(self) -> None:
         watchdog, sampler, fits = self._agent.watchdog, self._child.sampler, False
+        neighbours = Neighbours()
         while True:
             state, *_ = (self._ended.get() for _ in range(self._ranks))
             watchdog.set_waiting(True)
+            was_disturbed = neighbours.took_cores()
             sampler.mark_wait()
             gpus = self._child.target.gpus or []
             fits = fits or all_sides_fit(self._order, _resident_bytes(), gpus)
+            request = TurnRequest(state, fits, gpus, was_disturbed)
             try:
-                turn = self._agent.ask("turn", value=to_json(TurnRequest(state, fits, gpus)))
+                turn = self._agent.ask("turn", value=to_json(request))
             except UsageError:  # another side failed, or the launcher has gone
                 kill_descendants()
                 return
             sampler.mark_wait()
+            neighbours.took_cores()  # in the other sides' turns, which says nothing
             os.write(self._pipe, MESSAGE.pack(*turn) * self._ranks)
             watchdog.set_waiting(False)
+
+
+class Neighbours:
+    """Read between turns, so it works with --no-monitors too."""
+
+    def __init__(self) -> None:
+        self._tree, self._monitors = Tree(os.getpid()), [Cpu(), Contention()]
+        self._totals: dict[str, float] = {}
+        self._read_at = 0.0
+        try:
+            for monitor in self._monitors:
+                monitor.start(Target(self._tree, {}))
+        except UnavailableError:
+            self._monitors = []
+
+    def took_cores(self) -> bool:
+        """Since the last call. False where the kernel does not say."""
+        before, since, self._totals = self._totals, self._read_at, {}
+        with contextlib.suppress(OSError):
+            self._tree.refresh()
+            values = (item for monitor in self._monitors for item in monitor.sample().items())
+            self._totals = {name: value for name, value in values if isinstance(value, float)}
+        self._read_at = time.monotonic()
+        own, others, steal = (
+            (self._totals.get(name, 0) - before.get(name, 0)) / (self._read_at - since)
+            for name in ("cores", "other_processes", "steal")
+        )
+        lost = others + steal
+        is_known = before.keys() == self._totals.keys()
+        return is_known and lost >= NOTABLE_CORES and is_crowded(own + lost, len(allowed_cpus()))
 
 
 def _resident_bytes() -> int:

@@ -20,7 +20,7 @@ from trainmark.core.result import Result
 from trainmark.results.comparable import SIDE_LABEL
 from trainmark.runner import check_before_launch, run_spec
 from trainmark.runner.cloud import sharing_instances
-from trainmark.runner.turns import NoTurnsError, run_pair
+from trainmark.runner.turns import NoTurnsError, paired_rate, run_pair
 from trainmark.spec.base import Spec
 from trainmark.stats.estimates import ERROR_RATE
 from trainmark.store import Store
@@ -112,6 +112,9 @@ class _Pairs:
             raise KeyboardInterrupt
         with _naming(side):
             metric = directed_metric(result, self.metric)
+        if self.metric == "throughput":
+            metric = paired_rate(result)
+            result = dataclasses.replace(result, metrics=result.metrics | {self.metric: metric})
         self.print_progress(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
         self._ready[side] = result
 

@@ -290,8 +290,9 @@ class TurnEnded(Event):
     """For the agent alone: this rank waits for its next turn."""
 
     kind, from_every_rank = "turn_ended", True
-    seconds: float  # timed so far
-    warmup: float  # how many of those were a slow start
+    work: float
+    seconds: float  # both timed so far
+    warmup: float  # how many of those seconds were a slow start
     shortest_turn: float  # in seconds, that would not bias its rate
     has_enough: bool
     is_out_of_time: bool

@@ -22,7 +22,7 @@ from trainmark.results.finalize import finalize
 from trainmark.results.process import Process
 from trainmark.runner import Runner
 from trainmark.runner.recorder import Recorder
-from trainmark.runner.turns import NoTurnsError, record_by_turns
+from trainmark.runner.turns import NoTurnsError, paired_rate, record_by_turns
 from trainmark.spec.optimizer import ScheduleOptions
 from trainmark.spec.options import options_of
 from trainmark.spec.plan import Paths, Plan
@@ -103,7 +103,7 @@ def _plan_of(control: TrainSpec, plan: Plan) -> Plan:
 def _throughput(events: list[Event] | None) -> float | None:
     """Of a run whose timing came to its end, even if its profile then failed."""
     is_timed = events and Process(events).stop == "turns"
-    return finalize(events).value("throughput") if events and is_timed else None
+    return paired_rate(finalize(events)).value if events and is_timed else None
 
 
 def _succeeded(events: list[Event]) -> list[Event]:
@@ -163,7 +163,7 @@ def _control(name: str, way: TrainSpec | str, reference: float, events_of: Event
     if isinstance(way, str):
         return Control(name=name, throughput=None, ratio=None, text=way)
     try:
-        rate = finalize(events_of(name, way, f"Control run: {name}")).metrics["throughput"]
+        rate = paired_rate(finalize(events_of(name, way, f"Control run: {name}")))
     except RunError as error:
         return Control(name=name, throughput=None, ratio=None, text=str(error))
     ratio = (rate.value or 0) / reference

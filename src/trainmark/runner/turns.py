@@ -7,16 +7,15 @@ import contextlib
 import dataclasses
 import queue
 import secrets
-import statistics
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from trainmark.agent.request import TurnOrder, TurnRequest
-from trainmark.core.events import Event, Listener, Note, TurnEnded, TurnStarted
-from trainmark.core.result import Result
+from trainmark.core.events import Event, Listener, Measurement, Note, TurnStarted
+from trainmark.core.result import Metric, Result
 from trainmark.core.serialization import from_json
 from trainmark.core.turns import Turn
 from trainmark.launchers import Turns
@@ -24,13 +23,15 @@ from trainmark.launchers.multi_host import run_in_parallel
 from trainmark.results.finalize import finalize
 from trainmark.runner import Runner
 from trainmark.runner.recorder import Recorder
+from trainmark.runner.turn_schedule import Schedule
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
 
+UNDISTURBED = "undisturbed_throughput"  # either all sides have this metric, or none
+
 _BENCHMARKS = ("train", "input", "allreduce")  # those with one timing loop
-_SHARE_OF_ELAPSED = 0.02  # turns grow in a long run, which bounds their number
 _POLL_SECONDS = 0.1
 _NO_ROOM = "the sides do not fit in memory together"
 _NOTE = "It took turns with another process. Its waits, and each turn's lead-in, are not timed."
@@ -59,44 +60,6 @@ def check_can_take_turns(spec: Spec, plan: Plan) -> None:
         raise NoTurnsError(reason)
 
 
-class Schedule:
-    """Whose turn is next. The side that is behind runs until it is half a turn ahead.
-
-    So the order is ABBA in half turns, which cancels a steady drift, and a stall or a long step is
-    made up for at once.
-    """
-
-    def __init__(self, count: int) -> None:
-        self.states: dict[int, TurnEnded | None] = dict.fromkeys(range(count))  # of the living
-        self._warmup: float | None = None  # set once the measurement is over
-        self._levelled: set[int] = set()
-
-    def next_turn(self) -> tuple[int, Turn]:
-        waiting = {side: state for side, state in self.states.items() if state}
-        if unstarted := self.states.keys() - waiting.keys():
-            return min(unstarted), Turn(0)
-        if self._warmup is None:
-            if found := self._measuring_turn(waiting):
-                return found
-            self._warmup = max(state.warmup for state in waiting.values())
-        return min(waiting), Turn(0, self._warmup)
-
-    def _measuring_turn(self, waiting: Mapping[int, TurnEnded]) -> tuple[int, Turn] | None:
-        times = {side: state.seconds for side, state in waiting.items()}
-        able = [side for side, state in waiting.items() if not state.is_out_of_time]
-        if not able:
-            return None
-        side, most = min(able, key=times.__getitem__), max(times.values())
-        length = max(_SHARE_OF_ELAPSED * most, *(each.shortest_turn for each in waiting.values()))
-        if not all(state.has_enough for state in waiting.values()):
-            others = [times[each] for each in able if each != side] or [times[side] + length / 2]
-            return side, Turn(statistics.fmean(others) - times[side] + length / 2)
-        if side in self._levelled or most - times[side] < length / 8:
-            return None
-        self._levelled.add(side)
-        return side, Turn(min(most - times[side], length))
-
-
 class Group:
     """The sides' threads. Only the one whose turn it is touches the schedule."""
 
@@ -113,6 +76,9 @@ class Group:
     def run(self) -> None:
         self._pass_on()
         run_in_parallel([partial(self._run, side) for side in range(len(self._runs))], self._stop)
+        for side, rate in enumerate(self._schedule.undisturbed_rates() or []):
+            unit = finalize((recorder := self.recorders[side]).events).metrics["throughput"].unit
+            recorder.record(Measurement(UNDISTURBED, rate, unit, "higher"))
 
     def _run(self, side: int) -> None:
         if self._wait(side) is None:
@@ -133,7 +99,7 @@ class Group:
         is_fatal = result.status == "interrupted" or (result.error and self._stop_at_failure)
         if self.obstacle or is_fatal:
             self._stop.set()
-        self._schedule.states.pop(side)
+        self._schedule.remove(side)
         self._pass_on()
 
     def _on_turn_ended(self, side: int, hosts: list[Any], listener: Listener) -> Turn | None:
@@ -145,14 +111,14 @@ class Group:
             self.obstacle = "the sides use different GPUs, which would cool while they wait"
         if self.obstacle:
             self._stop.set()
-        self._schedule.states[side] = requests[0].state
+        self._schedule.add(side, requests[0].state, any(each.was_disturbed for each in requests))
         self._pass_on()
         if (turn := self._wait(side)) and turn.seconds:
             listener(TurnStarted(self._id, time.time()))
         return turn
 
     def _pass_on(self) -> None:
-        if self._schedule.states and not self._stop.is_set():
+        if self._schedule.has_sides and not self._stop.is_set():
             side, turn = self._schedule.next_turn()
             self._grants[side].put(turn)
 
@@ -200,6 +166,11 @@ def record_by_turns(
     if group.obstacle:
         raise NoTurnsError(group.obstacle)
     return group.recorders
+
+
+def paired_rate(result: Result) -> Metric:
+    """The throughput to set against that of the runs that it took turns with."""
+    return result.metrics.get(UNDISTURBED) or result.metrics.get("throughput") or Metric(None, "")
 
 
 def run_pair(

@@ -26,7 +26,8 @@ class TurnRule(StoppingRule):
     def __init__(self, options: LoopOptions) -> None:
         super().__init__(options)
         self._turn_ends = 0.0  # in timed seconds
-        self._common_warmup = 0.0
+        self._timed_work = 0.0
+        self._common_warmup: float | None = None
 
     @property
     def _timed(self) -> float:
@@ -40,6 +41,11 @@ class TurnRule(StoppingRule):
     def next_length(self) -> int:
         length, left = super().next_length(), self._turn_ends - self._timed
         return min(length, max(1, self._steps_in(left))) if left > 0 else length
+
+    def add(self, steps: int, work: float, seconds: float) -> str | None:
+        if self.phase not in (COMPILE, WARMUP):
+            self._timed_work += work
+        return super().add(steps, work, seconds)
 
     def _reason_to_stop(self) -> str | None:
         return "length" if super()._reason_to_stop() == "length" else None
@@ -56,6 +62,7 @@ class TurnRule(StoppingRule):
         blocks = len(self._steps_at) - 1 - self._warmup_blocks
         has_enough = measured >= self.options.min_time and blocks >= MIN_BLOCKS
         return TurnEnded(
+            work=self._timed_work,
             seconds=self._timed,
             warmup=self._timed - measured,
             shortest_turn=BLOCKS_IN_A_TURN * self.options.block_seconds,
@@ -69,16 +76,17 @@ class TurnRule(StoppingRule):
         return min(self._steps_in(seconds), self._length)
 
     def begin(self, turn: turns.Turn) -> None:
-        self._turn_ends, self._common_warmup = self._timed + turn.seconds, turn.warmup
+        self._turn_ends = self._timed + turn.seconds
+        self._common_warmup = None if turn.seconds else turn.warmup
 
     def update_reading(self) -> Reading:
-        """Sides that left out different stretches of time would not have met the same noise."""
         reading = super().update_reading()
-        if self._common_warmup and self.phase == SETTLING:
+        if self._common_warmup is not None and self.phase == SETTLING:
             first = self._untimed_blocks
             until = self._seconds_at[first] + self._common_warmup - 1e-9
-            cut = bisect.bisect_left(self._seconds_at, until)
-            self._warmup_blocks = min(cut, (first + len(self._steps_at) - 1) // 2)
+            cut = bisect.bisect_left(self._seconds_at, until, first)
+            if cut < len(self._seconds_at) - 1:  # or this side's --max-time was far shorter
+                self._warmup_blocks = cut
             self.reading = reading = self._meter.read(self._warmup_blocks) or reading
         return reading
 

@@ -10,7 +10,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.events import Block, Event, Listener, Paused, ProcessStarted, Progress
 from trainmark.core.result import Result
 from trainmark.runner import run_spec
-from trainmark.runner.turns import NoTurnsError, run_pair
+from trainmark.runner.turns import NoTurnsError, paired_rate, run_pair
 from trainmark.spec.command_line import flags_for
 from trainmark.spec.train import TrainSpec
 from trainmark.store import Store
@@ -124,7 +124,7 @@ class Trials:
 
 
 def _trial(changes: Changes, result: Result, seconds: float) -> Trial:
-    rate = result.value("throughput") if result.status == "ok" else None
+    rate = paired_rate(result).value if result.status == "ok" else None
     return Trial(changes, result.status, seconds, rate, result.error, result)
 
 
