@@ -22,7 +22,8 @@ START |= {"threads": 4, "loader_threads": 8, "device": "cpu", "devices": 1, "ima
 class Machine:
     """Stands in for Trials. `speed` gives a rate, or the status of a failure."""
 
-    def __init__(self, speed, budget=10_000, seconds=lambda spec: 5):
+    def __init__(self, speed, budget=10_000, seconds=lambda spec: 5, can_take_turns=True):
+        self.can_take_turns = can_take_turns
         self.speed, self.seconds, self.remaining, self.spent = speed, seconds, budget, 0
 
     def run(self, changes, limit, to_beat=None):
@@ -36,6 +37,9 @@ class Machine:
         facts |= {"spec": spec, "requested": spec, "data": {"format": "folder"}}
         result = Result(id="", started="", benchmark="train", status=status, **facts)
         return Trial(changes, status, seconds, rate, result=result)
+
+    def run_by_turns(self, one, other, limit):
+        return [self.run(changes, limit) for changes in (one, other) if self.can_take_turns]
 
 
 def searched(machine, free=tuple(SETTINGS)):
@@ -98,9 +102,11 @@ def test_it_stops_below_the_batch_that_does_not_fit(most):
     assert searched(machine).best.changes == {"batch_size": most}
 
 
-def test_a_lucky_trial_loses_its_rematch():
-    luck = iter([1.0, 1.1, 0.9, 1.0])
-    assert searched(Machine(lambda _: next(luck)), ["layout"]).best.changes == {}
+@pytest.mark.parametrize(("rematch", "can_take_turns"), [(0.9, False), (1.0, True)])
+def test_a_lucky_trial_loses_its_rematch(rematch, can_take_turns):
+    luck = iter([1.0, 1.1, rematch, 1.0])
+    machine = Machine(lambda _: next(luck), can_take_turns=can_take_turns)
+    assert searched(machine, ["layout"]).best.changes == {}
 
 
 def test_without_a_start_there_is_no_search():

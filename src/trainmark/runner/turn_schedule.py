@@ -8,7 +8,7 @@ from trainmark.core.events import TurnEnded
 from trainmark.core.turns import Turn
 
 # Beside a neighbour, the sides go on until this share of the usual time was undisturbed,
-_UNDISTURBED_SHARE = 0.5
+_UNDISTURBED_SHARE = 0.4
 _LONGEST_EXTENSION = 3  # or for this many times the usual time.
 _FEWEST_TURNS = 3  # undisturbed ones of each side, for a rate of their own
 _SHARE_OF_ELAPSED = 0.02  # turns grow in a long run, which bounds their number
