@@ -1,13 +1,11 @@
 """How often gates and comparisons are wrong, and how fast `check` is.
 
-    python perf/gates.py [simulated] [store] [neighbour] [slowdown] [--share 0.1]
+    python perf/gates.py [simulated] [store] [--share 0.1]
 
-The first two are the default. `neighbour` and `slowdown` need an idle machine, and take at most
-11 and 9 minutes. `--share` runs only that share of the trials.
+`--share` runs only that share of the trials.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import math
@@ -33,7 +31,7 @@ from trainmark.compare.pairs import run_pairs
 from trainmark.core.result import Metric, Result
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Gate, Relative
-from trainmark.store import Store, new_id, read_result, write_verdicts
+from trainmark.store import Store, new_id, write_verdicts
 
 COMMAND = [sys.executable, "-m", "trainmark"]
 NOWHERE = Store(os.devnull)
@@ -186,101 +184,8 @@ def fill(path, record, count, setups):
         write_verdicts(path / name, [{"metric": "throughput", "verdict": "pass"}])
 
 
-# Trains a small network for real, in a process that starts in a tenth of a second. With the
-# argument `wasteful` it does every ninth step twice, which makes it 10% slower.
-WORKLOAD = """
-import sys, time
-import numpy as np
-
-rng = np.random.default_rng(0)
-x, y = rng.normal(size=(2, 64, 128)).astype("f")
-first, second = rng.normal(0, 0.1, (2, 128, 128)).astype("f")
-
-def step():
-    hidden = np.maximum(x @ first, 0)
-    error = (hidden @ second - y) / 64
-    first[:] -= 0.001 * x.T @ ((error @ second.T) * (hidden > 0))
-    second[:] -= 0.001 * hidden.T @ error
-
-for steps in (90, 900):  # the first round is the warm-up
-    start = time.perf_counter()
-    for index in range(steps):
-        step()
-        if index % 9 == 0 and "wasteful" in sys.argv:
-            step()
-print("rate", 64 * steps / (time.perf_counter() - start))
-"""
-
-# Busy and idle by turns, for 0.3 to 3 s each. All copies keep the same times.
-NEIGHBOUR = """
-import itertools, os, random, time
-rng, end, parent = random.Random(0), time.monotonic(), os.getppid()
-for busy in itertools.cycle((True, False)):
-    end += rng.uniform(0.3, 3)
-    while time.monotonic() < end:
-        busy or time.sleep(0.01)
-    if os.getppid() != parent:
-        break
-"""
-
-
-@contextlib.contextmanager
-def neighbours():
-    cores = len(os.sched_getaffinity(0))
-    started = [subprocess.Popen([sys.executable, "-c", NEIGHBOUR]) for _ in range(cores)]
-    try:
-        yield
-    finally:
-        for process in started:
-            process.kill()
-            process.wait()
-
-
-def real_comparisons(title, count, b, budget):
-    verdicts, pairs, ratios, one_run_alarms = Counter(), [], [], 0
-    for _ in range(count):
-        with tempfile.TemporaryDirectory() as folder:
-            options = ["--a", "", "--b", b, "--budget", str(budget), "--results", folder, "--json"]
-            options += ["--pattern", r"rate (\S+)", "--env", "OMP_NUM_THREADS=1", "--no-monitors"]
-            command = [*COMMAND, "compare", *options, "--", sys.executable, "-c", WORKLOAD]
-            done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode in (0, 1, 4), done.stdout + done.stderr
-            found = json.loads(done.stdout)
-            old, new = (read_result(Path(folder, found[side]["runs"][0])) for side in "ab")
-        verdicts[found["verdict"]] += 1
-        pairs.append(found["pairs"])
-        ratios.append(found["ratio"]["value"])
-        one_run_alarms += new.value("throughput") < 0.93 * old.value("throughput")
-        print(found["verdict"], found["pairs"], found["ratio"], file=sys.stderr)
-    headers = (
-        "Fail",
-        "Inconclusive",
-        "Pass",
-        "Median pairs",
-        "Median ratio",
-        "One-run 7% rule fails",
-    )
-    print_header("Real", *headers)
-    print_row(
-        f"{count} {title}, {budget} s each at most",
-        *(verdicts[each] for each in ("fail", "inconclusive", "pass")),
-        f"{statistics.median(pairs):g}",
-        f"{statistics.median(ratios):.3f}",
-        one_run_alarms,
-    )
-
-
-def neighbour(share):
-    with neighbours():
-        real_comparisons("A/A comparisons beside a neighbour", math.ceil(40 * share), "", 15)
-
-
-def slowdown(share):
-    real_comparisons("slowdowns of 10%", math.ceil(20 * share), "-- wasteful", 25)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (simulated, store, neighbour, slowdown)}
+    parts = {part.__name__: part for part in (simulated, store)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", type=parts.get, default=[simulated, store])
     parser.add_argument("--share", type=float, default=1.0)

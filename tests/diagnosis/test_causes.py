@@ -39,6 +39,7 @@ def test_a_starved_run_is_diagnosed_and_explained(image_folder, store, tmp_path)
 
     ran = {each.name: bool(each.ratio) for each in found.controls}
     assert ran == {"synthetic data": True, "no communication": False, "forward only": True}
+    assert not any("whole processes" in note for note in result.notes)
     shares = [each.share for each in found.operators]
     assert (len(shares), shares) == (10, sorted(shares, reverse=True))
     assert sum(shares) <= 1

@@ -69,8 +69,8 @@ def nvml(monkeypatch):
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
 
 
-def record(gpus=None, **environment):
-    target, track = Target(Tree(os.getppid()), environment, gpus), Track(Gpu(), 0.1)
+def record(gpus=None, partners=0, **environment):
+    target, track = Target(Tree(os.getppid()), environment, gpus, partners), Track(Gpu(), 0.1)
     target.tree.refresh()
     track.start(target)
     for _ in range(3):
@@ -139,6 +139,16 @@ def test_a_foreign_process_on_the_gpu_is_a_doubt(monkeypatch, on_host, named, pi
     monkeypatch.setattr(gpu_search, "sees_host_pids", lambda: on_host)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: users)
     assert ("gpu_shared" in doubts(named)) == expected
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+@pytest.mark.parametrize("strangers", [0, 1])
+def test_a_partner_in_turns_is_no_stranger_but_hides_the_memory(monkeypatch, on_host, strangers):
+    users = [SimpleNamespace(pid=pid) for pid in (os.getppid(), -1, -2)[: 2 + strangers]]
+    monkeypatch.setattr(gpu_search, "sees_host_pids", lambda: on_host)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: users)
+    channels = record(["GPU-bb"], partners=1)[1]["gpu"].channels
+    assert (channels["GPU-bb/shared"].peak, channels["GPU-bb/memory"].peak) == (strangers, None)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
+from trainmark.core import pauses
 from trainmark.core.events import Block
 from trainmark.core.reporter import Reporter
 from trainmark.core.result import Metric
@@ -135,6 +137,25 @@ def test_work_per_joule_uses_the_measured_phase_alone():
     assert summaries["rapl"].channels["energy"].total == 220
     metric, _ = efficiency(summaries, Metric(500, "images/s"))
     assert (metric.value, metric.unit) == (pytest.approx(5), "images/J")
+
+
+def test_what_a_counter_gains_in_another_side_s_turn_is_left_out(monkeypatch):
+    joules, meter = iter([0, 10, 1010, 1015, 3015, 3020]), Monitor()
+    meter.channels, meter.sample = (
+        {"energy": Channel("W", "rate")},
+        lambda: {"energy": next(joules)},
+    )
+    monkeypatch.setattr(pauses, "_descriptor", None)
+    with tempfile.TemporaryFile() as file:
+        pauses.attach(file.fileno())
+        (track := Track(meter, 1)).sample()
+        for _ in range(2):
+            pauses.record(True)
+            track.mark_wait()
+            track.mark_wait()
+            pauses.record(False)
+        track.sample()
+    assert track.to_event().channels["energy"].integral == pytest.approx(20)
 
 
 def test_rapl_counts_packages_alone_and_survives_wrapping(tmp_path, monkeypatch, target):

@@ -7,7 +7,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Real
 from typing import NamedTuple
 
 from trainmark.core import pauses
@@ -100,6 +99,10 @@ def _rounded(value: float | None) -> float | None:
     return round(value) if abs(value) >= 1e4 or value == int(value) else float(f"{value:.5g}")
 
 
+def _number(value: Value) -> float:
+    return math.nan if value is None or isinstance(value, Spike | Unknown) else float(value)
+
+
 class Track:
     """One running monitor: its samples become a series, and its failure a note."""
 
@@ -144,9 +147,8 @@ class Track:
                 return
             self._pauses += 1
             for name, (since, total) in self._totals.copy().items():
-                old, new = before.get(name), values.get(name)
-                if isinstance(old, Real) and isinstance(new, Real) and math.isfinite(new - old):
-                    self._totals[name] = since, total + float(new - old)
+                if math.isfinite(gain := _number(values.get(name)) - _number(before.get(name))):
+                    self._totals[name] = since, total + gain
                 else:
                     del self._totals[name]
 

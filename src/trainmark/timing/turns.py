@@ -71,7 +71,7 @@ class TurnRule(StoppingRule):
         )
 
     def lead_in_steps(self) -> int:
-        """None for long steps, beside which the cost of a switch is small."""
+        """0 for long steps, beside which the cost of a switch is small."""
         seconds = LEAD_IN * BLOCKS_IN_A_TURN * self.options.block_seconds
         return min(self._steps_in(seconds), self._length)
 
@@ -108,9 +108,11 @@ class TurnHook:
 
     def run(self) -> str | None:
         rule, workload, exchange = self._rule, self._workload, self._communicator.exchange
-        own = [vars(rule.state()), rule.lead_in_steps()] if rule.steps_done else None
-        state, lead_in = exchange(own)[0]
-        rule.begin(turn := turns.wait(self._report.emit, TurnEnded(**state)))
+        leads = self._communicator.rank == 0
+        state, lead_in = exchange([vars(rule.state()), rule.lead_in_steps()] if leads else None)[0]
+        turn = turns.wait(self._report.emit, TurnEnded(**state))
+        if leads:
+            rule.begin(turn)
         if not turn.seconds:
             return "turns"
         if not lead_in:
