@@ -3,7 +3,8 @@
     python perf/turns.py [same] [slowdown] [width] [bias] [--trials N] [--released PATH]
 
 Every row needs an idle machine. `width` needs the source tree of a2caf19, and reuses the pairs of
-`same`, which is the same work beside the same neighbour.
+`same`, which is the same work beside the same neighbour. A trial takes about a minute and a half,
+`width` 4 minutes and `bias` 5.
 """
 
 import argparse
@@ -120,16 +121,14 @@ def print_verdicts(title, trials):
 
 def same(options):
     with neighbours():
-        unchanged.extend(
-            compare(WORK, WORK, "5%", options.budget) for _ in range(options.trials or 10)
-        )
+        unchanged.extend(compare(WORK, WORK, "5%", options.budget) for _ in range(options.trials))
     print_verdicts(f"No change, at 5% tolerance in {options.budget:g} s", unchanged)
 
 
 def slowdown(options):
     slower = WORK | {"model": "net.py:slower"}
     with neighbours():
-        trials = [compare(WORK, slower, "3%", options.budget) for _ in range(options.trials or 10)]
+        trials = [compare(WORK, slower, "3%", options.budget) for _ in range(options.trials)]
     print_verdicts(f"10% slower, at 3% tolerance in {options.budget:g} s", trials)
 
 
@@ -145,22 +144,20 @@ def unchanged_pairs(budget):
 
 def width(options):
     """The final interval, after as long as the release took."""
+    supply, pairs, spent, each = unchanged_pairs(options.budget), [], 0.0, 0.0
+    with neighbours():
+        old, seconds = compare(WORK, WORK, "0%", options.budget, options.released / "src")
+        while spent + each <= seconds:
+            pair, each = next(supply)
+            pairs, spent = [*pairs, pair], spent + each
+    new = vars(compare_pairs(*zip(*pairs, strict=True), Question(), FINAL_ALPHA).ratio)
+    rows = ("a2caf19", seconds, old["pairs"], old["ratio"]), ("Turns", spent, len(pairs), new)
+    widths = [ratio["low"] and math.log(ratio["high"] / ratio["low"]) for *_, ratio in rows]
     print_header("A/A beside a neighbour", "Time", "Pairs", "Interval", "Width against a2caf19's")
-    supply = unchanged_pairs(options.budget)
-    for _ in range(options.trials or 1):
-        with neighbours():
-            old, seconds = compare(WORK, WORK, "0%", options.budget, options.released / "src")
-            pairs, spent, each = [], 0.0, 0.0
-            while spent + each <= seconds:
-                pair, each = next(supply)
-                pairs, spent = [*pairs, pair], spent + each
-        new = vars(compare_pairs(*zip(*pairs, strict=True), Question(), FINAL_ALPHA).ratio)
-        rows = ("a2caf19", seconds, old["pairs"], old["ratio"]), ("Turns", spent, len(pairs), new)
-        widths = [ratio["low"] and math.log(ratio["high"] / ratio["low"]) for *_, ratio in rows]
-        for (title, took, count, ratio), own in zip(rows, widths, strict=True):
-            interval = f"{ratio['low']:.3f} to {ratio['high']:.3f}" if own else "Too few pairs"
-            share = f"{own / widths[0]:.2f}" if all(widths) else ""
-            print_row(title, f"{took:.0f} s", count, interval, share)
+    for (title, took, count, ratio), own in zip(rows, widths, strict=True):
+        interval = f"{ratio['low']:.3f} to {ratio['high']:.3f}" if own else "Too few pairs"
+        share = f"{own / widths[0]:.2f}" if all(widths) else ""
+        print_row(title, f"{took:.0f} s", count, interval, share)
 
 
 def bias(options):
@@ -173,14 +170,13 @@ def bias(options):
         "Batch 32 against 128": (WORK, WORK | {"batch_size": 32}),
         "A starved loader, 1 thread against 2": [loading | {"loader_threads": n} for n in (2, 1)],
     }
-    seconds, rounds = options.budget / 24, 2 * (options.trials or 1)
+    seconds = options.budget / 24
     print_header("Known difference", "By turns", f"Whole runs of {seconds:g} s", "Turns are off by")
     for title, (a, b) in cases.items():
-        trials = [compare(a, b, "3%", options.budget / 6) for _ in range(rounds // 2)]
-        by_turns = statistics.geometric_mean(found["ratio"]["value"] for found, _ in trials)
+        by_turns = compare(a, b, "3%", options.budget / 6).found["ratio"]["value"]
         length = {"min_time": seconds, "max_time": seconds}
-        runs = {side: partial(ours, **o, **length) for side, o in (("a", a), ("b", b))}
-        rates = alternate(runs, rounds)
+        runs = {side: partial(ours, **o | length) for side, o in (("a", a), ("b", b))}
+        rates = alternate(runs, 2)
         whole = rates["b"][0] / rates["a"][0]
         print_row(title, f"{by_turns:.3f}", f"{whole:.3f}", f"{by_turns / whole - 1:+.1%}")
 
@@ -189,15 +185,14 @@ if __name__ == "__main__":
     rows = {row.__name__: row for row in (same, slowdown, width, bias)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", type=rows.get, default=list(rows.values()))
-    parser.add_argument("--trials", type=int, help="Default: 10 for verdicts, and otherwise 1.")
+    parser.add_argument("--trials", type=int, default=10, help="Of `same` and `slowdown`.")
     parser.add_argument("--released", type=lambda path: Path(path).resolve())
     parser.add_argument("--budget", type=float, default=240, help="Of a comparison, in seconds.")
     arguments = parser.parse_args()
     if None in arguments.rows:
         parser.error(f"The rows are {', '.join(rows)}.")
-    if (
-        width in arguments.rows
-        and not (arguments.released or Path(os.devnull)).joinpath("src").is_dir()
+    if width in arguments.rows and not (
+        arguments.released and (arguments.released / "src").is_dir()
     ):
         parser.error("`width` needs --released, the folder that holds a2caf19's src.")
     with tempfile.TemporaryDirectory() as folder:

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.core.events import TurnEnded
 from trainmark.core.result import Software
+from trainmark.core.turns import TurnEnded
 from trainmark.spec import make_spec
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan

@@ -32,12 +32,12 @@ from trainmark.core.events import (
     Failure,
     Output,
     Ranks,
-    TurnEnded,
     decode,
 )
 from trainmark.core.result import Machine, Settings, Software, Source
 from trainmark.core.serialization import to_json
 from trainmark.core.source import code_digest
+from trainmark.core.turns import TurnEnded
 from trainmark.frameworks import GPU_EXPECTED_VARIABLE
 from trainmark.machine.limits import allowed_cpus, usable_cores
 from trainmark.machine.packages import UV_VARIABLE

@@ -13,9 +13,8 @@ from trainmark.agent.child import Child, in_threads
 from trainmark.agent.processes import descendants, kill_descendants
 from trainmark.agent.request import TurnOrder, TurnRequest
 from trainmark.core.errors import UsageError
-from trainmark.core.events import TurnEnded
 from trainmark.core.serialization import to_json
-from trainmark.core.turns import MESSAGE
+from trainmark.core.turns import MESSAGE, TurnEnded
 from trainmark.machine.doubts import NOTABLE_CORES, is_crowded
 from trainmark.machine.limits import allowed_cpus, available_memory, memory_limit
 from trainmark.monitors.base import Target, UnavailableError
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 
 # Short of failing, a full host swaps, and a full GPU makes libraries choose slower kernels.
 _FULLEST = 0.85
+_TICKS_SECONDS = 0.03  # less may be rounding: the kernel counts others' time in ticks of 10 ms
 
 
 class TurnKeeper:
@@ -90,7 +90,8 @@ class Neighbours:
         )
         lost = others + steal
         is_known = before.keys() == self._totals.keys()
-        return is_known and lost >= NOTABLE_CORES and is_crowded(own + lost, len(allowed_cpus()))
+        least = max(NOTABLE_CORES, _TICKS_SECONDS / (self._read_at - since))
+        return is_known and lost >= least and is_crowded(own + lost, len(allowed_cpus()))
 
 
 def _resident_bytes() -> int:

@@ -112,10 +112,12 @@ class _Pairs:
             raise KeyboardInterrupt
         with _naming(side):
             metric = directed_metric(result, self.metric)
-        if self.metric == "throughput":
-            metric = paired_rate(result)
+        which = ""
+        if self.metric == "throughput" and paired_rate(result) is not metric:
+            metric, which = paired_rate(result), " in its undisturbed turns"
             result = dataclasses.replace(result, metrics=result.metrics | {self.metric: metric})
-        self.print_progress(f"Pair {pair + 1}, {side.upper()}: {metric.value:,.5g} {metric.unit}")
+        figure = f"{metric.value:,.5g} {metric.unit}{which}"
+        self.print_progress(f"Pair {pair + 1}, {side.upper()}: {figure}")
         self._ready[side] = result
 
 

@@ -285,19 +285,6 @@ class CanSave(Event):
     pid: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TurnEnded(Event):
-    """For the agent alone: this rank waits for its next turn."""
-
-    kind, from_every_rank = "turn_ended", True
-    work: float
-    seconds: float  # both timed so far
-    warmup: float  # how many of those seconds were a slow start
-    shortest_turn: float  # in seconds, that would not bias its rate
-    has_enough: bool
-    is_out_of_time: bool
-
-
 # What an agent says.
 
 

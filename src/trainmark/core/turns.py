@@ -5,13 +5,27 @@ Its agent stops it in between, so the wait is one of `pauses`.
 
 import os
 import struct
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainmark.core.events import Listener, TurnEnded
+from trainmark.core.events import Event, Listener
 
 MESSAGE = struct.Struct("dd")  # of one size, so that several ranks can read one pipe
 
 _descriptor: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnEnded(Event):
+    """For the agent alone: this rank waits for its next turn."""
+
+    kind, from_every_rank = "turn_ended", True
+    work: float
+    seconds: float  # both timed so far
+    warmup: float  # how many of those seconds were a slow start
+    shortest_turn: float  # in seconds, that would not bias its rate
+    has_enough: bool
+    is_out_of_time: bool
 
 
 class Turn(NamedTuple):

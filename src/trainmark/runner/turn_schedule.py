@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trainmark.core.events import TurnEnded
-from trainmark.core.turns import Turn
+from trainmark.core.turns import Turn, TurnEnded
 
 # Beside a neighbour, the sides go on until this share of the usual time was undisturbed,
 _UNDISTURBED_SHARE = 0.4

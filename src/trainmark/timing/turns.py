@@ -4,8 +4,9 @@ import bisect
 from typing import TYPE_CHECKING
 
 from trainmark.core import turns
-from trainmark.core.events import Failure, TurnEnded
+from trainmark.core.events import Failure
 from trainmark.core.reporter import Reporter
+from trainmark.core.turns import TurnEnded
 from trainmark.timing.communicator import Communicator
 from trainmark.timing.intervals import MIN_BLOCKS
 from trainmark.timing.meter import COMPILE, SETTLING, WARMUP, Reading
