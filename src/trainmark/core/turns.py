@@ -25,7 +25,7 @@ class TurnEnded(Event):
     warmup: float  # how many of those seconds were a slow start
     shortest_turn: float  # in seconds, that would not bias its rate
     has_enough: bool
-    is_out_of_time: bool
+    max_time: float | None
 
 
 class Turn(NamedTuple):

@@ -1,5 +1,6 @@
 """Whose turn is next, how long it is, and when all sides have measured enough."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -63,22 +64,27 @@ class Schedule:
         return min(waiting), Turn(0, self._warmup)
 
     def _measuring_turn(self, waiting: dict[int, TurnEnded]) -> tuple[int, Turn] | None:
-        times = {side: each.seconds for side, each in waiting.items() if not each.is_out_of_time}
+        times = {side: each.seconds for side, each in waiting.items() if self._time_left(each) > 0}
         if not times:
             return None
         side, most = min(times, key=times.__getitem__), max(s.seconds for s in waiting.values())
         length = max(_SHARE_OF_ELAPSED * most, *(each.shortest_turn for each in waiting.values()))
-        if not (self._levelled or self._has_enough(waiting, times[side])):
+        left = self._time_left(waiting[side])
+        if not (self._levelled or self._has_enough({each: waiting[each] for each in times})):
             others = [times[each] for each in times if each != side] or [times[side] + length / 2]
-            return side, Turn(statistics.fmean(others) - times[side] + length / 2)
+            return side, Turn(min(statistics.fmean(others) - times[side] + length / 2, left))
         if side in self._levelled or most - times[side] < length / 8:
             return None
         self._levelled.add(side)
-        return side, Turn(min(most - times[side], length))
+        return side, Turn(min(most - times[side], length, left))
 
-    def _has_enough(self, waiting: dict[int, TurnEnded], reached: float) -> bool:
+    def _time_left(self, state: TurnEnded) -> float:
+        return (state.max_time or math.inf) + self._warmup - state.seconds
+
+    def _has_enough(self, waiting: dict[int, TurnEnded]) -> bool:
         if not all(state.has_enough for state in waiting.values()):
             return False
+        reached = min(state.seconds for state in waiting.values())
         self._usual_seconds = usual = self._usual_seconds or reached - self._warmup
         least = min(sum(t.seconds for t in own) for own in self._undisturbed(waiting))
         is_at_limit = reached - self._warmup >= _LONGEST_EXTENSION * usual

@@ -55,7 +55,7 @@ class TurnRule(StoppingRule):
         """The first wait comes after compilation and any fixed warm-up."""
         if not self.steps_done or self.phase in (COMPILE, WARMUP):
             return False
-        is_over = self._steps_in(self._turn_ends - self._timed) < 1 or self._is_out_of_time()
+        is_over = self._steps_in(self._turn_ends - self._timed) < 1
         return is_over and self.steps_done != self.last_step
 
     def state(self) -> TurnEnded:
@@ -67,8 +67,8 @@ class TurnRule(StoppingRule):
             seconds=self._timed,
             warmup=self._timed - measured,
             shortest_turn=BLOCKS_IN_A_TURN * self.options.block_seconds,
-            has_enough=(has_enough and self.last_step is None) or self._is_out_of_time(),
-            is_out_of_time=self._is_out_of_time(),
+            has_enough=has_enough and self.last_step is None,
+            max_time=self.options.max_time,
         )
 
     def lead_in_steps(self) -> int:
@@ -86,7 +86,7 @@ class TurnRule(StoppingRule):
             first = self._untimed_blocks
             until = self._seconds_at[first] + self._common_warmup - 1e-9
             cut = bisect.bisect_left(self._seconds_at, until, first)
-            if cut < len(self._seconds_at) - 1:  # or this side's --max-time was far shorter
+            if cut < len(self._seconds_at) - 1:  # or its last block alone outlasts that
                 self._warmup_blocks = cut
             self.reading = reading = self._meter.read(self._warmup_blocks) or reading
         return reading
