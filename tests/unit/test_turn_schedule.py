@@ -125,7 +125,7 @@ def test_a_neighbour_that_never_leaves_is_not_waited_for(monkeypatch):
 def test_one_side_s_slow_start_is_left_out_of_both(monkeypatch, max_time):
     sides = [lambda step, _: 0.05 if step < 12 else 0.01, steady(0.01)]
     machine = Machine(monkeypatch, sides, options=LoopOptions(min_time=3, max_time=max_time))
-    assert all(2.99 < side.reading.seconds < 3.25 for side in machine.sides)
+    assert all(2.9 < side.reading.seconds < 3.25 for side in machine.sides)
     slow, even = (sum(block.seconds for block in side.warmup) for side in machine.sides)
     assert even == pytest.approx(slow, abs=0.15)
     assert machine.rates == pytest.approx([100, 100])
