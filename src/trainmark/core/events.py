@@ -80,6 +80,15 @@ class ControlRun(Event):
     control: Control
 
 
+@dataclass(frozen=True)
+class TurnStarted(Event):
+    """The blocks up to the next such event are this turn's."""
+
+    kind = "turn"
+    group: str  # the same for the runs that took turns with each other
+    began: float  # seconds since 1970 on the launcher's clock, which all of them share
+
+
 # What any process says.
 
 

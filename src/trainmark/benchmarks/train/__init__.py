@@ -14,7 +14,7 @@ from trainmark.benchmarks.train.job import Job, checkpoint_folder, prepare
 from trainmark.benchmarks.train.profiling import (
     Utilisation,
     rate_multiples,
-    with_profiler,
+    report_operators,
     write_trace,
 )
 from trainmark.benchmarks.train.steps import (
@@ -150,8 +150,6 @@ def _train(training: Training, report: Reporter) -> None:
         ).workload()
     else:
         workload = Steps(*parts).workload()
-    if spec.profile:
-        workload = with_profiler(workload, job, report)
 
     train_state.began = pauses.clock()
     with StopOnSignal(report) if checkpoint_hook else contextlib.nullcontext() as stop:
@@ -171,6 +169,8 @@ def _train(training: Training, report: Reporter) -> None:
         reading.report_reading(report, [pipeline.stats()], communicator, job.unit == "images")
     if eval_hook and valid:
         eval_hook.finish(report)
+    if spec.profile and valid:
+        report_operators(workload, job, report)
     if (trace := job.config.plan.paths.trace) and valid:
         write_trace(job, workload, Path(trace).expanduser(), report)
     if valid:
