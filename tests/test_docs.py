@@ -36,6 +36,7 @@ CANNOT_RUN = {
     "a container engine": r"--image ",
     "a cloud": r"--ec2 |--upload |^trainmark cloud ",
     "a download": r"--with |--framework mxnet|^trainmark data get ",
+    "a git repository, which tests/commits has": r"--commit |^trainmark bisect ",
     "a cluster": r"^srun |--rendezvous |--worker_hosts",
 }
 SYNOPSIS = r"(^| )\[?(DIR|FILE|RUN)\b"  # the reader fills it in
@@ -112,12 +113,14 @@ def parse(words):
         return
     _, bound, _ = app.parse_args(words[1:], exit_on_error=False, print_error=False)
     options = {k: v for k, v in bound.kwargs.items() if k not in NOT_IN_A_SPEC}
+    program = words[words.index("--") + 1 :] if "--" in words else []
     if words[1] in ("run", "tune"):
         make_spec(benchmark_of(words), options)
     elif words[1] == "watch":
         make_spec("watch", options | {"command": bound.args})
+    elif words[1] == "bisect":
+        side_spec(bound.args[2 : len(bound.args) - len(program)], program, "", "")
     elif words[1] == "compare" and "a" in options:
-        program = words[words.index("--") + 1 :] if "--" in words else []
         for side in "ab":
             side_spec(bound.args[: len(bound.args) - len(program)], program, options[side], side)
 

@@ -22,7 +22,7 @@ from trainmark.core.secrets import without_credentials
 from trainmark.frameworks import FRAMEWORKS
 from trainmark.machine.packages import build_once, run_uv
 from trainmark.spec.base import Spec
-from trainmark.spec.plan import Plan
+from trainmark.spec.plan import Checkout, Plan
 
 _VERSIONS = (
     "import sys; print(*sys.version_info[:2], flush=True); import numpy; print(numpy.__version__)"
@@ -49,7 +49,7 @@ def worker_python(spec: Spec, plan: Plan, on_gpu: bool, report: Reporter) -> str
     if plan.paths.requirements or (framework.python and not given):
         base = given or framework.python or sys.executable
         return cached_environment(
-            base, _requirements(spec, plan.paths.requirements, on_gpu), report
+            base, _requirements(spec, plan.paths.requirements, on_gpu), report, plan.checkout
         )
     if given:
         _check_versions(given)
@@ -102,9 +102,13 @@ def _requirements(spec: Spec, asked: Sequence[str], on_gpu: bool) -> list[str]:
     return sorted(set(requirements))
 
 
-def cached_environment(base: str, requirements: list[str], report: Reporter) -> str:
-    origin = [_interpreter_state(base), _index_state(), [_source_state(r) for r in requirements]]
-    key = hashlib.sha256(json.dumps([requirements, origin]).encode()).hexdigest()[:16]
+def cached_environment(
+    base: str, requirements: list[str], report: Reporter, checkout: Checkout | None = None
+) -> str:
+    # A checkout's folder is new every time, but its commit says what it holds.
+    names = [r.replace(checkout.root, checkout.commit) if checkout else r for r in requirements]
+    origin = [_interpreter_state(base), _index_state(), [_source_state(r) for r in names]]
+    key = hashlib.sha256(json.dumps([names, origin]).encode()).hexdigest()[:16]
     folder = cache_dir() / "environments" / key
     python = folder / "bin" / "python"
 
@@ -113,7 +117,7 @@ def cached_environment(base: str, requirements: list[str], report: Reporter) -> 
         report.progress(f"Waiting for uv to {purpose} (only once)")
         run_uv(purpose, "venv", "--no-project", "--python", base, folder)
         # uv would reuse its wheel of a project until pyproject.toml changes.
-        refresh = ["--refresh"] if any(map(_local_path, requirements)) else []
+        refresh = ["--refresh"] if any(map(local_path, requirements)) else []
         run_uv(purpose, "pip", "install", *refresh, "--python", python, "--", *requirements)
 
     build_once(folder, build)
@@ -141,7 +145,7 @@ def _index_state() -> list[object]:
 
 def _source_state(requirement: str) -> object:
     """What a local path or a git branch holds now."""
-    if path := _local_path(requirement):
+    if path := local_path(requirement):
         return [str(path.resolve()), [[str(f), _file_state(f)] for f in _project_files(path)]]
     found = re.search(r"git\+(\w+://[^/]*/[^@#\s]+)(?:@([^#\s]+))?", requirement)
     if not found or re.fullmatch(r"[0-9a-f]{7,64}", found[2] or ""):
@@ -154,7 +158,7 @@ def _source_state(requirement: str) -> object:
     return done.stdout
 
 
-def _local_path(requirement: str) -> Path | None:
+def local_path(requirement: str) -> Path | None:
     text = re.sub(r"^([\w.-]+(\[.*\])?\s*@\s*)?(file://)?|\[[\w,. -]*\]$", "", requirement.strip())
     is_path = "/" in text or text.startswith(".") or text.endswith((".whl", ".tar.gz", ".zip"))
     path = Path(text).expanduser()

@@ -5,12 +5,13 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from trainmark.cli.common import HELP_FLAGS, OUTPUT, Json, Results, print_json
+from trainmark.cli.common import HELP_FLAGS, OUTPUT, Json, Results, parse_seconds, print_json
 from trainmark.cli.exits import DIFFERS, INCONCLUSIVE, NOT_OK, warn
 from trainmark.core.errors import RunError, UsageError
 from trainmark.core.result import Result
@@ -37,6 +38,10 @@ baseline = App(name="baseline", help_flags=HELP_FLAGS)
 def command(
     *runs: Runs,
     gates: Annotated[str, Parameter(help="A gate file, or a suite file that has gates.")],
+    rerun: Annotated[
+        str | None,
+        Parameter(help="Measure inconclusive runs again, within this time, such as 10m."),
+    ] = None,
     junit: Junit = None,
     markdown: Markdown = None,
     json: Json = False,
@@ -48,47 +53,67 @@ def command(
     gc.disable()  # a large store is millions of objects without cycles
     store = Store(results)
     checker = GateChecker(gates, junit, markdown)
-    outcome = checker.judge(store, lambda: chosen_runs(store, runs, warn))
+    outcome = checker.judge(store, lambda: chosen_runs(store, runs, warn), rerun)
     if json:
         print_json(outcome.to_dict())
     return checker.show(outcome, None if json else "stdout")
 
 
-class GateChecker:
-    """Its files always hold this command's outcome, or CI would show an earlier one's."""
+@dataclass
+class VerdictFiles:
+    """They always hold this command's outcome, or CI would show an earlier one's."""
 
-    def __init__(self, file: str, junit: str | None, markdown: str | None) -> None:
-        from trainmark.gates.files import load_gates
+    junit: str | None
+    markdown: str | None
 
-        self._files = junit, markdown
-        with self.record_errors():
-            self._gates = load_gates(Path(file).expanduser())
+    def write(self, outcome: "Outcome") -> None:
+        from trainmark.report.gates import write_outcome
+
+        write_outcome(outcome, self.junit, self.markdown)
 
     @contextlib.contextmanager
     def record_errors(self) -> Iterator[None]:
         try:
             yield
         except (UsageError, RunError, KeyboardInterrupt) as error:
-            self.show(_error_outcome("valid input", error), None)
+            self.write(_error_outcome("valid input", error))
             raise
 
-    def judge(self, store: Store, runs: Callable[[], list[Result]]) -> "Outcome":
+
+class GateChecker(VerdictFiles):
+    def __init__(self, file: str, junit: str | None, markdown: str | None) -> None:
+        from trainmark.gates.files import load_gates
+
+        super().__init__(junit, markdown)
+        with self.record_errors():
+            self._gates = load_gates(Path(file).expanduser())
+
+    def judge(
+        self, store: Store, runs: Callable[[], list[Result]], rerun: str | None = None
+    ) -> "Outcome":
         from trainmark.gates.judge import judge
 
         with self.record_errors():
+            budget = None if rerun is None else parse_seconds(rerun, "--rerun")
             try:
-                return judge(runs(), self._gates, store, warn)
+                outcome = judge(chosen := runs(), self._gates, store, warn)
             except RunError as error:
                 warn(str(error))
                 return _error_outcome("runs to check", error)
+            if budget is None:
+                return outcome
+            from trainmark.compare.rerun import rerun_inconclusive
+
+            gc.enable()
+            return rerun_inconclusive(outcome, chosen, self._gates, budget, store, warn)
 
     def show(self, outcome: "Outcome", stream: Literal["stdout", "stderr"] | None) -> int:
-        from trainmark.report.gates import print_outcome, write_outcome
+        from trainmark.report.gates import print_outcome
         from trainmark.report.text import console
 
         if stream:
             print_outcome(console(errors=stream == "stderr"), outcome)
-        write_outcome(outcome, *self._files)
+        self.write(outcome)
         return VERDICT_STATUS[outcome.verdict]
 
 

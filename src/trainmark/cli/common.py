@@ -2,12 +2,14 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
 from trainmark.cli.exits import INTERRUPTED, NOT_OK
+from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
 from trainmark.core.serialization import to_json
 from trainmark.spec.options import Option, without_none
@@ -47,6 +49,13 @@ def measure_and_show(
         raise
     show(found)
     return exit_status(found)
+
+
+def parse_seconds(text: str, flag: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.strip().lower(), re.ASCII)
+    if not found or not float(found[1]):
+        raise UsageError(f"{flag} takes a time such as 90, 90s, 10m or 1h, not {text!r}.")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[(found[2] or "s")[0]]
 
 
 def print_json(document: Any) -> None:

@@ -1,7 +1,6 @@
 """`trainmark compare` and `trainmark verify`."""
 
 import dataclasses
-import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -9,8 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter
 
-from trainmark.cli.check import VERDICT_STATUS
-from trainmark.cli.common import DEFAULT_PARAMETER, Json, Results, add_flags, print_json
+from trainmark.cli.check import VERDICT_STATUS, Junit, Markdown, VerdictFiles
+from trainmark.cli.common import (
+    DEFAULT_PARAMETER,
+    Json,
+    Results,
+    add_flags,
+    parse_seconds,
+    print_json,
+)
 from trainmark.cli.exits import DIFFERS, INTERRUPTED, warn
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
@@ -67,6 +73,8 @@ def command(
         list[str] | None,
         Parameter(help="An option or hardware fact that may differ between stored runs."),
     ] = None,
+    junit: Junit = None,
+    markdown: Markdown = None,
     json: Json = False,
     results: Results = None,
 ) -> int:
@@ -76,71 +84,73 @@ def command(
     from trainmark.results.comparable import check_names
     from trainmark.stats.estimates import TOLERANCE, parse_share
 
-    share = TOLERANCE if tolerance is None else parse_share(tolerance, "--tolerance")
-    question, store = Question(metric, share, check_names(may_differ or [])), Store(results)
-    if a is not None or b is not None:
-        if fleet or may_differ:
-            raise UsageError("--fleet and --may-differ are for stored runs, not for --a and --b.")
-        seconds = _seconds(budget or DEFAULT_BUDGET)
-        return _run_both(words, {"--a": a or "", "--b": b or ""}, question, seconds, store, json)
-    if stray := "--budget" if budget else next((w for w in words if w.startswith("--")), None):
-        raise UsageError(f"{stray} is not an option when comparing stored runs. See --help.")
-    if fleet:
-        return _judge_fleet(chosen_runs(store, words, warn), question, json)
-    if len(words) != 2:
-        raise UsageError("Give two runs, or --a and --b, or --fleet. See --help.")
-    old, new = (chosen_runs(store, [name], warn) for name in words)
-    found = compare_stored(old, new, question)
-    _show(found, json)
+    files = VerdictFiles(junit, markdown)
+    with files.record_errors():
+        share = TOLERANCE if tolerance is None else parse_share(tolerance, "--tolerance")
+        question, store = Question(metric, share, check_names(may_differ or [])), Store(results)
+        if a is not None or b is not None:
+            if fleet or may_differ:
+                raise UsageError(
+                    "--fleet and --may-differ are for stored runs, not for --a and --b."
+                )
+            seconds = parse_seconds(budget or DEFAULT_BUDGET, "--budget")
+            found = _run_both(words, {"--a": a or "", "--b": b or ""}, question, seconds, store)
+            _show(found, files, json)
+            return INTERRUPTED if found.was_interrupted else VERDICT_STATUS[found.verdict]
+        if stray := "--budget" if budget else next((w for w in words if w.startswith("--")), None):
+            raise UsageError(f"{stray} is not an option when comparing stored runs. See --help.")
+        if fleet:
+            return _judge_fleet(chosen_runs(store, words, warn), question, files, json)
+        if len(words) != 2:
+            raise UsageError("Give two runs, or --a and --b, or --fleet. See --help.")
+        old, new = (chosen_runs(store, [name], warn) for name in words)
+        found = compare_stored(old, new, question)
+    _show(found, files, json)
     # Single runs can fail no test, so without a tolerance only a large slowdown is no success.
     is_test = tolerance or found.interval == "between_runs" or found.may_be_much_worse
     return VERDICT_STATUS[found.verdict] if is_test else 0
 
 
-def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.strip().lower(), re.ASCII)
-    if not found or not float(found[1]):
-        raise UsageError(f"--budget takes a time such as 90, 90s, 10m or 1h, not {text!r}.")
-    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[(found[2] or "s")[0]]
+def split_program(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The words before --, and those after it. The parser drops the separator."""
+    program = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    return words[: len(words) - len(program)], program
+
+
+def print_progress(text: str) -> None:
+    from trainmark.report.text import console, printable
+
+    console(errors=True).print(printable(text))
 
 
 def _run_both(
-    words: Sequence[str],
-    sides: dict[str, str],
-    question: "Question",
-    budget: float,
-    store: Store,
-    json: bool,
-) -> int:
+    words: Sequence[str], sides: dict[str, str], question: "Question", budget: float, store: Store
+) -> "Comparison":
     from trainmark.compare import pairs
-    from trainmark.report.text import console, printable
+    from trainmark.runner.checkout import pinned
 
-    program = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    common = words[: len(words) - len(program)]
-    a, b = (side_spec(common, program, text, flag) for flag, text in sides.items())
-    out = console(errors=True)
-
-    def log(text: str) -> None:
-        out.print(printable(text))
-
-    found = pairs.compare_setups(a, b, question, budget, store, log)
-    _show(found, json)
-    return INTERRUPTED if found.was_interrupted else VERDICT_STATUS[found.verdict]
+    a, b = (pinned(side_spec(*split_program(words), text, flag)) for flag, text in sides.items())
+    if a.commit and a == b:
+        warn(f"A and B are the same commit, {a.commit:.10}. Uncommitted changes are not measured.")
+    return pairs.compare_setups(a, b, question, budget, store, print_progress)
 
 
-def _show(found: "Comparison", json: bool) -> None:
-    from trainmark.report.comparisons import print_comparison
+def _show(found: "Comparison", files: VerdictFiles, json: bool) -> None:
+    from trainmark.report.comparisons import comparison_outcome, print_comparison
     from trainmark.report.text import console
 
     if json:
         print_json(found.to_dict())
     else:
         print_comparison(console(), found)
+    files.write(comparison_outcome(found))
 
 
-def _judge_fleet(results: list[Result], question: "Question", json: bool) -> int:
+def _judge_fleet(
+    results: list[Result], question: "Question", files: VerdictFiles, json: bool
+) -> int:
     from trainmark.compare.fleet import compare_fleet, fleet_verdict
-    from trainmark.report.comparisons import print_fleet
+    from trainmark.report.comparisons import fleet_outcome, print_fleet
     from trainmark.report.text import console
 
     members = compare_fleet(results, question)
@@ -150,6 +160,7 @@ def _judge_fleet(results: list[Result], question: "Question", json: bool) -> int
         print_json({"verdict": verdict, "outliers": outliers, "members": list(map(vars, members))})
     else:
         print_fleet(console(), members)
+    files.write(fleet_outcome(members, question.metric))
     return VERDICT_STATUS[verdict]
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "suite": ("suite:command", "Run a matrix of benchmarks from a file, or a built-in one."),
     "check": ("check:command", "Check runs against gates: did it get slower?"),
     "compare": ("compare:command", "Compare two runs, two setups, or the hosts of a fleet."),
+    "bisect": ("bisect:command", "Find the first slow commit between two."),
     "baseline": ("check:baseline", "Save runs as a baseline for gates."),
     "tune": ("run:tune", "Search for the fastest valid settings."),
     "report": ("report:command", "Write an HTML or Markdown report on stored runs."),
@@ -40,7 +41,7 @@ COMMANDS = {
 }
 
 # Any other, a mistyped one too, was meant to measure: `check` must not judge the one before it.
-_READ_ONLY = {*COMMANDS} - {"run", "suite", "watch", "import", "tune", "compare"}
+_READ_ONLY = {*COMMANDS} - {"run", "suite", "watch", "import", "tune", "compare", "bisect"}
 
 
 def _version() -> str:

@@ -12,7 +12,7 @@ _HARDWARE = f"size threads devices gpus each-device each {_PLACE}"
 
 # By command, or by benchmark of `trainmark run`.
 COMMON_OPTIONS = {
-    "train": f"{_TRAINING} strategy accumulate optimizer steps explain gates",
+    "train": f"{_TRAINING} strategy accumulate optimizer steps explain commit gates",
     "input": "data model loader batch-size image-size cache cold loader-threads prefetch steps "
     f"framework gates {_PLACE}",
     "allreduce": f"model size transfer devices gpus steps gates {_PLACE}",
@@ -20,7 +20,7 @@ COMMON_OPTIONS = {
     "matmul": f"precision gates {_HARDWARE}",
     "stencil2d": f"precision sweeps iterations gates {_HARDWARE}",
     "hpcg": f"runtime gates {_HARDWARE}",
-    "watch": "pattern timeout no-monitors host each image env gates",
+    "watch": "pattern timeout no-monitors host each image env commit gates",
     "tune": f"budget layout threads loader-threads {_TRAINING}",
 }
 

@@ -12,7 +12,7 @@ from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
 from trainmark.store.selection import facts_named
 
-Rerun = Callable[[Result, int], Result]
+Rerun = Callable[[Result, int], Result | None]  # None once it has no time left
 Warn = Callable[[str], None]
 
 # Each analysis has an equal share of the error rate, and doubles the processes.
@@ -60,7 +60,10 @@ def judge(
         for index in undecided:
             pool = pools[index]
             done = sum(max(len(result.repeats), 1) for result in pool)
-            pool.append(again(pool[0], max(done, PROCESSES_AFTER_FIRST_RERUN - done)))
+            if not (more := again(pool[0], max(done, PROCESSES_AFTER_FIRST_RERUN - done))):
+                again = None
+                break
+            pool.append(more)
             cases[index] = cases_of(index)
             if pool[-1].status == "interrupted":
                 break
@@ -68,7 +71,7 @@ def judge(
         # What a failed run would have matched is unknown, so it is always an error.
         if not own and (failure := blank_judgement("every run ends well", None, pool)).reason:
             own.append(failure)
-        _record(pool, own, store, warn)
+        record_verdicts(pool, own, store, warn)
     used = {gate for own in matched for gate in own}
     idle = [gate for gate in gates if gate not in used and not (gate.optional and used)]
     return Outcome(
@@ -109,7 +112,7 @@ def _checked_nothing(gate: Gate, results: Sequence[Result]) -> Judgement:
     return Judgement(gate=gate.name, metric=gate.metric, verdict="error", reason=reason)
 
 
-def _record(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
+def record_verdicts(pool: Pool, judged: list[Judgement], store: Store, warn: Warn) -> None:
     """Other gates' verdicts stay, or a second gate file would let a failure into the history."""
     names = {each.gate for each in judged}
     for folder in (store.path / run.id for run in pool if judged and store.has(run.id)):

@@ -140,6 +140,9 @@ class Judgement:
     limit: float | None = None
     better: str | None = None  # the side of the limit that passes
     reference: float | None = None  # the baseline's or the history's level
+    reference_run: str | None = None  # the last run of the history that has this level
+    commit_range: str | None = None  # GOOD..BAD, from that run's commit to this one's
+    bisect_command: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.core.result import Result
+from trainmark.gates.commits import with_commits
 from trainmark.gates.history import History
 from trainmark.gates.model import Gate, Judgement, Limit, Pool, Relative, in_range, version_that_ran
 from trainmark.results.comparable import (
@@ -280,6 +281,7 @@ def _against_history(
         details += f" The change is averaged over all runs since {known[found.shifted_at][0].id}."
         draft = dataclasses.replace(draft, value=found.level * math.exp(found.change.value))
     details += _changes(last, run)
+    draft = with_commits(draft, last, run, rule.tolerance)
     return _relative(draft, rule, found.change, found.irreducible, found.level, reference, details)
 
 

@@ -74,6 +74,7 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
+                cwd=checkout.directory if (checkout := self._request.plan.checkout) else None,
                 env=linux.given_environment(),
                 pass_fds=[] if lent is None else [lent],
                 start_new_session=True,

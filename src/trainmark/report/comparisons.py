@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from trainmark.compare.comparison import POWER, Comparison, Side
-from trainmark.compare.fleet import MIN_MEMBERS, Member
+from trainmark.compare.fleet import MIN_MEMBERS, Member, fleet_verdict
+from trainmark.gates.model import Judgement, Outcome
 from trainmark.report.text import number, plural, printable, table
+from trainmark.results.comparable import listed
 
 
 def print_comparison(out: Console, found: Comparison) -> None:
@@ -32,6 +34,27 @@ def print_comparison(out: Console, found: Comparison) -> None:
         out.print(table(["Differs in", "", "A", "B"], [list(each) for each in found.differences]))
     elif ratio.value:
         out.print("\nNothing differs in settings, code, software or machine.")
+
+
+def comparison_outcome(found: Comparison) -> Outcome:
+    """As a gate's verdict, for --junit and --markdown."""
+    changes = f" Changed: {listed(found.differences)}." if found.differences else ""
+    judgement = Judgement(
+        gate=f"B against A in {found.metric}",
+        metric=found.metric,
+        verdict=found.verdict,
+        reason=found.reason + changes,
+        unit="times A's speed",
+        **vars(found.ratio),
+    )
+    return Outcome([judgement], [])
+
+
+def fleet_outcome(members: Sequence[Member], metric: str) -> Outcome:
+    notable = [f"{_name(m)}: {m.error or m.standing}" for m in members if m.standing != "typical"]
+    reason = f"{listed(notable, 20) or 'No outliers'}."
+    verdict = fleet_verdict(members)
+    return Outcome([Judgement(gate="Fleet", metric=metric, verdict=verdict, reason=reason)], [])
 
 
 def _side(found: Comparison, side: Side) -> str:

@@ -1,5 +1,6 @@
 """The gates' verdicts: as a table, as Markdown and as JUnit XML."""
 
+import textwrap
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,6 +12,7 @@ from trainmark.gates.model import Judgement, Outcome
 from trainmark.report.text import UNKNOWN, markdown_text, number, print_line, printable
 
 _HEADERS = ["Verdict", "Gate", "Run", "Measured", "Limit", "Why"]
+_BISECT = "To find the slow commit:"
 
 
 def _measured(each: Judgement) -> str | None:
@@ -37,9 +39,20 @@ def _run(each: Judgement) -> str | None:
 def _rows(outcome: Outcome) -> list[list[object]]:
     """What needs attention comes first."""
     return [
-        [each.verdict, each.gate, _run(each), _measured(each), _limit(each), each.reason]
+        [each.verdict, each.gate, _run(each), _measured(each), _limit(each), _reason(each)]
         for each in sorted(outcome.judgements, key=lambda each: each.verdict == "pass")
     ]
+
+
+def _reason(each: Judgement) -> str:
+    has_range = each.verdict == "fail" and each.commit_range
+    return f"{each.reason} Commits: {each.commit_range}." if has_range else each.reason
+
+
+def _bisect_commands(*judgements: Judgement) -> list[str]:
+    """Apart from the reasons, since wrapping or escaping would spoil them for pasting."""
+    commands = (each.bisect_command for each in judgements if each.verdict == "fail")
+    return list(map(printable, dict.fromkeys(filter(None, commands))))
 
 
 def summary(outcome: Outcome) -> str:
@@ -51,7 +64,8 @@ def summary(outcome: Outcome) -> str:
 
 def judgement_text(each: Judgement) -> str:
     figures = ", limit ".join(filter(None, (_measured(each), _limit(each))))
-    return printable(f"{figures}. {each.reason}" if figures else each.reason)
+    text = " ".join([_reason(each), *(f"{_BISECT} {line}" for line in _bisect_commands(each))])
+    return printable(f"{figures}. {text}" if figures else text)
 
 
 def print_outcome(out: Console, outcome: Outcome) -> None:
@@ -62,6 +76,8 @@ def print_outcome(out: Console, outcome: Outcome) -> None:
             if cell:
                 print_line(out, str(cell), lead=f"  {header:<12}")
         out.print()
+    for command in _bisect_commands(*outcome.judgements):
+        out.print(f"{_BISECT}\n{command}\n", soft_wrap=True)
     out.print(summary(outcome))
 
 
@@ -70,7 +86,9 @@ def as_markdown(outcome: Outcome) -> str:
         return markdown_text(UNKNOWN if value is None else value)
 
     rows = [_HEADERS, ["---"] * len(_HEADERS), *(map(cell, row) for row in _rows(outcome))]
-    return f"**{summary(outcome)}**\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    text = f"**{summary(outcome)}**\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    commands = _bisect_commands(*outcome.judgements)
+    return text + "".join(f"\n{_BISECT}\n\n{textwrap.indent(each, '    ')}\n" for each in commands)
 
 
 def as_junit(outcome: Outcome) -> str:

@@ -48,7 +48,7 @@ _DEPENDS_ON = {
 }
 _PLACES = {each.key for each in options_of(Spec) if each.kind == "placement"} - set(_COUNTED)
 _SECTIONS = ("work", "hardware", "settings", "code", "software", "machine")
-_NEVER_LISTED = ("label", "rendezvous", "graph", "repeats")
+_NEVER_LISTED = ("label", "rendezvous", "graph", "repeats", "commit")
 _VOLATILE = ("uuid", "sm_clock_mhz", "memory_clock_mhz", "devices_chosen", "gpus_missing_because")
 
 

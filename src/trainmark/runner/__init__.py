@@ -30,6 +30,7 @@ from trainmark.launchers import launch
 from trainmark.launchers.external import launcher_options
 from trainmark.results.finalize import finalize, merged_facts
 from trainmark.results.process import Process
+from trainmark.runner.checkout import checked_out, pinned
 from trainmark.runner.cloud import AfterRunError, provisioned, upload
 from trainmark.runner.recorder import Recorder
 from trainmark.runner.watch import PostProcess, check_pattern, run_watched
@@ -171,8 +172,9 @@ class Runner:
             recorder.record(event)
             listener(event)
 
-        repeat = 0
+        repeat, checkout = 0, contextlib.ExitStack()
         try:
+            spec, plan = checkout.enter_context(checked_out(spec, plan, recorder.source.commit))
             for repeat in range(plan.repeats):
                 earlier = len(recorder.events)
                 if isinstance(spec, WatchSpec):
@@ -191,6 +193,8 @@ class Runner:
             )
             recorder.finish()
             raise
+        finally:
+            checkout.close()
         return recorder
 
     def _finish(self, recorder: Recorder) -> None:
@@ -249,6 +253,7 @@ def check_before_launch(spec: Spec) -> None:
     if spec.ec2:
         Staging(Paths.of(spec))  # refuses files that cannot be sent
     check_pattern(getattr(spec, "pattern", None))
+    pinned(spec)  # refuses a commit that cannot be measured
     if isinstance(spec, DistributedSpec) and spec.is_ssh_job and spec.host_rank:
         raise UsageError("The order of --host numbers the hosts, so drop --host-rank.")
     if not isinstance(spec, TrainSpec):

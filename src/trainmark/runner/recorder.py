@@ -18,6 +18,7 @@ from trainmark.core.secrets import (
 )
 from trainmark.core.source import git_facts
 from trainmark.results.finalize import finalize
+from trainmark.runner.checkout import commit_facts
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Plan
 from trainmark.store import Store, new_id
@@ -50,7 +51,8 @@ class Recorder:
             requested=Options.of(options),
             labels=options["label"],
         )
-        first = [created, Facts(source=source_of(spec))]
+        self.source = source_of(spec)
+        first = [created, Facts(source=self.source)]
         self.id, self.events = created.id, list[Event]()
         # If this process is killed, the run stays in the store as `incomplete`.
         self.folder = store.begin(finalize(first)) if store else None
@@ -125,7 +127,8 @@ class Recorder:
 def source_of(spec: Spec) -> Source:
     """The commit of the model's file, or else of this folder, and digests of hidden values."""
     file = Path((getattr(spec, "model", None) or "").rpartition(":")[0]).expanduser()
-    facts = git_facts(file.parent if file.suffix == ".py" else Path())
+    folder = file.parent if file.suffix == ".py" else Path()
+    facts = commit_facts(spec) if spec.commit else git_facts(folder)
     hidden = [pair for pair in spec.env.items() if pair[0] not in RECORDED_VARIABLES]
     facts["env"] = {name: digest_of([(name, value)]) for name, value in hidden}
     facts["hidden_arguments"] = digest_of(hidden_arguments(getattr(spec, "command", ())))

@@ -154,6 +154,11 @@ class Spec(ClockOptions, CloudOptions, TargetOptions, MonitorOptions, TimingOpti
         "placement",
         "Run in a cached environment with this package installed, such as torch==2.14. Repeatable.",
     )
+    commit: str | None = option(
+        None,
+        "placement",
+        "Measure your code at this git commit, branch or tag, in a temporary checkout.",
+    )
     env: Mapping[str, str] = option(
         NO_PAIRS,
         "setting",

@@ -37,6 +37,15 @@ class Paths:
         return cls(**named, monitors=spec.monitor, requirements=spec.with_)
 
 
+@dataclass(frozen=True)
+class Checkout:
+    """The temporary folder of --commit."""
+
+    commit: str
+    root: str
+    directory: str  # where the agent runs
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     # The runner decides these.
@@ -54,6 +63,7 @@ class Plan:
     local_rank: int = 0
     rendezvous: str | None = None
     paths: Paths = Paths()
+    checkout: Checkout | None = None  # only on this machine
 
     # The agent decides these, since only the measured host knows its devices.
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -39,7 +39,7 @@ class WatchSpec(ForeignSpec):
     group: ClassVar[str] = "Reading its output"
     benchmark: ClassVar[str] = "watch"
     meaningless: ClassVar[tuple[str, ...]] = _all_but(
-        "repeats", "timeout", "env", "gpu_clocks", *_MONITORING, *PLACES
+        "repeats", "timeout", "commit", "env", "gpu_clocks", *_MONITORING, *PLACES
     )
 
     command: tuple[str, ...] = option(

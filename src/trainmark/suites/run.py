@@ -86,8 +86,10 @@ def _has_same_code(entry: SuiteEntry, results: list[Result], warn: Callable[[str
         "model_file": code_digest([model]) if model.suffix == ".py" else None,
         "script": code_digest(scripts_in(command)) if command else None,
     }
+    # Under --commit, the work tree's files are not those that run.
+    keys = _SOURCE_NAMES.keys() - ({"model_file", "script"} if spec.commit else set())
     for result, (key, name) in itertools.product(results, _SOURCE_NAMES.items()):
-        if (old := result.source.get(key)) != (new := now.get(key)):
+        if key in keys and (old := result.source.get(key)) != (new := now.get(key)):
             change = "has changed" if old and new else "cannot be compared with the earlier run's"
             warn(f"{entry.title} runs again: its {name} {change}.")
             return False
