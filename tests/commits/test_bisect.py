@@ -45,7 +45,15 @@ def search(rates, good=None, bad=None, noise=0.0, seed=0, pairs=2000, repository
                 raise RunError("It crashed.")
             rate = rates[commit] * math.exp(rng.gauss(0, noise / math.sqrt(2)))
             metrics = {"throughput": Metric(rate, "images/s", "higher")}
-            return Result(id="0", started="", benchmark="watch", status="ok", metrics=metrics)
+            return Result(
+                id="0",
+                started="",
+                benchmark="watch",
+                status="ok",
+                metrics=metrics,
+                spec={},
+                requested={},
+            )
 
         return run_pairs(measure, Question(), lambda done: done < (seconds or 0), rng)
 
@@ -90,7 +98,8 @@ def test_no_history_and_no_budget_gives_a_wrong_commit():
         ([100, 90], "found", "1", []),
         ([100, 100, 94, 94, 94, 94, 50, 50], "found", "2", []),
         ([100, 98, 96, 96, 96, 80, 80], "found", "5", []),
-        ([100, 98, 96, 94, 92], "inconclusive", None, ["1", "2", "3", "4"]),
+        ([100, 98, 96, 94, 92], "inconclusive", None, []),
+        ([100, 98, 96, 94, 92, 90, 88, 88, 80], "found", "8", []),
         ([100, 100, None, None, 100, 90, 90], "found", "5", []),
         ([100, 100, None, None, 90, 90], "inconclusive", None, ["2", "3", "4"]),
         ([None, 100, 90], "error", None, []),

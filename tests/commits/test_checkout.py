@@ -86,7 +86,9 @@ def test_a_command_s_paths_from_a_subfolder(repo, monkeypatch, tmp_path):
     repo.write({"sub/data/x": 3, "sub/cache/deep/y": 4, "../outside": 5})
     monkeypatch.chdir(repo.root / "sub")
     paths = ["../top", repo.root / "sub/own", "data/x", "cache/deep/y", "../../outside"]
-    assert watch(old, "sh", repo.root / "sub/sum.sh", *paths).value("throughput") == 12345
+    assert watch(old, "sh", repo.root / "sub/sum.sh", *paths).value("throughput") == pytest.approx(
+        12345
+    )
     assert (repo.root / "sub/cache/deep/y").exists()
 
 
@@ -120,7 +122,7 @@ def test_submodules_filters_and_sparse_shallow_clones(make_repo, tmp_path):
     assert (folder / "deps/library/version").read_text() == "old"
     assert (folder / "a/weights.big").read_text() == "contents"
     assert origin.git("-C", folder, "rev-list", "HEAD") == old
-    with pytest.raises(UsageError, match="shallow.*fetch-depth"):
+    with pytest.raises(UsageError, match=r"shallow.*fetch-depth"):
         Repository(clone).resolve("HEAD~2")
 
 

@@ -190,7 +190,8 @@ def test_a_rerun_against_the_last_good_commit_decides(repo, history, store):
     repo.at_rate(95)
     cli("watch", *BENCH)
     found = check("--rerun", "5m")
-    assert (found["verdict"], good[:10] in found["reason"]) == ("fail", True)
+    assert f"with {good[:10]} as A" in found["reason"]
+    assert found["verdict"] == "fail"
     assert found["value"] / found["reference"] == pytest.approx(0.95)
     assert [each.verdict for each in read_verdicts(store / found["runs"][0])] == ["fail"]
     assert check()["runs"] == found["runs"]  # reruns are no command's last runs

@@ -127,7 +127,7 @@ class Search:
         before, after = path[: low + 1], path[high:]
         if step.verdict == "pass":  # a step went wrong, or small slowdowns added up
             reason = "The range is slower, but no single commit is by more than the tolerance."
-            unknown = Bisection("inconclusive", reason, candidates=path[1:], comparison=ends)
+            unknown = Bisection("inconclusive", reason, comparison=ends)
             return self._first_slowdown_in(before, after) or unknown
         # A large slowdown may have drawn the search past an earlier, smaller one.
         seems_slow = statistics.fmean(self._slowdowns[path[0], path[low]] or [0]) > self._tolerance
@@ -145,7 +145,7 @@ class Search:
         )
 
     def _first_slowdown_in(self, *paths: list[str]) -> Bisection | None:
-        """Of the first that is certainly slower at its end, whether or not a commit is named."""
+        """That of the first path which has a slow commit, whether or not it can be named."""
         for path in paths:
             found = self._search(path) if len(path) > 1 else None
             if found and (found.first_bad_commit or found.candidates):

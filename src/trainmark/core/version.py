@@ -3,8 +3,10 @@
 import functools
 import importlib.metadata
 import re
-import subprocess
 from pathlib import Path
+
+from trainmark.core.errors import UsageError
+from trainmark.core.git import Repository
 
 
 @functools.cache
@@ -19,8 +21,8 @@ def _checkout_commit() -> str | None:
     package = Path(__file__).parents[1]
     if package.parent.name != "src" or not (package.parents[1] / ".git").exists():
         return None
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    flags = ("--always", "--dirty", "--abbrev=40", "--exclude=*")
     try:
-        return subprocess.run(command, cwd=package, capture_output=True, text=True).stdout.strip()
-    except FileNotFoundError:
+        return Repository(package.parents[1]).git("describe", *flags)
+    except UsageError:
         return None
