@@ -1,18 +1,22 @@
 """`trainmark bisect` over 32 commits of a small PyTorch model, one of which is 10% slower.
 
-    python perf/bisecting.py [--trials 10] [--seed 0] [OPTIONS OF BISECT]
+    python perf/bisecting.py [--trials 10] [--jobs N] [--seed 0] [OPTIONS OF BISECT]
 
-Nearly all of the time is PyTorch's start-up, so each process measures only briefly.
+Nearly all of the time is PyTorch's start-up, so each process measures only briefly. A trial
+uses one core, and by default one trial runs on each.
 """
 
 import argparse
 import json
+import os
+import queue
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import print_header, print_row
@@ -71,9 +75,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, help="Trials at once.")
     arguments, options = parser.parse_known_args()
+    cores, free_cores = sorted(os.sched_getaffinity(0))[: arguments.jobs], queue.SimpleQueue()
+    for core in cores:
+        free_cores.put(core)
+
+    def take_a_core():
+        os.sched_setaffinity(0, [free_cores.get()])  # for this thread and what it starts
+
     rng = random.Random(arguments.seed)
-    trials = [trial(rng.randint(1, COMMITS), options) for _ in range(arguments.trials)]
+    slow_commits = [rng.randint(1, COMMITS) for _ in range(arguments.trials)]
+    with ThreadPoolExecutor(len(cores), initializer=take_a_core) as pool:
+        trials = list(pool.map(lambda slow: trial(slow, options), slow_commits))
     outcomes, pairs, seconds, ratios = zip(*trials, strict=True)
     ratios = list(filter(None, ratios))
     print_header(
