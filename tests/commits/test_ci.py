@@ -166,6 +166,7 @@ def history(repo):
     return history
 
 
+@pytest.mark.slow
 def test_a_failed_history_gate_prints_a_bisect_command_that_works(repo, history):
     good = history(100, 100.1, 99.9, 100, 100.1, 99.9)
     bad = repo.at_rate(80)
@@ -201,7 +202,17 @@ def test_commits_do_not_vouch_for_a_run_whose_software_changed(repo, history):
     history(*NOISY, software={"framework_version": "1.0"})
     repo.at_rate(100)
     cli("watch", *BENCH)
-    assert "pairs" not in check("--rerun", "0.001")["reason"]
+    found = check("--rerun", "0.2")
+    assert found["commit_range"]
+    assert "Rerun as B" not in found["reason"]
+
+
+def test_commits_do_not_vouch_for_code_that_they_do_not_hold(repo, history):
+    history(*NOISY, source={"commit": repo.at_rate(100), "dirty": False, "script": "another"})
+    repo.at_rate(100)
+    cli("watch", *BENCH)
+    found = check("--rerun", "0.2")
+    assert (found["verdict"], "do not reproduce" in found["reason"]) == ("inconclusive", True)
 
 
 def test_a_rerun_without_a_commit_adds_repeats(repo):

@@ -178,13 +178,13 @@ def test_other_ends_of_a_comparison(b, status, text):
     assert text in done.stdout + done.stderr
 
 
-def test_a_fleet_s_slow_gpu_is_named(make):
+def test_a_fleet_s_slow_gpu_is_named(make, tmp_path):
     for host, uuid, rate in (("h1", "0", 1000), ("h1", "1", 800), ("h2", "2", 1010)):
         make(rate, machine={"hostname": host, "gpu": {"name": "A10G", "uuid": f"GPU-{uuid}"}})
     for rate in (3000, 3020, 2990):
         make(rate, machine={"hostname": f"h{rate}", "gpu": {"name": "H100"}})
-    done = cli("compare", "--fleet", "model=resnet50")
-    assert done.returncode == 1
+    done = cli("compare", "--fleet", "model=resnet50", "--markdown", file := tmp_path / "out.md")
+    assert (done.returncode, "h1 GPU-1: worse" in file.read_text()) == (1, True)
     assert "Outliers: h1 GPU-1." in done.stdout
 
 

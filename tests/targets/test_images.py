@@ -229,3 +229,16 @@ def test_a_real_engine(program):
         assert watched.software[key] == result.software[key]
     listing = [program, "ps", "--all", "--quiet", "--filter=name=trainmark-"]
     assert not subprocess.run(listing, capture_output=True, check=True).stdout
+
+
+def test_a_commit_is_watched_in_an_image(engine, tmp_path, monkeypatch):
+    engine.publish("bench:1")
+    (folder := tmp_path / "repo").mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "bench.sh").write_text("echo old")
+    git = "git init && git add . && git -c user.name=A -c user.email=a@example.com commit -m Old"
+    subprocess.run(git, shell=True, check=True)
+    (folder / "bench.sh").write_text("echo new")
+    done = cli("watch", "--commit", "HEAD", "--image", "bench:1", "--", "sh", "bench.sh")
+    assert (done.returncode, done.stdout) == (0, "old\n"), done.stderr
+    assert not any(str(folder) in word for call in engine.calls("run") for word in call)

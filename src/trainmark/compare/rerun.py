@@ -13,7 +13,7 @@ from trainmark.core.secrets import HIDDEN
 from trainmark.gates.commits import has_own_code
 from trainmark.gates.judge import judge, record_verdicts
 from trainmark.gates.model import Gate, Judgement, Outcome, Relative
-from trainmark.results.comparable import differences, listed, mismatches
+from trainmark.results.comparable import conflicts, differences, listed, mismatches
 from trainmark.runner import Runner
 from trainmark.spec import make_spec, recorded_options
 from trainmark.spec.base import Spec
@@ -48,7 +48,7 @@ def rerun_inconclusive(
             if seconds <= 0:
                 raise RunError("The time budget ran out.")
             spec = _spec_of(pool[0])
-            if good := _last_good_commit(first, pool[0], store):
+            if good := _last_good_run(first, pool[0], store):
                 found = _against_commit(first, gate, pool[0], spec, good, seconds, store, warn)
             else:
                 shared = dataclasses.replace(gate, error_rate=gate.error_rate / len(suspects))
@@ -76,7 +76,7 @@ def _spec_of(run: Result) -> Spec:
     return make_spec(run.benchmark, options | {"commit": asked.get("commit") and run.source.commit})
 
 
-def _last_good_commit(judgement: Judgement, run: Result, store: Store) -> str | None:
+def _last_good_run(judgement: Judgement, run: Result, store: Store) -> Result | None:
     """Only if the code is all that changed: both sides would have the same new framework."""
     name = judgement.reference_run
     if not (name and judgement.commit_range and has_own_code(run)) or run.spec.get("each_device"):
@@ -85,7 +85,7 @@ def _last_good_commit(judgement: Judgement, run: Result, store: Store) -> str | 
     if good.source.dirty is not False or run.source.dirty is not False:
         return None
     is_only_code = not any(each.section == "software" for each in differences(good, run))
-    return good.source.commit if is_only_code and good.spec.image == run.spec.image else None
+    return good if is_only_code and good.spec.image == run.spec.image else None
 
 
 def _against_commit(
@@ -93,31 +93,34 @@ def _against_commit(
     gate: Gate,
     run: Result,
     spec: Spec,
-    good: str,
+    good: Result,
     seconds: float,
     store: Store,
     warn: Callable[[str], None],
 ) -> Judgement:
     assert isinstance(gate.rule, Relative)
     tolerance = TOLERANCE if gate.rule.tolerance is None else gate.rule.tolerance
-    a, b = (dataclasses.replace(spec, commit=each) for each in (good, run.source.commit))
+    a, b = (dataclasses.replace(spec, commit=each.source.commit) for each in (good, run))
     reruns = Store(store.path / RERUNS_FOLDER)
-    warn(f"Comparing the commit of run {run.id} (B) with {good:.10} (A).")
+    warn(f"Comparing the commit of run {run.id} (B) with {a.commit:.10} (A).")
     found = compare_setups(a, b, Question(gate.metric, tolerance), seconds, reruns, warn)
     if found.was_interrupted:
         raise KeyboardInterrupt
     ratio = found.ratio
     if found.verdict == "error" or not ratio.value:
         raise RunError(found.reason)
-    if different := mismatches(run, read_result(reruns.path / found.b.runs[0]), gate.metric):
-        raise RunError(f"Here, it differs in {listed(different)}.")
+    # A script outside the repository, for one, is today's on both sides.
+    old, new = (read_result(reruns.path / side.runs[0]) for side in (found.a, found.b))
+    different = [each for each in conflicts(good, old) if each.section == "code"]
+    if different := different or conflicts(run, new) or mismatches(run, new, gate.metric):
+        raise RunError(f"The commits do not reproduce the stored runs: {listed(different)}.")
     # The comparison's ratios, as figures in the unit of the history's level.
     level, sign = first.reference or 1.0, 1 if first.better == "higher" else -1
     bounds = sorted(level * each**sign for each in (ratio.low, ratio.high) if each)
     return dataclasses.replace(
         first,
         verdict=found.verdict,
-        reason=f"Rerun as B, in {found.pairs} pairs with {good:.10} as A: {found.reason}",
+        reason=f"Rerun as B, in {found.pairs} pairs with {a.commit:.10} as A: {found.reason}",
         processes=found.b.processes,
         value=level * ratio.value**sign,
         low=bounds[0] if bounds else None,

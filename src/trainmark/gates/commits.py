@@ -37,6 +37,8 @@ def with_commits(
 
 def has_own_code(run: Result) -> bool:
     """Whether a command can make the run again, and another commit would change what it runs."""
-    source = run.source
-    is_own = run.benchmark == "watch" or source.model_file or source.packages
+    is_local = not (run.requested.host or run.requested.get("ec2"))
+    is_own = run.source.model_file or (
+        is_local and (run.benchmark == "watch" or run.source.packages)
+    )
     return bool(is_own and reproducing(run))
