@@ -35,6 +35,7 @@ class Model(NamedTuple):
     cpu_batch: int = 8
     gpu_batch: int = 256  # on 40 GB or more, in 16 bits
     learning_rate: float = 0.01  # stable under momentum at batches of 32 and more
+    adam_rate: float | None = None  # where that is not the optimizer's default
     vocabulary: int | None = None  # where that is not the data set's
     depth: int | None = None  # a language model's blocks, passed to `build` last
 
@@ -103,7 +104,15 @@ MODELS = [
     _imagenet("vit_s16", "transformer:vit", 384, 6, **_PLAIN),
     _imagenet("vit_b16", "transformer:vit", 768, 12, cpu_batch=2, gpu_batch=128, **_PLAIN),
     Model("gpt2", "text", "transformer:gpt2", cpu_batch=1, gpu_batch=16, depth=12),
-    _llama("llama_tiny", 2, 2048, LlamaShape(128, 8, 4, 16, 384, 1e4, True), size=128, cpu_batch=8),
+    _llama(
+        "llama_tiny",
+        2,
+        2048,
+        LlamaShape(128, 8, 4, 16, 384, 1e4, True),
+        size=128,
+        cpu_batch=8,
+        adam_rate=0.003,
+    ),
     _llama("smollm2_135m", 30, 49_152, LlamaShape(576, 9, 3, 64, 1536, 1e5, True)),
     _llama(
         "qwen3_0.6b", 28, 151_936, LlamaShape(1024, 16, 8, 128, 3072, 1e6, True, None, True, 1e-6)

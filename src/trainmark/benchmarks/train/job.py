@@ -281,6 +281,8 @@ def _learning_rate(config: TrainConfig, chosen: ResolvedModel) -> float | None:
     spec = config.spec
     if not spec.trains or spec.learning_rate is not None:
         return spec.learning_rate
+    if config.optimizer in ("adam", "adamw") and chosen.defaults.adam_rate:
+        return chosen.defaults.adam_rate
     # Small batches give noisy gradients, which a full rate would blow up.
     factor = min(1, config.global_batch * spec.accumulate / 32)
     return OPTIMIZERS[config.optimizer].default_lr or chosen.defaults.learning_rate * factor
