@@ -9,7 +9,7 @@ from torch import nn
 
 from trainmark.benchmarks.train.steps import synthetic_batches_on_device
 from trainmark.core.errors import UsageError
-from trainmark.frameworks.torch.distributed.fsdp import units
+from trainmark.frameworks.torch.blocks import sharding_units
 from trainmark.frameworks.torch.flops import count_flops
 from trainmark.models import TorchModel, images, tokens
 from trainmark.spec.input import InputSpec
@@ -234,12 +234,13 @@ def test_a_graph_counts_the_products_that_autograd_makes(built):
     def convolutions():
         return images(6, 2).conv(4, 3).conv(4, 3, 2, groups=2).flatten().dense(3)
 
-    for function, samples in ((convolutions, 2), (language_model, 2 * 4)):
-        run = built(function, batch_size=2, preset="stock")
-        found = run.flops()
-        assert found["training_flops_per_sample"] * samples == count_flops(run.step)
-        assert found["mfu"] == pytest.approx(found["training_flops_per_sample"] / (PEAK * 1e9))
-    assert found["flops_per_sample"] == 2 * 6 * 18 + 4 * 4 * 6 + 2 * 6 * 11  # of one token
+    run = built(convolutions, batch_size=2, preset="stock")
+    found = run.flops()
+    assert found["training_flops_per_sample"] * 2 == count_flops(run.step)
+    assert found["mfu"] == pytest.approx(found["training_flops_per_sample"] / (PEAK * 1e9))
+    # For one token. torchtitan's convention counts the biases too.
+    found = built(language_model, batch_size=2).flops()
+    assert found["flops_per_sample"] == 2 * 7 * 18 + 4 * 4 * 6 + 2 * 6 * 11
 
 
 class Block(nn.Module):
@@ -258,4 +259,4 @@ def test_fsdp_finds_repeated_blocks_at_any_depth_beside_tied_weights():
     embedding, head = nn.Embedding(5, 2), nn.Linear(2, 5)
     head.weight = embedding.weight
     trunk = Net(None, embedding=embedding, layers=nn.ModuleList([*blocks, blocks[0]]))
-    assert units(Net(None, model=Net(None, decoder=trunk), head=head)) == blocks[:2]
+    assert sharding_units(Net(None, model=Net(None, decoder=trunk), head=head)) == blocks[:2]

@@ -73,6 +73,15 @@ def test_the_chunked_loss_and_its_gradients_are_those_of_whole_logits(seed):
     torch.testing.assert_close(*([loss, *torch.autograd.grad(3 * loss, inputs)] for loss in losses))
 
 
+def test_onednn_never_takes_its_reference_kernel(capfd):
+    gradient, rows = torch.randn(64, 900), torch.randn(64, 32)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        found = products.onednn_product(gradient.t()[:400], rows.t(), None)
+    torch.testing.assert_close(found, gradient.t()[:400] @ rows, atol=1e-4, rtol=1e-4)
+    (line,) = (each for each in capfd.readouterr().out.splitlines() if ",exec,cpu,matmul" in each)
+    assert ",ref" not in line
+
+
 def test_onednn_trains_as_the_default_library_does(monkeypatch):
     plain = train(job_for(model="llama_tiny", preset="stock", optimizer="sgd", **SHORT))
     monkeypatch.setattr(products, "choose_product", lambda config: products.onednn_product)

@@ -20,6 +20,8 @@ def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The operator that torch.compile emits. It has no gradient."""
     if bias is None and not x.is_contiguous() and x.numel() > 4 * weight.numel():
         return onednn_product(weight, x, None).t()  # it would copy `x`, but never a weight
+    if not (weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.clone()  # a slice would take the reference kernel, at a 100th of the speed
     found: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return found
 
