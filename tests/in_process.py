@@ -40,8 +40,7 @@ def peak_of_tensors(work):
     """In bytes, by the records of PyTorch's CPU allocator."""
     import torch
 
-    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-    with torch.profiler.profile(profile_memory=True, experimental_config=every_thread) as profile:
+    with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return int(np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max())

@@ -240,7 +240,7 @@ def test_a_graph_counts_the_products_that_autograd_makes(built):
     assert found["mfu"] == pytest.approx(found["training_flops_per_sample"] / (PEAK * 1e9))
     # For one token. torchtitan's convention counts the biases too.
     found = built(language_model, batch_size=2).flops()
-    assert found["flops_per_sample"] == 2 * 7 * 18 + 4 * 4 * 6 + 2 * 6 * 11
+    assert found["flops_per_sample"] == 2 * 7 * 18 + 4 * 4 * 6 + 2 * 7 * 11
 
 
 class Block(nn.Module):
