@@ -78,7 +78,11 @@ def test_onednn_never_takes_its_reference_kernel(capfd):
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         found = products.onednn_product(gradient.t()[:400], rows.t(), None)
     torch.testing.assert_close(found, gradient.t()[:400] @ rows, atol=1e-4, rtol=1e-4)
-    (line,) = (each for each in capfd.readouterr().out.splitlines() if ",exec,cpu," in each and "reorder" not in each)
+    (line,) = (
+        each
+        for each in capfd.readouterr().out.splitlines()
+        if ",exec,cpu," in each and "reorder" not in each
+    )
     assert ",ref" not in line
 
 

@@ -53,6 +53,7 @@ def test_llama_8b_on_eight_cards():
         {"model": "llama_tiny", "activation_checkpointing": "full", "accumulate": 2},
         {"model": "llama_tiny", "lora": 8, "precision": "bf16", "batch_size": 2},
         {"model": "qwen3_moe", "sequence_length": 256},
+        {"model": "llama_tiny", "classes": 50_000, "sequence_length": 8},
         {"model": "resnet20", "batch_size": 16},
     ],
 )

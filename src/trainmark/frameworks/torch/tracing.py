@@ -65,6 +65,8 @@ class Tracker(TorchDispatchMode):
         self._counter = itertools.count()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.add.Tensor and _sums_gradients(*args[:2]):
+            return args[0].detach()
         result = func(*args, **(kwargs or {}))
         if "c10d" in func.namespace:
             self._count_message(func.__name__, args, result)
@@ -112,6 +114,13 @@ class Tracker(TorchDispatchMode):
 
     def restart(self) -> None:
         self.changes, self.sent = list(self.sizes.items()), 0.0
+
+
+def _sums_gradients(a: Tensor, b: Any) -> bool:
+    """Autograd does that in place for real tensors alone, which matters for a tied embedding."""
+    in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+    is_like = type(a) is type(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
+    return in_backward and is_like and getattr(a, "placements", 0) == getattr(b, "placements", 0)
 
 
 def _grouped_product(rows: Tensor, experts: Tensor, **_: Any) -> Tensor:
