@@ -11,8 +11,9 @@ from support import cli
 
 from trainmark.benchmarks.train import fitting
 from trainmark.benchmarks.train.estimate import Device, estimate, largest_batch
-from trainmark.core.events import MemoryParts, ignore_event
+from trainmark.core.events import ignore_event
 from trainmark.core.reporter import Reporter
+from trainmark.spec.estimate import MemoryParts
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any
 
 from trainmark.cli.common import Json, add_flags, print_json
-from trainmark.core.events import StepEstimate
 from trainmark.core.result import Options
 from trainmark.report.progress import show_progress
 from trainmark.report.text import console, number, plural, print_line, size, table
 from trainmark.runner.estimate import estimate_step
-from trainmark.spec.estimate import CardOptions
+from trainmark.spec.estimate import CardOptions, StepEstimate
 from trainmark.spec.options import options_of
 from trainmark.spec.train import TrainSpec
 

@@ -278,35 +278,6 @@ class LayerErrors(Event):
     errors: dict[str, float | None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryParts:
-    """One device's bytes. Not all parts are at their largest when the total is."""
-
-    weights: int
-    gradients: int
-    optimizer: int
-    activations: int  # with gathered weights and other temporary buffers
-    total: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepEstimate(Event):
-    """What `trainmark plan` found."""
-
-    kind = "plan"
-    memory: MemoryParts
-    device_name: str | None
-    device_memory: int
-    usable_memory: int
-    fits: bool
-    largest_batch_size: int | None  # 0 if none fits; None if the model's batch is fixed
-    parameters: int
-    trainable_parameters: int
-    flops_per_token: int | None
-    flops_per_step: int | None  # of the whole job
-    bytes_exchanged: int  # that one device sends in a step
-
-
 @dataclass(frozen=True)
 class PhaseEnded(Event):
     """A phase that the user marked."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainmark.core.errors import UsageError
-from trainmark.core.events import Listener, Resolved, StepEstimate, of_type
+from trainmark.core.events import Listener, Resolved, of_type
 from trainmark.core.result import Options
 from trainmark.runner.target_probe import PROBED_OPTIONS, worker_events
-from trainmark.spec.estimate import CardOptions, EstimateSpec
+from trainmark.spec.estimate import CardOptions, EstimateSpec, StepEstimate
 from trainmark.spec.options import options_of
 from trainmark.spec.train import TrainSpec
 

@@ -1,10 +1,11 @@
-"""The Spec of `trainmark plan`: a training run to trace, and the device that it should fit."""
+"""`trainmark plan`'s Spec, which has a run to trace and a device to fit, and its answer."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from trainmark.core.events import Event
 from trainmark.spec.base import NO_PAIRS, Spec
 from trainmark.spec.options import option
 
@@ -42,3 +43,32 @@ class EstimateSpec(Spec, CardOptions):
     training: Mapping[str, Any] = option(
         NO_PAIRS, "work", "The options of the run.", parse=dict, hidden=True
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryParts:
+    """One device's bytes. Not all parts are at their largest when the total is."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int  # with gathered weights and other temporary buffers
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepEstimate(Event):
+    """What `trainmark plan` found."""
+
+    kind = "plan"
+    memory: MemoryParts
+    device_name: str | None
+    device_memory: int
+    usable_memory: int
+    fits: bool
+    largest_batch_size: int | None  # 0 if none fits; None if the model's batch is fixed
+    parameters: int
+    trainable_parameters: int
+    flops_per_token: int | None
+    flops_per_step: int | None  # of the whole job
+    bytes_exchanged: int  # that one device sends in a step

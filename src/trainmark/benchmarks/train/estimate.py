@@ -14,14 +14,13 @@ from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.train.fitting import power_of_two_below
 from trainmark.benchmarks.train.job import Job, prepare
 from trainmark.core.errors import UsageError
-from trainmark.core.events import MemoryParts, StepEstimate
 from trainmark.core.reporter import Reporter
 from trainmark.core.serialization import from_json
 from trainmark.frameworks.runtime import start_runtime
 from trainmark.machine.limits import memory_limit, physical_memory
 from trainmark.models import Graph
 from trainmark.spec import make_spec
-from trainmark.spec.estimate import EstimateSpec
+from trainmark.spec.estimate import EstimateSpec, MemoryParts, StepEstimate
 from trainmark.spec.plan import Paths, Plan
 from trainmark.spec.train import BATCH_SIZES, TrainSpec
 

@@ -18,12 +18,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainmark.core.events import MemoryParts
 from trainmark.core.reporter import Reporter
 from trainmark.frameworks.torch.chunked_loss import CHUNK_ELEMENTS
 from trainmark.frameworks.torch.language import LanguageModel
 from trainmark.frameworks.torch.runtime import TorchRuntime
 from trainmark.frameworks.torch.trainer import TorchTrainer
+from trainmark.spec.estimate import MemoryParts
 from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
