@@ -18,6 +18,9 @@ from trainmark.training.tf_cnn import TfCnnUpdater
 State = dict[str, NDArray[Any]]
 
 IGNORED_LABEL = -100  # of a token that adds nothing to the loss
+# The logits in one chunk of a loss. Fewer than MIN_TOKENS would spend their time reading the weights.
+CHUNK_ELEMENTS = {"cpu": 2**24, "gpu": 2**28}
+MIN_TOKENS = 256
 
 
 def count_correct(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.int64]:

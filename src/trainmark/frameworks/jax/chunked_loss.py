@@ -8,11 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from trainmark.frameworks.jax.operators import Array, linear
-from trainmark.training.trainer import IGNORED_LABEL
-
-# The logits of a chunk. Fewer tokens than MIN_TOKENS would spend their time reading the weights.
-CHUNK_ELEMENTS = {"cpu": 2**24, "gpu": 2**28}
-MIN_TOKENS = 256
+from trainmark.training.trainer import CHUNK_ELEMENTS, IGNORED_LABEL, MIN_TOKENS
 
 Head = Mapping[str, Array]  # its weight, and any bias
 

@@ -12,11 +12,8 @@ from torch.nn import functional
 
 from trainmark.frameworks.torch.products import Product, library_product
 from trainmark.training.config import TrainConfig
-from trainmark.training.trainer import IGNORED_LABEL
+from trainmark.training.trainer import CHUNK_ELEMENTS, IGNORED_LABEL, MIN_TOKENS
 
-# The logits of a chunk. Fewer tokens than MIN_TOKENS would spend their time reading the weights.
-CHUNK_ELEMENTS = {"cpu": 2**24, "gpu": 2**28}
-MIN_TOKENS = 256
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary such as GPT-2's 50,257
 
 

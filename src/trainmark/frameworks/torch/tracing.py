@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainmark.core.reporter import Reporter
-from trainmark.frameworks.torch.chunked_loss import CHUNK_ELEMENTS
 from trainmark.frameworks.torch.language import LanguageModel
 from trainmark.frameworks.torch.runtime import TorchRuntime
 from trainmark.frameworks.torch.trainer import TorchTrainer
@@ -28,6 +27,7 @@ from trainmark.spec.plan import Plan
 from trainmark.spec.train import TrainSpec
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
+from trainmark.training.trainer import CHUNK_ELEMENTS
 
 
 class FakeCommunicator(Communicator):
