@@ -18,7 +18,7 @@ from trainmark.training.tf_cnn import TfCnnUpdater
 State = dict[str, NDArray[Any]]
 
 IGNORED_LABEL = -100  # of a token that adds nothing to the loss
-# The logits in one chunk of a loss. Fewer than MIN_TOKENS would spend their time reading the weights.
+# The logits in one chunk of a loss. Under MIN_TOKENS, the time would go to reading the weights.
 CHUNK_ELEMENTS = {"cpu": 2**24, "gpu": 2**28}
 MIN_TOKENS = 256
 
