@@ -1,6 +1,6 @@
-"""How often gates and comparisons are wrong, and how fast `check` is.
+"""How often gates and comparisons are wrong.
 
-    python perf/gates.py [simulated] [store] [neighbour] [slowdown] [--share 0.1]
+    python perf/gates.py [default_gates] [simulated] [neighbour] [slowdown] [--share 0.1]
 
 The first two are the default. `neighbour` and `slowdown` need an idle machine, and take at most
 11 and 9 minutes. `--share` runs only that share of the trials.
@@ -8,6 +8,7 @@ The first two are the default. `neighbour` and `slowdown` need an idle machine, 
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -17,23 +18,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
-from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 from harness import print_header, print_row
 from scipy.signal import lfilter
 
-import trainmark
 from trainmark.compare.comparison import Question
 from trainmark.compare.fleet import compare_fleet, fleet_verdict
 from trainmark.compare.pairs import run_pairs
 from trainmark.core.result import Metric, Result
 from trainmark.gates.judge import judge
 from trainmark.gates.model import Gate, Relative
-from trainmark.store import Store, new_id, read_result, write_verdicts
+from trainmark.store import Store, read_result
 
 COMMAND = [sys.executable, "-m", "trainmark"]
 NOWHERE = Store(os.devnull)
@@ -61,23 +59,27 @@ class Machine:
 
     def run(self, repeats, speed=1.0, name="one", **fields):
         rates = [speed * next(self._rates) for _ in range(repeats)]
-        interval = "between_runs" if repeats > 1 else None
-        rate = Metric(statistics.harmonic_mean(rates), "images/s", "higher", interval=interval)
-        return Result(
-            id=next(IDS),
-            started="",
-            benchmark="train",
-            status="ok",
-            spec={"model": name},
-            requested={},
-            metrics={"throughput": rate},
-            repeats=[{"throughput": each} for each in rates],
-            **fields,
-        )
+        return result_of(rates, name, **fields)
 
 
-def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True):
-    """A suite's run of 5 processes, with any reruns."""
+def result_of(rates, name, **fields):
+    interval = "between_runs" if len(rates) > 1 else None
+    rate = Metric(statistics.harmonic_mean(rates), "images/s", "higher", interval=interval)
+    return Result(
+        id=next(IDS),
+        started="",
+        benchmark="train",
+        status="ok",
+        spec={"model": name},
+        requested={},
+        metrics={"throughput": rate},
+        repeats=[{"throughput": each} for each in rates],
+        **fields,
+    )
+
+
+def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True, tolerance=0.03):
+    """A suite's run of 5 processes, with any reruns. `speed` is that of the first gate's run."""
     rules, results, stored, reruns = [], [], [], {}
     for name in map(str, range(gates)):
         machine = Machine(rng, noise, count=140, rho=0.3 * wanders)
@@ -85,12 +87,13 @@ def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True):
         *days, today = np.exp(correlated(rng, (21,), wanders * noise / 3, 0.3)).tolist()
         if history:
             stored += [machine.run(5, day, name) for day in days]
-            rule = Relative()
+            rule = Relative(None, tolerance)
         else:
-            rule = Relative((machine.run(20, days[-1], name),))
+            rule = Relative((machine.run(20, days[-1], name),), tolerance)
         rules.append(Gate(name, "throughput", rule, {"model": (name,)}))
-        reruns[name] = machine, speed * today
-        results.append(machine.run(5, speed * today, name))
+        today *= speed if name == "0" else 1.0
+        reruns[name] = machine, today
+        results.append(machine.run(5, today, name))
 
     def again(result, repeats):
         machine, level = reruns[name := result.spec.model]
@@ -98,6 +101,19 @@ def gate_trial(rng, history, gates, noise, speed=1.0, wanders=True):
 
     outcome = judge(results, rules, NOWHERE, print, again, stored)
     return outcome.verdict, [each.verdict for each in outcome.judgements]
+
+
+def single_trial(rng, gates, speeds=(1.0,)):
+    """`check` of single processes, 3% apart. The first gate's 20 runs are followed by `speeds`."""
+    rules, results, stored = [], [], []
+    for name in map(str, range(gates)):
+        levels = np.array([1.0] * 20 + list(speeds if name == "0" else [1.0]))
+        rates = 1000 * levels * np.exp(rng.normal(0, 0.03, len(levels)))
+        *earlier, new = (result_of([rate], name) for rate in rates.tolist())
+        rules.append(Gate(name, "throughput", Relative(), {"model": (name,)}))
+        stored += earlier
+        results.append(new)
+    return judge(results, rules, NOWHERE, print, None, stored).verdict
 
 
 def ab_trial(rng, noise, speed=1.0, pairs=20):
@@ -123,6 +139,34 @@ def fleet_trial(rng, hosts, noise, speed=1.0):
     return verdict, [verdict]
 
 
+def default_gates(share):
+    """Gates without a tolerance, at 3% noise."""
+
+    def suite_trial(rng, gates, speeds, history):
+        return gate_trial(rng, history, gates, 0.03, *speeds, tolerance=None)[0]
+
+    kinds = {
+        "History, single processes": single_trial,
+        "History, a suite with reruns": functools.partial(suite_trial, history=True),
+        "Baseline, a suite with reruns": functools.partial(suite_trial, history=False),
+    }
+    changes = {"None": [1.0], "One gate 15% slower": [0.85]}
+    rows = list(itertools.product(kinds, changes, (1, 40)))
+    lasting = {
+        "5% slower for 10 runs": [0.95] * 10,
+        "5% slower for 30 runs": [0.95] * 30,
+        "0.5% slower in each of 30 runs": 0.995 ** np.arange(1, 31),
+    }
+    rows += [("History, single processes", change, 1) for change in lasting]
+    print_header("No tolerance", "Change", "Gates", "Trials", "Green", "Inconclusive", "Fail")
+    for seed, (kind, change, gates) in enumerate(rows):
+        rng, count = np.random.default_rng(seed), math.ceil((1000 if gates == 1 else 200) * share)
+        found = Counter(kinds[kind](rng, gates, (changes | lasting)[change]) for _ in range(count))
+        assert not found["error"]
+        shares = (f"{found[each] / count:.1%}" for each in ("pass", "inconclusive", "fail"))
+        print_row(kind, change, gates, count, *shares)
+
+
 def simulated(share):
     rows = []
     for noise, (kind, history) in itertools.product(
@@ -143,7 +187,9 @@ def simulated(share):
     title = "One baseline gate, slower by just the tolerance, with independent processes"
     rows += [(title, 0.03, 1000, gate_trial, (0, 1, 0.03, 0.97, False))]
     rows += [("Fleet of 3, one 20% slower", 0.03, 500, fleet_trial, (3, 0.03, 0.8))]
-    print_header("Simulated", "Noise", "Trials", "Fail", "Inconclusive", "Inconclusive, each gate")
+    print_header(
+        "3% tolerance", "Noise", "Trials", "Fail", "Inconclusive", "Inconclusive, each gate"
+    )
     for seed, (title, noise, trials, trial, arguments) in enumerate(rows):
         rng, count = np.random.default_rng(seed), math.ceil(trials * share)
         whole, each = zip(*(trial(rng, *arguments) for _ in range(count)), strict=True)
@@ -152,38 +198,6 @@ def simulated(share):
         shares = [verdicts["fail"] / count, verdicts["inconclusive"] / count]
         shares.append(gates["inconclusive"] / gates.total())
         print_row(title, f"{noise:.0%}", count, *(f"{each:.1%}" for each in shares))
-
-
-def store(share):
-    """Copies of a real run, with its monitors. A rare setup makes `check` read every one."""
-    count = math.ceil(10_000 * share)
-    print_header(f"`check` with a history gate, on {count:,} runs", "Median of 5", "Slowest")
-    with tempfile.TemporaryDirectory() as folder:
-        real = trainmark.run(model="trivial", batch_size=2, steps=20, results=folder, quiet=True)
-    many = math.ceil(100 * share)  # so that each keeps a history
-    for title, setups in (("All alike", 1), (f"Of {many} setups", many)):
-        with tempfile.TemporaryDirectory() as folder:
-            gates, times = Path(folder, "gates.yaml"), []
-            gates.write_text("gates: [{baseline: history}, {min: {'>=1.0': 1}}]")
-            fill(Path(folder), real.to_dict(), count, setups)
-            for _ in range(5):
-                start = time.perf_counter()
-                check = [*COMMAND, "check", "--gates", gates, "--results", folder]
-                subprocess.run(check, check=True, capture_output=True)
-                times.append(time.perf_counter() - start)
-        print_row(title, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s")
-
-
-def fill(path, record, count, setups):
-    rng, first = np.random.default_rng(0), datetime(2026, 1, 1)
-    for index in range(count):
-        name = new_id(first + timedelta(minutes=index))
-        record["metrics"]["throughput"] |= {"value": rng.normal(1000, 2), "low": 990, "high": 1010}
-        record["spec"]["batch_size"] = 1 + index % setups
-        (path / name).mkdir()
-        text = json.dumps(record | {"id": name, "invocation": name}, indent=2)
-        (path / name / "result.json").write_text(text)
-        write_verdicts(path / name, [{"metric": "throughput", "verdict": "pass"}])
 
 
 # Trains a small network for real, in a process that starts in a tenth of a second. With the
@@ -280,9 +294,9 @@ def slowdown(share):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (simulated, store, neighbour, slowdown)}
+    parts = {part.__name__: part for part in (default_gates, simulated, neighbour, slowdown)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", type=parts.get, default=[simulated, store])
+    parser.add_argument("parts", nargs="*", type=parts.get, default=[default_gates, simulated])
     parser.add_argument("--share", type=float, default=1.0)
     arguments = parser.parse_args()
     if None in arguments.parts:

@@ -103,7 +103,7 @@ def test_a_suite_file_saved_on_windows_holds_gates(tmp_path):
 def baseline(tmp_path):
     def baseline(*runs):
         save_baseline(tmp_path / "base.json", runs, replace=True)
-        return "baseline: base.json"
+        return "baseline: base.json, tolerance: 3%"
 
     return baseline
 
@@ -113,7 +113,7 @@ def test_a_baseline_gate_uses_the_spread_between_processes(make, check, baseline
     assert [check(make(rate), gate).verdict for rate in (1000, 970, 900)] == [
         *("pass", "inconclusive", "fail")
     ]
-    assert check(make(900), f"{gate}, tolerance: 15%").verdict == "pass"
+    assert check(make(900), gate.replace("3%", "15%")).verdict == "pass"
     sure_of_itself = make(900, within=(899, 901))
     assert check(sure_of_itself, baseline(make(800, 1000, 1200, 950))).verdict == "inconclusive"
     assert check(make(*STEADY), baseline(make(10, 10))).verdict == "inconclusive"

@@ -4,7 +4,7 @@ import pytest
 from trainmark.stats.change_points import change_points
 from trainmark.store import read_verdicts
 
-GATE = "baseline: history"
+GATE = "baseline: history, tolerance: 3%"
 
 
 def noisy(seed, *levels, noise=0.004):

@@ -16,10 +16,10 @@ from trainmark.core.errors import UsageError
 from trainmark.core.files import replacing
 from trainmark.core.result import Result
 from trainmark.report.summary import print_monitors, print_summary
-from trainmark.report.tables import format_run_list
+from trainmark.report.tables import format_run_list, format_stored_runs
 from trainmark.report.text import console, print_facts
 from trainmark.store import Store, read_result
-from trainmark.store.selection import RUNS_HELP, select_runs
+from trainmark.store.selection import RUNS_HELP, is_filter, matching_names, select_runs
 
 command = App(name="results", help_flags=HELP_FLAGS)
 
@@ -49,18 +49,22 @@ def list_runs(
     """List the stored runs, oldest first."""
     gc.disable()  # a large store is millions of objects without cycles
     store = Store(results)
-    found: Iterable[Result] = (
-        [run.result for run in select_runs(store, runs, warn)]
-        if runs
-        else store.results(warn, brief=not json)
-    )
+
+    def found() -> Iterable[Result]:
+        return (
+            [run.result for run in select_runs(store, runs, warn)] if runs else store.results(warn)
+        )
+
     if json:
         from trainmark.interop.export import write_json
 
-        write_json(sys.stdout, found)
-    else:
+        write_json(sys.stdout, found())
+    elif all(map(is_filter, runs)):
+        names = matching_names(store, runs, warn) if runs else None
         nothing = f"There are no runs in {store.path} yet. `trainmark run` makes one.\n"
-        sys.stdout.write(format_run_list(found) or nothing)
+        sys.stdout.write(format_stored_runs(store, names, warn) or nothing)
+    else:
+        sys.stdout.write(format_run_list(found()))
 
 
 @command.command

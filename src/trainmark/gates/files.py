@@ -23,7 +23,7 @@ from trainmark.core.yaml_document import (
 from trainmark.gates.baselines import load_baseline
 from trainmark.gates.model import Gate, Limit, Relative, Wanted, first_overlap
 from trainmark.results.comparable import check_names
-from trainmark.stats.estimates import ERROR_RATE, TOLERANCE, parse_share
+from trainmark.stats.estimates import ERROR_RATE, parse_share
 from trainmark.store import is_id
 
 SUITE_KEYS = ("name", "description", "defaults", "labels", "targets", "runs")
@@ -94,9 +94,10 @@ class _GateKeys:
         None, "The version that the ranges apply to. Default: the framework's."
     )
     baseline: str | None = file_key(None, "history, or a file from `trainmark baseline save`.")
-    tolerance: float = file_key(
-        TOLERANCE,
-        "How much worse than the baseline a run may be. Default: 3%.",
+    tolerance: float | None = file_key(
+        None,
+        "A pass must prove that a run is at most this much worse than the baseline. "
+        "Without it, a run passes unless it is measurably worse.",
         _read_tolerance,
         _PERCENTAGE,
     )

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -14,16 +15,17 @@ from trainmark.core.source import git_ancestors
 from trainmark.gates.model import Gate, Pool, Relative
 from trainmark.results.comparable import (
     HARDWARE,
-    Key,
     belongs_in_history,
     comparison_key,
     conflicts,
     environment_key,
     length_key,
+    narrowed,
     pooled,
 )
 from trainmark.stats.change_points import MAX_RUNS, MIN_RUNS
 from trainmark.store import Store, read_result, read_verdicts
+from trainmark.store.index import Index
 from trainmark.store.selection import of_last_command, select_runs
 
 
@@ -82,6 +84,12 @@ def _never_repeats(values: Sequence[Hashable]) -> bool:
     return len(lengths) == len(set(values)) and max(lengths) < MIN_RUNS <= len(lengths)
 
 
+def _setup(run: Result) -> object:
+    """What the index keeps of a run: its keys without and with its settings."""
+    keys = [comparison_key(run, settings=each) for each in (False, True)]
+    return keys if belongs_in_history(run) else None
+
+
 class History:
     def __init__(
         self,
@@ -91,30 +99,40 @@ class History:
         warn: Callable[[str], None],
     ) -> None:
         self._store, self._warn = store, warn
-        self._runs = {run.id: run for run in stored or ()}
-        self._names = functools.cache(store.ids if stored is None else lambda: sorted(self._runs))
+        self._runs: dict[str, Result | None] = {run.id: run for run in stored or ()}
+        self._given = None if stored is None else sorted(self._runs)
+        self._setups = {run.id: json.dumps(_setup(run)) for run in stored or ()}
+        self._index: Index | None = None
         self._judged = {result.id for result in judged}
-        self._keys: dict[Hashable, dict[str, Key | None]] = defaultdict(dict)
         self._facts: dict[Hashable, dict[str, Hashable]] = {}
         self._git_ancestors = functools.cache(git_ancestors)
         self._failures = functools.cache(self._failed_metrics)
 
-    def before(self, gate: Gate, rule: Relative, pool: Pool) -> list[Pool]:
-        """Earlier comparable runs that the gate matches and that no gate failed, oldest first."""
-        run, found = pool[0], list[Result]()
+    def save_index(self) -> None:
+        if self._index:
+            self._index.save()
+
+    def before(self, gate: Gate, rule: Relative, pool: Pool) -> tuple[list[Pool], list[Pool]]:
+        """Earlier comparable runs that the gate matches, oldest first: unfailed, and failed."""
+        run, found, failed = pool[0], list[Result](), list[Result]()
         for name, old in self._earlier(gate, rule, run):
             if not self._is_ancestor(old, run):
                 continue
             if any(each.section == "settings" for each in conflicts(old, run, rule.may_differ)):
                 continue
-            if gate.metric not in self._failures(name):
-                found.append(old)
+            (failed if gate.metric in self._failures(name) else found).append(old)
             if len(found) == MAX_RUNS:
                 break
         pools = pooled(found)
-        kept = _lineage([environment_key(each[0]) for each in pools], environment_key(run))
-        own: list[Pool] = [each for each in pools if environment_key(each[0]) in kept]
-        return own if len(own) >= MIN_RUNS else list(pools)
+        environments = [environment_key(each[0]) for each in pools]
+        others = set(environments) - _lineage(environments, environment_key(run))
+        if sum(each not in others for each in environments) < MIN_RUNS:
+            others.clear()
+
+        def own(pools: Sequence[Pool]) -> list[Pool]:
+            return [each for each in pools if environment_key(each[0]) not in others]
+
+        return own(pools), own(pooled(failed[:MAX_RUNS]))
 
     def lost_to_shallow_clone(self, gate: Gate, rule: Relative, run: Result) -> int:
         """How many runs may be the real history of a branch that started after them."""
@@ -196,20 +214,36 @@ class History:
         self, gate: Gate, rule: Relative, run: Result, settings: bool = True
     ) -> Iterator[tuple[str, Result]]:
         """Newest first: the runs of earlier commands with this one's key, that the gate matches."""
-        key = functools.partial(comparison_key, may_differ=rule.may_differ, settings=settings)
-        names, wanted, keys = self._names(), key(run), self._keys[rule.may_differ, settings]
-        span = slice(*(bisect.bisect_left(names, edge) for edge in (rule.since, run.id)))
-        for name in reversed(names[span]):
-            if keys.get(name, wanted) != wanted:
+
+        @functools.cache
+        def key(setup: str) -> object:
+            keys = json.loads(setup)
+            return keys and narrowed(keys[settings], rule.may_differ)
+
+        own = comparison_key(run, rule.may_differ, settings)
+        wanted = tuple(json.loads(json.dumps(own)))
+        for name, setup in self._setups_between(rule.since, run.id):
+            if key(setup) != wanted:
                 continue
-            old = self._runs.get(name) or _readable(self._store, name, self._warn)
-            if name not in keys:
-                keys[name] = key(old) if old and belongs_in_history(old) else None
-            if old and keys[name] == wanted:
-                self._runs[name] = old  # holding the others too would cost more than reading
+            if name not in self._runs:
+                self._runs[name] = _readable(self._store, name, self._warn)
+            if old := self._runs[name]:
                 is_beside = old.id in self._judged and old.invocation == (run.invocation or False)
                 if not is_beside and not gate.unmet(old):
                     yield name, old
+
+    def _setups_between(self, first: str, end: str) -> Iterator[tuple[str, str]]:
+        """Newest first. A folder is looked at once, however many gates ask."""
+        if (names := self._given) is None:
+            self._index = self._index or Index(self._store, "setups", _setup, self._warn)
+            names = self._index.names
+        setups = self._setups
+        names = names[slice(*(bisect.bisect_left(names, edge) for edge in (first, end)))]
+        for stop in range(len(names), 0, -MAX_RUNS):
+            batch = names[max(stop - MAX_RUNS, 0) : stop][::-1]
+            if self._index and (unseen := [name for name in batch if name not in setups]):
+                setups |= dict.fromkeys(unseen, "null") | dict(self._index.summaries(unseen))
+            yield from zip(batch, map(setups.__getitem__, batch), strict=True)
 
     def _failed_metrics(self, name: str) -> set[str]:
         verdicts = read_verdicts(self._store.path / name)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
+from trainmark.gates.cases import Alphas, Case, SlowdownCase, suspect_alpha
 from trainmark.gates.history import History
 from trainmark.gates.model import Gate, Judgement, Outcome, Pool, Relative
-from trainmark.gates.rules import Case, blank_judgement, make_case
+from trainmark.gates.rules import blank_judgement, make_case
 from trainmark.results.comparable import pooled
 from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
@@ -50,6 +51,7 @@ def judge(
         for pool, own in zip(pools, matched, strict=True)
     ]
     cases = list(map(cases_of, range(len(pools))))
+    history.save_index()
     while True:
         judged = _decide(cases, alphas)
         undecided = [
@@ -86,8 +88,12 @@ def _decide(cases: list[list[Case]], alphas: list[list[float]]) -> list[list[Jud
     paired = [list(zip(*each, strict=True)) for each in zip(cases, alphas, strict=True)]
     tested = [(case, alpha) for own in paired for case, alpha in own if case.estimate]
     allowed = iter(holm([case.p_value for case, _ in tested], [r for _, r in tested]))
+    suspect = suspect_alpha(sum(isinstance(case, SlowdownCase) for case, _ in tested))
     return [
-        [case.decide(alpha, next(allowed) if case.estimate else alpha) for case, alpha in own]
+        [
+            case.decide(Alphas(alpha, next(allowed) if case.estimate else alpha, suspect))
+            for case, alpha in own
+        ]
         for own in paired
     ]
 

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from trainmark.core.result import Result
 from trainmark.results.comparable import Key, comparison_key, conflicts, mismatches, software_key
-from trainmark.stats.estimates import ERROR_RATE, TOLERANCE, Verdict, worst
+from trainmark.stats.estimates import ERROR_RATE, Verdict, worst
 from trainmark.store.selection import facts_named, has_fact
 
 Wanted = str | SpecifierSet | None
@@ -63,7 +63,7 @@ class Relative:
     """Against a baseline's runs or, without any, against the history."""
 
     runs: tuple[Result, ...] | None = None
-    tolerance: float = TOLERANCE
+    tolerance: float | None = None  # without one, the gate asks whether it is measurably worse
     may_differ: tuple[str, ...] = ()
     better: str | None = None
     since: str = ""  # the start of an id
@@ -140,6 +140,9 @@ class Judgement:
     limit: float | None = None
     better: str | None = None  # the side of the limit that passes
     reference: float | None = None  # the baseline's or the history's level
+    ruled_out: float | None = None  # by a pass without a tolerance: any worsening over this share
+    first_slow_run: str | None = None  # where a slowdown in the history most likely began
+    last_good_run: str | None = None  # the comparable run before that
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from trainmark.core.result import Result
+from trainmark.gates.cases import Case, Onset, SlowdownCase
 from trainmark.gates.history import History
 from trainmark.gates.model import Gate, Judgement, Limit, Pool, Relative, in_range, version_that_ran
 from trainmark.results.comparable import (
@@ -22,9 +24,18 @@ from trainmark.results.comparable import (
     other_setup,
     own_choices,
 )
-from trainmark.stats.change_points import MIN_RUNS, predict, would_have_failed
+from trainmark.stats.change_points import (
+    MIN_RUNS,
+    SHIFT_SHARE,
+    Prediction,
+    date_slowdown,
+    find_shift,
+    predict,
+    would_have_failed,
+)
 from trainmark.stats.estimates import (
     MIN_PROCESSES,
+    TOLERANCE,
     Estimate,
     Sample,
     Verdict,
@@ -37,51 +48,10 @@ from trainmark.stats.estimates import (
     verdict_of,
 )
 
-NO_ERROR = Estimate(0, 0, math.inf)
-_REPEATS_CANNOT_HELP = (
-    "More repeats would not help: the reference runs are too noisy for this tolerance."
-)
+# A baseline cannot show how days differ. Without a tolerance to cover that, each is given 1%.
+_BETWEEN_DAYS = math.hypot(0.01, 0.01)
 
-
-@dataclass(frozen=True)
-class Case:
-    """One gate on one run, before its verdict. Without an estimate, the judgement is final."""
-
-    judgement: Judgement
-    estimate: Estimate | None = None  # of how far it is on the good side of the limit
-    on_logs: bool = True
-    irreducible: Estimate | None = NO_ERROR  # what more repeats cannot remove; None if all of it
-    reasons: Mapping[Verdict, str] = field(default_factory=dict)
-
-    @property
-    def p_value(self) -> float:
-        return self.estimate.p_value(0) if self.estimate else 1.0
-
-    def repeats_help(self, alpha: float) -> bool:
-        """Whether they could decide it, even by moving the value two standard errors."""
-        if not (self.irreducible and self.estimate):
-            return bool(self.irreducible)
-        movable = math.sqrt(max(self.estimate.error**2 - self.irreducible.error**2, 0))
-        return abs(self.estimate.value) + 2 * movable > self.irreducible.margin(alpha)
-
-    def decide(self, pass_alpha: float, fail_alpha: float) -> Judgement:
-        """The interval's ends are the two bounds that decide, each at its own error rate."""
-        if not (estimate := self.estimate):
-            return self.judgement
-        least = estimate.value - estimate.margin(pass_alpha)
-        most = estimate.value + estimate.margin(fail_alpha)
-        limit, sign = self.judgement.limit or 0.0, sign_of(self.judgement.better)
-        low, high = sorted(
-            limit * math.exp(min(sign * end, 600)) if self.on_logs else limit + sign * end
-            for end in (least, most)
-        )
-        verdict = verdict_of(least, most)
-        reason = self.reasons[verdict]
-        if verdict == "inconclusive" and not self.repeats_help(pass_alpha):
-            reason += f" {_REPEATS_CANNOT_HELP}"
-        return dataclasses.replace(
-            self.judgement, verdict=verdict, reason=reason, low=low, high=high
-        )
+_Known = list[tuple[Result, Sample]]
 
 
 def _final_case(draft: Judgement, verdict: Verdict, reason: str) -> Case:
@@ -180,21 +150,24 @@ def _relative(
     irreducible: Estimate,
     level: float,
     reference: str,
-    details: str,
 ) -> Case:
-    """`reference` names what had this `level`, and `details` follow the verdict's sentence."""
-    sign, floor = sign_of(draft.better), log_floor(rule.tolerance, draft.better)
-    draft = dataclasses.replace(draft, limit=level * math.exp(sign * floor), reference=level)
+    """`reference` names what had this `level`."""
+    sign, draft = sign_of(draft.better), dataclasses.replace(draft, reference=level)
     up, down = ("faster", "slower") if (draft.unit or "").endswith("/s") else ("higher", "lower")
     share = math.expm1(change.value)
     finding = f"{abs(share):.1%} {up if share >= 0 else down} than {reference}"
+    if rule.tolerance is None:
+        gain = dataclasses.replace(change, value=sign * change.value)
+        worse = down if sign > 0 else up
+        return SlowdownCase(draft, gain, irreducible=irreducible, finding=finding, worse=worse)
+    floor = log_floor(rule.tolerance, draft.better)
+    draft = dataclasses.replace(draft, limit=level * math.exp(sign * floor))
     tolerance = f"the {rule.tolerance * 100:g}% tolerance"
-    sentences: dict[Verdict, str] = {
-        "pass": finding if sign * share >= 0 else f"{finding}, within {tolerance}",
-        "fail": f"{finding}, beyond {tolerance}",
-        "inconclusive": f"{finding}, but too noisy to tell whether it is within {tolerance}",
+    reasons: dict[Verdict, str] = {
+        "pass": f"{finding}." if sign * share >= 0 else f"{finding}, within {tolerance}.",
+        "fail": f"{finding}, beyond {tolerance}.",
+        "inconclusive": f"{finding}, but too noisy to tell whether it is within {tolerance}.",
     }
-    reasons = {verdict: f"{sentence}.{details}" for verdict, sentence in sentences.items()}
     excess = dataclasses.replace(change, value=sign * change.value - floor)
     return Case(draft, excess, irreducible=irreducible, reasons=reasons)
 
@@ -224,9 +197,11 @@ def _against_baseline(
     if any(each.id == run.id for each in comparable):
         details += " This run is itself in the baseline."
     irreducible = Estimate(0, math.sqrt(old.log_variance / old.count), math.inf)
-    return _relative(
-        draft, rule, log_ratio(sample, old), irreducible, old.centre, reference, details
-    )
+    change = log_ratio(sample, old)
+    if rule.tolerance is None:
+        change, irreducible = change.widened(_BETWEEN_DAYS), irreducible.widened(_BETWEEN_DAYS)
+    case = _relative(draft, rule, change, irreducible, old.centre, reference)
+    return dataclasses.replace(case, details=details)
 
 
 def _against_history(
@@ -246,7 +221,7 @@ def _against_history(
             "or run `git fetch --unshallow`."
         )
         return _final_case(draft, "error", reason)
-    pools = history.before(gate, widened, pool)
+    pools, failed_pools = history.before(gate, widened, pool)
     if changed := _changed_choices(run, chosen, pools):
         reason = f"An automatic choice differs from earlier runs: {listed(changed)}."
         return _final_case(draft, "error", f"{reason} Set that option, or set `since`.")
@@ -258,29 +233,71 @@ def _against_history(
     def key(result: Result) -> object:
         return comparison_key(result, rule.may_differ), length_key(result, metric, rule.may_differ)
 
-    sign, floor, own = sign_of(draft.better), log_floor(rule.tolerance, draft.better), key(run)
-    comparable = (each for each in pools if key(each[0]) == own)
-    comparable = (each for each in comparable if not _work_conflicts(each[0], run, rule.may_differ))
-    known = [
-        (each[0], old) for each in comparable if (old := positive_sample(each, metric, draft.unit))
-    ]
-    failed = would_have_failed([sample for _, sample in known], sign, floor)
-    known = [each for each, has_failed in zip(known, failed, strict=True) if not has_failed]
+    def comparable(pools: Sequence[Pool]) -> _Known:
+        same = (each for each in pools if key(each[0]) == own)
+        same = (each for each in same if not _work_conflicts(each[0], run, rule.may_differ))
+        samples = ((each[0], positive_sample(each, metric, draft.unit)) for each in same)
+        return [(old, sample) for old, sample in samples if sample]
+
+    own, sign = key(run), sign_of(draft.better)
+    floor = log_floor(TOLERANCE if rule.tolerance is None else rule.tolerance, draft.better)
+    unfailed = comparable(pools)
+    is_spike = would_have_failed([sample for _, sample in unfailed], sign, floor)
+    known = [each for each, spike in zip(unfailed, is_spike, strict=True) if not spike]
     if len(known) < MIN_RUNS:
         reason = f"The history has {len(known)} comparable run(s), and needs {MIN_RUNS}."
         why, never_forms = history.left_out(gate, rule, run, {old.id for old, _ in known})
         verdict: Verdict = "error" if never_forms else "inconclusive"
         return _final_case(draft, verdict, reason + why)
-    found = predict(new, [sample for _, sample in known], sign, floor)
-    last = known[found.reference[-1]][0]
-    reference, details = f"{len(found.reference)} earlier runs", ""
+    strict_floor = None if rule.tolerance is None else floor
+    found = predict(new, [sample for _, sample in known], sign, strict_floor)
+    best = [known[at][0] for at in found.reference]
+    details = _changes(best[-1], run)
     if found.reference.stop < len(known):
-        details += f" Those are the history's best period, which ended with {last.id}."
-    if found.shifted_at is not None:
-        details += f" The change is averaged over all runs since {known[found.shifted_at][0].id}."
-        draft = dataclasses.replace(draft, value=found.level * math.exp(found.change.value))
-    details += _changes(last, run)
-    return _relative(draft, rule, found.change, found.irreducible, found.level, reference, details)
+        details = f" The reference is the best period, which ended with {best[-1].id}.{details}"
+    # Slow runs set no level, but they show since when it has been slow.
+    earlier = sorted([*unfailed, *comparable(failed_pools)], key=lambda each: each[0].id)
+    return _history_case(draft, rule, found, [*earlier, (run, new)], best, details)
+
+
+def _history_case(
+    draft: Judgement,
+    rule: Relative,
+    found: Prediction,
+    series: _Known,
+    best: list[Result],
+    details: str,
+) -> Case:
+    """`series` ends with the run itself, and `best` are those of its runs that set the level."""
+    sign, best_ids = sign_of(draft.better), {run.id for run in best}
+    gains = sign * np.log([sample.centre / found.level for _, sample in series])
+    reference = [at for at, (run, _) in enumerate(series) if run.id in best_ids]
+
+    def case_of(found: Prediction) -> Case:
+        own, more, onset = draft, details, None
+        if found.averaged > 1:
+            own = dataclasses.replace(draft, value=found.level * math.exp(found.change.value))
+            more = f" The change is the average of the last {found.averaged} runs.{details}"
+        if (gain := sign * found.change.value) < 0:
+            start = date_slowdown(gains, reference[: len(found.reference)], gain)
+            onset = Onset(series[start - 1][0].id, series[start][0].id)
+        name = f"{len(found.reference)} earlier runs"
+        case = _relative(own, rule, found.change, found.irreducible, found.level, name)
+        return dataclasses.replace(case, details=more, onset=onset)
+
+    if not isinstance(case := case_of(found), SlowdownCase):
+        return case
+    together = None
+    if shift := find_shift(gains, reference):
+        change = dataclasses.replace(shift.gain, value=sign * shift.gain.value)
+        level = found.level * math.exp(sign * gains[shift.reference].mean())
+        runs = range(len(shift.reference))
+        averaged = case_of(Prediction(change, runs, level, len(series) - shift.start, change))
+        assert isinstance(averaged, SlowdownCase)
+        together = dataclasses.replace(
+            averaged, tests=shift.candidates / SHIFT_SHARE, may_fail=not shift.may_have_ended
+        )
+    return dataclasses.replace(case, tests=1 / (1 - SHIFT_SHARE), shift=together)
 
 
 def _changed_choices(

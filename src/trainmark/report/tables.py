@@ -1,5 +1,6 @@
 """Tables of several runs: the points of a sweep, and the list of stored runs."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 from rich.console import Console
 
 from trainmark.core.result import Result
-from trainmark.report.figures import HARDWARE_METRICS, figure_heading, figure_text, main_figure
+from trainmark.report.figures import HARDWARE_METRICS, figure_heading, figure_text
 from trainmark.report.summary import print_stored
 from trainmark.report.text import UNKNOWN, amount, console, number, print_line, printable, table
 from trainmark.report.titles import sizes, subject, where, work
+from trainmark.store import Store
 
 _EXTRA_COLUMNS = {"bus_bandwidth": "Bus"} | HARDWARE_METRICS
 _COST = "cost_per_million_samples"
@@ -19,7 +21,7 @@ Reader = Callable[[Result], str | None]
 
 _HEADERS = "Run Status Model Framework Device Precision Batch {} Host Labels"
 _RIGHT = ("Batch", "Throughput", "Result")
-_KEPT = ("Run", "Status", "Model", "Throughput", "Result")
+_KEPT = ("Status", "Model", "Throughput", "Result")
 _WIDEST_PADDING = 60
 
 
@@ -91,41 +93,61 @@ def _with_unit(result: Result, name: str) -> str | None:
 
 
 def format_run_list(results: Iterable[Result]) -> str:
-    """Laid out here, since Rich takes a millisecond a row. Empty if there are no runs.
+    """Empty if there are no runs."""
+    return _run_list([(result.id, json.dumps(_cells(result))) for result in results])
+
+
+def format_stored_runs(store: Store, names: list[str] | None, warn: Callable[[str], None]) -> str:
+    """The same for these folders or else all, from the index."""
+    from trainmark.store.index import Index
+
+    index = Index(store, "list", _cells, warn, brief=True)
+    runs = list(index.summaries(index.names if names is None else names))
+    index.save()
+    return _run_list(runs)
+
+
+def _run_list(runs: list[tuple[str, str]]) -> str:
+    """From each run's name and `_cells` as JSON. Rich would take a millisecond a row.
 
     Where it is wider than the terminal, what all the runs share moves to a line below.
     """
-    rows, examples = [], {}  # a large store's Results are not all kept
-    for result in results:
-        rows.append(_row(result))
-        examples[main_figure(result)] = result
-    headers = _HEADERS.format(figure_heading(examples.values())).split()
-    columns = list(zip(headers, *rows, strict=True))
-    if len(columns[0]) == 1:
+    if not runs:
         return ""
+    distinct = list({cells: None for _, cells in runs})  # in a large store, far fewer than the runs
+    headings, *cells = zip(*json.loads(f"[{','.join(distinct)}]"), strict=True)
+    first, *headers = _HEADERS.format("Result" if "Result" in headings else "Throughput").split()
+    columns = [(header, *own) for header, own in zip(headers, cells, strict=True)]
+    width = _width([first, *(name for name, _ in runs)])
     shared = []
-    if sum(_width(column) + 2 for column in columns) - 2 > console().width:
+    if width + sum(_width(column) + 2 for column in columns) > console().width:
         shared = [each for each in columns if each[0] not in _KEPT and len(set(each[1:])) == 1]
         columns = [each for each in columns if each not in shared]
-    layout = "  ".join(
-        f"{{:{'>' if column[0] in _RIGHT else '<'}{_width(column)}}}" for column in columns
-    )
-    lines = [layout.format(*row).rstrip() for row in zip(*columns, strict=True)]
+    layout = "".join(f"  %{'' if each[0] in _RIGHT else '-'}{_width(each)}s" for each in columns)
+    header, *rests = ((layout % row).rstrip() for row in zip(*columns, strict=True))
+    rest_of = dict(zip(distinct, rests, strict=True))
+    lines = [first.ljust(width) + header]
+    lines += [_one_line(name).ljust(width) + rest_of[cells] for name, cells in runs]
     if facts := [
         f"{name.lower()} {cell}" for name, cell, *_ in shared if cell not in ("", UNKNOWN)
     ]:
         lines += ["", f"All: {', '.join(facts)}"]
-    return printable("".join(line.replace("\n", " ") + "\n" for line in lines))
+    return "\n".join(lines) + "\n"
+
+
+def _one_line(text: str) -> str:
+    return text if text.isprintable() else printable(text).replace("\n", " ")
 
 
 def _width(column: Iterable[str]) -> int:
     return min(max(map(len, column)), _WIDEST_PADDING)
 
 
-def _row(result: Result) -> list[str]:
+def _cells(result: Result) -> list[str]:
+    """The heading that its figure needs, and its row after the id."""
     spec = result.spec
     cells = [
-        result.id,
+        figure_heading([result]),
         result.status,
         subject(result),
         *(spec.framework, spec.device, spec.precision, spec.batch_size),
@@ -133,4 +155,4 @@ def _row(result: Result) -> list[str]:
         result.machine.hostname,
         " ".join(f"{key}={value}" for key, value in result.labels.items()),
     ]
-    return [UNKNOWN if cell is None else str(cell) for cell in cells]
+    return [UNKNOWN if cell is None else _one_line(str(cell)) for cell in cells]

@@ -81,6 +81,11 @@ def comparison_key(result: Result, may_differ: Collection[str] = (), settings: b
     return tuple((name, _frozen(facts[name])) for name in sorted(kept))
 
 
+def narrowed(key: Key, may_differ: Collection[str]) -> Key:
+    """The `comparison_key` with this `may_differ`, from the one with none."""
+    return tuple(fact for fact in key if not _allowed(fact[0], may_differ))
+
+
 def _allowed(name: str, may_differ: Collection[str]) -> bool:
     causes = ("env",) if name.startswith("env.") else _ALLOWED_BY.get(name, ())
     return bool(may_differ) and any(each in may_differ for each in (name, *causes))

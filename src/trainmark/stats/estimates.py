@@ -101,6 +101,12 @@ class Estimate:
 
         return -float(stdtrit(self.degrees, alpha)) * self.error if self.error else 0.0
 
+    def widened(self, deviation: float) -> "Estimate":
+        """With a further, known error. The degrees of freedom are Satterthwaite's."""
+        error = math.hypot(self.error, deviation)
+        degrees = self.degrees * (error / self.error) ** 4 if self.error else math.inf
+        return Estimate(self.value, error, degrees)
+
     def detectable_gap(self, alpha: float, power: float) -> float:
         """How far past a limit the truth must be, to be detected with this probability."""
         from scipy.special import nctdtrinc

@@ -23,6 +23,7 @@ from trainmark.store.commands import CommandLog
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
 _DEFAULT_PATH = "trainmark-results"
+_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{9,32}")
 _ID_TIME_LENGTH = len("20260301-120000-000")
 LOG_FILE = "imported.log"
 SUPERSEDED = "superseded"  # marks a run that a suite's --resume has run again
@@ -38,7 +39,7 @@ def new_id(now: datetime | None = None) -> str:
 
 def is_id(name: str) -> bool:
     """Those of imported runs are longer than others."""
-    return bool(re.fullmatch(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{9,32}", name))
+    return bool(_ID.fullmatch(name))
 
 
 class Store:
@@ -145,7 +146,7 @@ class Store:
                 entry.name
                 for entry in entries
                 if entry.is_dir()
-                and (is_id(entry.name) or os.access(f"{entry.path}/{RESULT_FILE}", os.F_OK))
+                and (_ID.fullmatch(entry.name) or os.access(f"{entry.path}/{RESULT_FILE}", os.F_OK))
             )
 
     def results(self, warn: Callable[[str], None], brief: bool = False) -> Iterator[Result]:
@@ -156,11 +157,11 @@ class Store:
         return (result for _, result in self.named_results(warn, brief))
 
     def named_results(
-        self, warn: Callable[[str], None], brief: bool = False
+        self, warn: Callable[[str], None], brief: bool = False, names: Iterable[str] | None = None
     ) -> Iterator[tuple[str, Result]]:
-        """With the names of their folders."""
+        """With the names of their folders: all of them, or these."""
         root = str(self.path)
-        for name in self.ids():
+        for name in self.ids() if names is None else names:
             try:
                 yield name, read_result(f"{root}/{name}", brief)
             except UsageError as error:

@@ -1,5 +1,7 @@
 """Which stored runs a user means."""
 
+import functools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -42,7 +44,11 @@ def facts_named(result: Result, key: str) -> list[Any]:
 
 def has_fact(result: Result, key: str, wanted: str) -> bool:
     """Whether any value of the key is what the user typed, whatever its letter case."""
-    values, wanted = facts_named(result, key), wanted.strip().lower()
+    return _includes(facts_named(result, key), key, wanted)
+
+
+def _includes(values: list[Any], key: str, wanted: str) -> bool:
+    wanted = wanted.strip().lower()
     if key.rpartition(".")[2] == "commit" and re.fullmatch(r"[0-9a-f]{7,}", wanted):
         return any(str(value).lower().startswith(wanted) for value in values)  # git's short form
     return any(_is(value, wanted) for value in values)
@@ -63,12 +69,12 @@ def _is(value: Any, wanted: str) -> bool:
 
 def select_runs(store: Store, names: Sequence[str], warn: Callable[[str], None]) -> list[StoredRun]:
     """Oldest first. Filters narrow the runs that are named or, if none is, the whole store."""
-    filters = [name for name in names if re.match(r"[\w.-]+=", name) and not Path(name).exists()]
+    filters = list(filter(is_filter, names))
     named = [run for name in names if name not in filters for run in _named(store, name, warn)]
     found = (
         sorted({run.result.id: run for run in named}.values(), key=lambda run: run.result.id)
         if len(filters) < len(names)
-        else _stored(store, warn)
+        else _stored(store, warn, matching_names(store, filters, warn) if filters else None)
     )
     pairs = [name.split("=", 1) for name in filters]
     chosen = [run for run in found if all(has_fact(run.result, *pair) for pair in pairs)]
@@ -77,8 +83,34 @@ def select_runs(store: Store, names: Sequence[str], warn: Callable[[str], None])
     return chosen
 
 
-def _stored(store: Store, warn: Callable[[str], None]) -> Iterator[StoredRun]:
-    for name, result in store.named_results(warn):
+def is_filter(name: str) -> bool:
+    return bool(re.match(r"[\w.-]+=", name)) and not Path(name).exists()
+
+
+def matching_names(store: Store, filters: Sequence[str], warn: Callable[[str], None]) -> list[str]:
+    """The folders whose runs match every filter, oldest first. UsageError if there are none."""
+    from trainmark.store.index import Index  # late, since most commands need no SQLite
+
+    pairs = [each.split("=", 1) for each in filters]
+    keys = sorted({key for key, _ in pairs})
+
+    @functools.cache
+    def matches(summary: str) -> bool:
+        facts = json.loads(summary)
+        return all(_includes(facts[key], key, wanted) for key, wanted in pairs)
+
+    index = Index(store, f"facts {keys}", lambda run: {k: facts_named(run, k) for k in keys}, warn)
+    names = [name for name, summary in index.summaries(index.names) if matches(summary)]
+    index.save()
+    if not names:
+        raise UsageError(f"No run matches {' '.join(filters)}.")
+    return names
+
+
+def _stored(
+    store: Store, warn: Callable[[str], None], names: list[str] | None = None
+) -> Iterator[StoredRun]:
+    for name, result in store.named_results(warn, names=names):
         yield StoredRun(result, store.path / name)
 
 
