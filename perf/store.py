@@ -1,17 +1,23 @@
-"""`results list` on large stores, and what a suite adds to a run: python perf/store.py"""
+"""`results list` and `check` on large stores, and what a suite adds to a run: python perf/store.py
+
+Arguments replace the sizes of the stores. 100,000 runs take about 2 GB of disk.
+"""
 
 import functools
 import json
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from harness import alternate, print_header, print_row
 
 import trainmark
+from trainmark.store import new_id
 
 COMMAND = [sys.executable, "-m", "trainmark"]
 SUITE_RUNS = 20
@@ -23,22 +29,33 @@ def seconds(*arguments):
     return [time.perf_counter() - start]
 
 
-def fill(store, result, count):
+def fill(store, record, count, setups):
+    rng, first = random.Random(0), datetime(2026, 1, 1)
     for index in range(count):
-        name = f"20270101-000000-{index:09x}"
+        name = new_id(first + timedelta(minutes=index))
+        rate = rng.gauss(1000, 10) if index < count - 1 else 1000
+        record["metrics"]["throughput"] |= {"value": rate, "low": rate - 10, "high": rate + 10}
+        record["spec"]["batch_size"] = 1 + index % setups
         (store / name).mkdir(parents=True)
-        (store / name / "result.json").write_text(result.replace("THE-ID", name))
+        text = json.dumps(record | {"id": name, "invocation": name}, indent=2)
+        (store / name / "result.json").write_text(text)
+        (store / name / "verdicts.json").write_text('[{"metric": "throughput", "verdict": "pass"}]')
 
 
-def listings(scratch):
-    real = trainmark.run(model="lenet", steps=20, results=scratch / "real", quiet=True)
-    result = json.dumps(real.to_dict() | {"id": "THE-ID"}, indent=2)
-    for count in (10_000, 100_000):
-        fill(scratch / "store", result, count)
-        listing = functools.partial(seconds, "results", "list", "--results", scratch / "store")
-        found = alternate({"list": listing}, rounds=3)
-        print_row(f"`results list`, {count:,} runs", f"{found['list'][0]:.2f} s")
-        shutil.rmtree(scratch / "store")
+def queries(scratch, counts):
+    """A history is 1,000 runs, so with a setup for every 1,000, `check` goes through them all."""
+    real = trainmark.run(model="lenet", batch_size=2, steps=20, results=scratch / "r", quiet=True)
+    store, gates = scratch / "store", scratch / "gates.yaml"
+    gates.write_text("gates: [{baseline: history}]")
+    commands = {"results list": ["results", "list"], "check": ["check", "--gates", gates]}
+    for count in counts:
+        fill(store, real.to_dict(), count, setups := max(count // 1000, 1))
+        for name, words in commands.items():
+            query = functools.partial(seconds, *words, "--results", store)
+            (first,), (later,) = query(), alternate({name: query}, rounds=5)[name]
+            title = f"`{name}`, {count:,} runs of {setups} setups"
+            print_row(title, f"{later:.2f} s ({first:.1f} s without an index)")
+        shutil.rmtree(store)
 
 
 def suite(scratch):
@@ -67,4 +84,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         suite(Path(folder))
         expansion(Path(folder))
-        listings(Path(folder))
+        queries(Path(folder), list(map(int, sys.argv[1:])) or [10_000, 100_000])
