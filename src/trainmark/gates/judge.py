@@ -47,7 +47,7 @@ def judge(
 
     # A suite's runs may have been rerun, whoever judges them now.
     alphas = [
-        [gate.error_rate / (INTERIM_ANALYSES if again or pool[0].suite else 1) for gate in own]
+        [_alpha(gate, may_be_rerun=bool(again or pool[0].suite)) for gate in own]
         for pool, own in zip(pools, matched, strict=True)
     ]
     cases = list(map(cases_of, range(len(pools))))
@@ -81,6 +81,14 @@ def judge(
 
 def _uses_history(gate: Gate) -> bool:
     return isinstance(gate.rule, Relative) and gate.rule.runs is None
+
+
+def _alpha(gate: Gate, may_be_rerun: bool) -> float:
+    if may_be_rerun:
+        return gate.error_rate / INTERIM_ANALYSES
+    # A history's best level can be a lucky one, and without a tolerance nothing else covers that.
+    is_open = isinstance(gate.rule, Relative) and gate.rule.tolerance is None
+    return gate.error_rate / (2 if is_open and _uses_history(gate) else 1)
 
 
 def _decide(cases: list[list[Case]], alphas: list[list[float]]) -> list[list[Judgement]]:
