@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from trainmark.core.errors import UsageError
 from trainmark.core.result import Result
+from trainmark.gates.cases import Alphas, Case, SlowdownCase, suspect_alpha
 from trainmark.gates.history import History
 from trainmark.gates.model import Gate, Judgement, Outcome, Pool, Relative
-from trainmark.gates.rules import Case, blank_judgement, make_case
+from trainmark.gates.rules import blank_judgement, make_case
 from trainmark.results.comparable import pooled
 from trainmark.stats.estimates import holm
 from trainmark.store import Store, read_verdicts, write_verdicts
@@ -46,10 +47,11 @@ def judge(
 
     # A suite's runs may have been rerun, whoever judges them now.
     alphas = [
-        [gate.error_rate / (INTERIM_ANALYSES if again or pool[0].suite else 1) for gate in own]
+        [_alpha(gate, may_be_rerun=bool(again or pool[0].suite)) for gate in own]
         for pool, own in zip(pools, matched, strict=True)
     ]
     cases = list(map(cases_of, range(len(pools))))
+    history.save_index()
     while True:
         judged = _decide(cases, alphas)
         undecided = [
@@ -84,13 +86,25 @@ def _uses_history(gate: Gate) -> bool:
     return isinstance(gate.rule, Relative) and gate.rule.runs is None
 
 
+def _alpha(gate: Gate, may_be_rerun: bool) -> float:
+    if may_be_rerun:
+        return gate.error_rate / INTERIM_ANALYSES
+    # A history's best level can be a lucky one, and without a tolerance nothing else covers that.
+    is_open = isinstance(gate.rule, Relative) and gate.rule.tolerance is None
+    return gate.error_rate / (2 if is_open and _uses_history(gate) else 1)
+
+
 def _decide(cases: list[list[Case]], alphas: list[list[float]]) -> list[list[Judgement]]:
     """Any failure fails the whole, so only failing needs Holm's correction."""
     paired = [list(zip(*each, strict=True)) for each in zip(cases, alphas, strict=True)]
     tested = [(case, alpha) for own in paired for case, alpha in own if case.estimate]
     allowed = iter(holm([case.p_value for case, _ in tested], [r for _, r in tested]))
+    suspect = suspect_alpha(sum(isinstance(case, SlowdownCase) for case, _ in tested))
     return [
-        [case.decide(alpha, next(allowed) if case.estimate else alpha) for case, alpha in own]
+        [
+            case.decide(Alphas(alpha, next(allowed) if case.estimate else alpha, suspect))
+            for case, alpha in own
+        ]
         for own in paired
     ]
 
