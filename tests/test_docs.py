@@ -71,7 +71,7 @@ SMALLER = {
 }
 SIZES = {"allreduce": "1k:2k", "stencil2d": "64,128", "hpcg": "16"}
 
-STORED = {"abc": "20260101-093012-000000000", "def": "20260102-000000-000000000"}  # by commit
+STORED = {"1a2b3c4": "20260101-093012-000000000", "5d6e7f8": "20260102-000000-000000000"}
 SCRIPT = "for _ in range(3): print('speed: 100 img/s, took time: 5')\n"
 MODEL = "import torch\ndef build(): return torch.nn.Linear(4, 3), torch.randn(8, 4)\n"
 LOG = "Epoch[0] Batch [{}]\tSpeed: {} samples/sec\n"
@@ -213,7 +213,7 @@ def shortened(words):
         extra += ["--repeats", "1", "--budget", "120"]
         words += ["--no-compile"]
     if command == "compare":  # whatever ran last may be other work
-        words = [STORED["def"] if word == "latest" else word for word in words]
+        words = [STORED["5d6e7f8"] if word == "latest" else word for word in words]
     if "--a" in words:
         extra += ["--budget", "0.1s"]
     for flag, value in zip(extra[::2], extra[1::2], strict=True):
@@ -251,6 +251,7 @@ def prepared(tmp_path_factory, image_folder, mnist):
         copy = dataclasses.replace(run, id=name, invocation=None, labels={"commit": commit})
         with store.staging() as staging:
             store.add(copy, staging)
+    shutil.rmtree(store.path / ".commands")  # which knows nothing of those copies
     perfkit = cli("results", "export", "latest", "--format", "perfkit", "--results", store.path)
     files = dict.fromkeys(("train.py", "old.py", "new.py"), SCRIPT) | {
         "my_net.py": MODEL,

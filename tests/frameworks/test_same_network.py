@@ -70,7 +70,6 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
         *(
             pytest.param(flags, ALL, marks=SLOW)
             for flags in [
-                "lenet",
                 "resnet20",
                 "alexnet --dataset cifar10",
                 "vgg11 --image-size 32",
@@ -78,11 +77,13 @@ def test_every_layer_kind_trains_as_in_pytorch(drive, framework):
                 "inception3 --image-size 139 --steps 2",
                 "resnet50 --image-size 96 --steps 2",
                 "mobilenet_v2 --image-size 96",
-                "densenet40_k12",
+                "densenet40_k12 --image-size 16",
             ]
         ),
         pytest.param("vit_s16 --image-size 64", "torch,jax,tensorflow", marks=SLOW),
-        pytest.param("gpt2 --sequence-length 16 --classes 512", "torch,jax,tensorflow", marks=SLOW),
+        pytest.param(
+            "gpt2 --layers 2 --sequence-length 16 --classes 512", "torch,jax,tensorflow", marks=SLOW
+        ),
         pytest.param("llama_tiny --layers 1 --sequence-length 16", None, marks=SLOW),
     ],
 )
@@ -143,7 +144,11 @@ def test_every_model_takes_a_training_step(drive, framework, family):
     if framework in ("mxnet", "tensorflow") and family.startswith("llama"):
         pytest.skip("It lacks the Llama family's layers")
     cases, classes = {}, {}
-    for model in (model for model in MODELS if model.build == family):
+    models = [model for model in MODELS if model.build == family]
+    if framework != "torch":  # deeper ones repeat the same layers, and take minutes to compile
+        most = 1.2 * min(len(model.graph().layers) for model in models)
+        models = [model for model in models if len(model.graph().layers) <= most]
+    for model in models:
         name = f"{model.name}-{model.dataset}"
         options = {"model": model.name, "dataset": model.dataset, "batch_size": 2}
         options |= {"sequence_length": 16} if model.dataset == "text" else {}

@@ -34,6 +34,8 @@ LOCAL = {
     "momentum": {"optimizer": "momentum", "momentum": 0.8},
     "cifar10": {"data_name": "cifar10"},
 }
+# TensorFlow lacks the first, and runs the others' code in its remaining cases.
+ON_TORCH_ALONE = ("staged_vars", "nhwc", "alexnet", "no_accuracy", "no_distortions", "cpu_nhwc")
 REPLICATED = {"variable_update": "distributed_replicated"}
 CLUSTERS = {
     **{f"{w}+{s}": (w, s, {}) for w, s in [(1, 1), (1, 3), (3, 1), (2, 2), (3, 3)]},
@@ -101,7 +103,7 @@ def train_resume_and_evaluate(train, run_here, flags, folder):
         )
         for framework in ("torch", "tensorflow")
         for case in LOCAL
-        if (framework, case) != ("tensorflow", "staged_vars")
+        if framework == "torch" or case not in ON_TORCH_ALONE
     ],
 )
 def test_local(run_here, tmp_path, framework, case):
