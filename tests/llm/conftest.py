@@ -16,6 +16,7 @@ CONFIGS = {
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mixtral": _DECODER | {"num_local_experts": 4, "output_router_logits": True},
     "bert": _ENCODER,
+    "roberta": _ENCODER | {"max_position_embeddings": 514},
     "albert": _ENCODER | {"embedding_size": 16},
     "t5": {
         "d_model": 64,

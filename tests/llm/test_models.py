@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,6 +155,13 @@ def test_experts_compute_in_the_precision_that_was_asked_for(hub):
     assert {each.input_dtypes[0] for each in products} == {"c10::BFloat16"}
 
 
+def test_a_head_is_untied_where_the_config_says_so(hub, tmp_path):
+    fields = json.loads(Path(hub["t5"][3:], "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"tie_word_embeddings": False}))
+    tied, untied = (job_for(model=each, **SHORT) for each in (hub["t5"], f"hf:{tmp_path}"))
+    assert untied.trainer.parameter_counts()[0] - tied.trainer.parameter_counts()[0] == 301 * 64
+
+
 def test_a_shared_block_counts_each_time_that_it_runs(hub):
     one, two = (job_for(model=hub["albert"], layers=n, **SHORT).token_work for n in (1, 2))
     assert two.weights - one.weights == 4 * 65 * 64 + 65 * 128 + 129 * 64 + 4 * 64
@@ -202,6 +210,7 @@ def test_fp8_needs_a_card_that_has_it_and_is_close_to_bf16_when_emulated(monkeyp
         ({"model": "lenet", "beta2": 0.95}, "--beta2 needs --optimizer adam"),
         ({"model": "llama_tiny", "tensor_parallel": 2}, "number of devices, which is 1"),
         ({"model": "bert", "sequence_length": 513}, "has 512 positions"),
+        ({"model": "roberta", "sequence_length": 513}, "has 512 positions"),
         ({"model": "t5", "sequence_length": 15}, "make it even"),
         ({"model": "whisper", "sequence_length": 16}, "--sequence-length"),
         ({"model": "hf:./nowhere"}, "must be a folder with a config.json"),

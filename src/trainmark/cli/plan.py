@@ -30,6 +30,11 @@ def command(*, json: Json = False, **options: Any) -> None:
         _print(spec, found)
 
 
+def _flops(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{number(count / 1000**power, 4)} {' kMGTP'[power].strip()}FLOPs"
+
+
 def _print(spec: Options, found: StepEstimate) -> None:
     out, devices = console(), spec["devices"] * spec["hosts_count"]
     parts = [
@@ -54,10 +59,10 @@ def _print(spec: Options, found: StepEstimate) -> None:
     print_line(out, verdict, "bold green" if found.fits else "bold red")
     trained = f", {found.trainable_parameters:,} of them trained" if spec["lora"] else ""
     flops = [
-        found.flops_per_token and f"{number(found.flops_per_token / 1e9, 4)} GFLOPs per token",
-        found.flops_per_step and f"{number(found.flops_per_step / 1e12, 4)} TFLOPs per step",
+        found.flops_per_token and f"{_flops(found.flops_per_token)} per token",
+        found.flops_per_step and f"{_flops(found.flops_per_step)} per step",
     ]
-    largest = {None: "unknown, since the model's batch is fixed", 0: "none"}
+    largest = {None: "unknown for this model; try other values of --batch-size", 0: "none"}
     for name, text in {
         "Largest batch": largest.get(found.largest_batch_size, number(found.largest_batch_size)),
         "Parameters": f"{found.parameters:,}{trained}",

@@ -29,6 +29,7 @@ class HubModel:
     config: Any  # transformers' own
     task: str
     architecture: str  # the name of its class
+    has_own_head: bool  # as its file says. transformers ties every T5's until weights load
     length: int = 0  # of a language model's sequences
 
     @property
@@ -42,12 +43,15 @@ class HubModel:
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.text_config, "max_position_embeddings", None)
+        count: int | None = getattr(self.text_config, "max_position_embeddings", None)
+        # RoBERTa's kind numbers its positions from 2, after the padding's, as in 514 for 512.
+        is_offset = count and count % 64 == 2 and self.text_config.pad_token_id == 1
+        return count - 2 if count and is_offset else count
 
     @property
     def fingerprint(self) -> str:
         own = self.config.to_diff_dict() | {"transformers_version": None, "_name_or_path": None}
-        text = json.dumps([self.task, own], sort_keys=True, default=str)
+        text = json.dumps([self.task, self.has_own_head, own], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def with_length(self, length: int) -> "HubModel":
@@ -86,13 +90,17 @@ class HubModel:
         import transformers
 
         builder = getattr(transformers, f"AutoModelFor{TASKS[self.task]}")
-        return builder.from_config(self.config, trust_remote_code=False, dtype="float32")
+        module = builder.from_config(self.config, trust_remote_code=False, dtype="float32")
+        head = module.get_output_embeddings() if self.reads_tokens and self.has_own_head else None
+        if head is not None and head.weight is module.get_input_embeddings().weight:
+            head.weight = type(head.weight)(head.weight.detach().clone())
+        return module
 
 
 def load_hub_model(name: str, layers: int | None) -> HubModel:
     transformers = import_optional("transformers", "--model hf:")
-    config = _read_config(transformers, name)
-    model = HubModel(name, config, *_task(name, config))
+    config, fields = _read_config(transformers, name)
+    model = HubModel(name, config, *_task(name, config), fields.get("tie_word_embeddings") is False)
     for key in [key for key in vars(config) if key.endswith("layerdrop")]:
         setattr(config, key, 0.0)  # or steps would differ in their work, and ranks in their layers
     config.use_cache = False
@@ -101,7 +109,8 @@ def load_hub_model(name: str, layers: int | None) -> HubModel:
     return model
 
 
-def _read_config(transformers: Any, name: str) -> Any:
+def _read_config(transformers: Any, name: str) -> tuple[Any, dict[str, Any]]:
+    """And the fields of its file."""
     from huggingface_hub import errors
 
     folder = Path(name).expanduser()
@@ -109,14 +118,15 @@ def _read_config(transformers: Any, name: str) -> Any:
     if is_path and not (folder / "config.json").is_file():
         raise UsageError(f"hf:{name} must be a folder with a config.json, and is not.")
     try:
-        if not is_path:
-            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        fields = json.loads((folder / "config.json").read_bytes())
+        if is_path:
+            fields = json.loads((folder / "config.json").read_bytes())
+        else:
+            fields, _ = transformers.PreTrainedConfig.get_config_dict(name)
         if "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError("trust_remote_code")
         if fields.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError(f"transformers knows no model_type {fields.get('model_type')!r}")
-        return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields)), fields
     except Exception as error:  # each config class has errors of its own for bad fields
         cause = error.__cause__
         if isinstance(cause, errors.GatedRepoError):
@@ -129,8 +139,8 @@ def _read_config(transformers: Any, name: str) -> Any:
             why = "it needs its authors' own code, which trainmark never runs. Use file.py:function"
         elif isinstance(error, OSError) and not is_path:
             why = (
-                f"the Hub did not give its config.json ({str(cause or error).splitlines()[0]}). "
-                "It may be missing or gated, or the network may be down; hf:FOLDER needs none"
+                "the Hub did not give its config.json. The model may be missing or gated, or the "
+                "network may be down. hf:FOLDER reads a local config.json"
             )
         else:
             why = " ".join(str(error).split())[:400].rstrip(".")

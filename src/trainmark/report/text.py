@@ -74,12 +74,12 @@ def table(headers: list[str], rows: list[list[object]], right: tuple[str, ...] =
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """At least `digits` significant ones, and never an exponent for a large figure."""
+    """At least `digits` significant ones, and an exponent only for an extreme figure."""
     if value is None:
         return UNKNOWN
     if isinstance(value, int) or value == 0:
         return f"{value:,.0f}"
-    if abs(value) < 1e-4 or not math.isfinite(value):
+    if not 1e-4 <= abs(value) < 1e18:
         return f"{value:.{digits}g}"
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 

@@ -216,6 +216,12 @@ def _validation_data(job: Job, resolved: Resolution, report: Reporter) -> Datase
         return None
     spec, plan, classes = job.spec, job.config.plan, job.examples.classes
     data = reading.open_validation(spec, plan, spec.eval_split, job.data, classes, report)
+    is_halved = getattr(job.model, "task", None) == "sequence_to_sequence"
+    if is_halved and (tokens := len(getattr(data, "span", ()))) <= job.examples.size // 2 + 1:
+        raise UsageError(
+            f"The evaluation split has {tokens:,} tokens, which the encoder would take all of. "
+            "Use more text, or a shorter --sequence-length."
+        )
     resolved.add(eval_split=data.split)
     report.emit(Facts(data=DataInfo(eval_examples=data.size)))
     return data

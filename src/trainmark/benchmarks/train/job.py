@@ -321,8 +321,12 @@ def checkpoint_folder(job: Job) -> "CheckpointFolder":
     assert path.checkpoint_dir
     form = "/tensorflow" if spec.epsilon_placement != "torch" else ""
     text = job.data if isinstance(job.data, TextDataset) else None
+    traits = [f"sequence length {size}", f"vocabulary {classes}"]
+    if channels:
+        traits = [f"size {size}", f"{channels} channels", f"{classes} classes"]
+    traits += [f"--{key} {value}" for key in ("layers", "lora") if (value := getattr(spec, key))]
     ours = Header(
-        model=f"{spec.model} (size {size}, {channels or 'no'} channels, {classes} classes)",
+        model=f"{spec.model} ({', '.join(traits)})",
         fingerprint=job.model.fingerprint + (f"-lora{spec.lora}" if spec.lora else ""),
         optimizer="none" if spec.forward_only else job.config.optimizer + form,
         seed=spec.seed,

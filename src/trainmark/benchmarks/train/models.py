@@ -133,6 +133,10 @@ def _from_hub(
         return ResolvedModel(hub, examples, "text", defaults, architecture=hub.architecture)
     from trainmark.frameworks.torch.hub import speech_or_image_model
 
+    if hub.task != "image_classification" and (spec.sequence_length or data):
+        raise UsageError(
+            f"{spec.model} trains on synthetic audio: drop --sequence-length and --data."
+        )
     examples = _fit(DATASETS[dataset or "imagenet"], spec, data)
     model = speech_or_image_model(hub, spec, examples)
     if model.batch is None:

@@ -90,7 +90,8 @@ class Utilisation:
     def finish(self) -> None:
         """Counting a module's FLOPs runs it, so that waits until nothing can be disturbed."""
         job = self._job
-        if not any(self._peaks.values()) or job.token_work or isinstance(job.model, Graph):
+        is_wanted = any(self._peaks.values()) or job.unit == "tokens"
+        if not is_wanted or job.token_work or isinstance(job.model, Graph):
             return
         self._report.progress("Counting FLOPs")
         trainer: Any = job.trainer
@@ -100,7 +101,9 @@ class Utilisation:
             cause = str(error).partition("\n")[0] or type(error).__name__
             self._report.note(f"There is no `mfu`, since the FLOPs cannot be counted: {cause}.")
             return
-        self._report_flops(forward, backward, job.work_per_batch / job.data_ranks)
+        # For each position, so that `mfu` gives no credit for the work on padding.
+        length = job.examples.size if job.unit == "tokens" else 1
+        self._report_flops(forward, backward, job.own_batch * length)
 
     def _report_flops(self, forward: int, backward: int, samples: float) -> None:
         """The counts are for that many of the samples that the throughput counts."""
