@@ -102,7 +102,7 @@ def test_a_hub_model_trains_on_the_loss_that_transformers_gives(hub, kind):
     arguments, counted = trainer.module._arguments(inputs, labels)
     is_causal = kind not in ("bert", "t5", "bart")
     arguments |= {"labels": counted.contiguous()} | ({"shift_labels": labels} if is_causal else {})
-    own = trainer.module.model.eval()(**arguments).loss
+    own = trainer.module.train().model.eval()(**arguments).loss
     torch.testing.assert_close(trainer.module(inputs, labels), own)
     # The others cap or shift their logits, or add a loss that balances the experts.
     assert trainer.settings["chunked_loss"] == (kind in ("llama", "qwen3_moe", "bert", "t5"))

@@ -12,8 +12,7 @@ _HARDWARE = f"size threads devices gpus each-device each {_PLACE}"
 
 # By command, or by benchmark of `trainmark run`.
 COMMON_OPTIONS = {
-    "train": f"{_TRAINING} sequence-length strategy accumulate optimizer steps explain "
-    "commit gates",
+    "train": f"{_TRAINING} sequence-length strategy optimizer steps explain commit gates",
     "input": "data model loader batch-size image-size cache cold loader-threads prefetch steps "
     f"framework gates {_PLACE}",
     "allreduce": f"model size transfer devices gpus steps gates {_PLACE}",

@@ -265,13 +265,12 @@ def _report_model(job: Job, chosen: ResolvedModel, report: Reporter) -> None:
         shapes = model.input_shapes(count) if job.example_batch else shapes
         if model.objective:
             loss, in_nats = model.objective.description, model.objective.in_nats
+    info = ModelInfo(input_shapes=shapes, loss=loss if job.spec.trains else None)
+    if chosen.architecture:
+        info = info.merged({"architecture": chosen.architecture})
     facts = Facts(
         settings=Settings.of(job.trainer.settings),
-        model=ModelInfo(
-            architecture=chosen.architecture,
-            input_shapes=shapes,
-            loss=loss if job.spec.trains else None,
-        ),
+        model=info,
         loss_unit="nats" if in_nats else "unitless",
     )
     report.emit(facts)

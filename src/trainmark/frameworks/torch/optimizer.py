@@ -85,7 +85,7 @@ class Optimizer:
             # The kernel unscales as it goes, which saves several passes over the gradients.
             finite = torch.nn.utils.get_total_norm(gradients.values()).isfinite()
             scaling["grad_scale"] = variables[LOSS_SCALE]
-        elif spec.clip_norm and not (updater.scales_loss or spec.clip_value or spec.clip_decay):
+        elif updater.clips and not (updater.scales_loss or spec.clip_value or spec.clip_decay):
             # In place: a copy of a large model's gradients may not fit.
             finite, factor = None, updater.clip_factor(gradients)
             for gradient in gradients.values():
