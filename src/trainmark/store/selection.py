@@ -128,8 +128,9 @@ def _named(store: Store, name: str, warn: Callable[[str], None]) -> list[StoredR
 
 def of_last_command(store: Store, warn: Callable[[str], None]) -> list[Result]:
     """The runs of the caller's last command. RunError if they are not all there to be judged."""
-    ids = store.commands.last_runs(store.ids, warn)
-    return _newest_invocation(store, warn) if ids is None else read_runs(store, ids, warn)
+    stored = functools.cache(store.ids)
+    ids = store.commands.last_runs(stored, warn)
+    return _newest_invocation(store, stored(), warn) if ids is None else read_runs(store, ids, warn)
 
 
 def read_runs(store: Store, ids: Sequence[str], warn: Callable[[str], None]) -> list[Result]:
@@ -143,9 +144,9 @@ def read_runs(store: Store, ids: Sequence[str], warn: Callable[[str], None]) -> 
     return results
 
 
-def _newest_invocation(store: Store, warn: Callable[[str], None]) -> list[Result]:
+def _newest_invocation(store: Store, ids: list[str], warn: Callable[[str], None]) -> list[Result]:
     """For a store without a command log, such as a copy of an upload."""
-    if not (ids := store.ids()):
+    if not ids:
         raise RunError(f"There are no runs in {store.path}.")
     if any(file.name > f".refused-{ids[-1]}" for file in store.path.glob(".refused-*")):
         raise RunError(f"The last command for {store.path} ended in an error.")
