@@ -23,6 +23,9 @@ class Line:
     def path(self, old, new):
         return [str(each) for each in range(int(old), int(new) + 1)]
 
+    def between(self, old, new):
+        return self.path(old, new)[1:]
+
     def parents(self, commit):
         return []
 
@@ -114,6 +117,11 @@ def test_kinds_of_history(rates, verdict, commit, candidates):
     )
 
 
+def test_a_comparison_that_used_its_share_does_not_blame_the_whole_budget():
+    found, used = search([100, 90], pairs=4)
+    assert (used.total(), "half of the time that is left" in found.reason) == (2, True)
+
+
 def test_an_interruption_keeps_the_candidates():
     found, _ = search([100] * 3 + [90] * 6, stop=7)
     assert (found.was_interrupted, found.candidates) == (True, ["1", "2", "3", "4"])
@@ -134,6 +142,9 @@ def test_merges(repo, slow):
     for good in ("good", "first"):  # the latter is not on the line of first parents
         found, _ = search(rates, commits[good], commits["bad"], repository=repository)
         assert found.first_bad_commit == commits[slow]
+    for stop in (1, 6, 7):
+        found, _ = search(rates, commits["good"], commits["bad"], repository=repository, stop=stop)
+        assert commits[slow] in found.candidates
     with pytest.raises(UsageError, match="not an ancestor"):
         search(rates, commits["bad"], commits["good"], repository=repository)
 

@@ -67,6 +67,26 @@ def test_the_commit_runs_and_the_repository_is_untouched(repo, checkouts, monkey
     assert not (tmp_path / "hook-ran").exists()
 
 
+def test_variables_that_name_the_work_tree_name_the_checkout(repo, monkeypatch):
+    repo.commit({"data/.gitkeep": ""})
+    old, _ = repo.at_rate(100), repo.at_rate(200)
+    repo.write({"data/x": "", "out/x": ""})
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(repo.root))
+    variables = {"DATA": repo.root / "data", "OUT": repo.root / "out"}
+    script = 'cd "$GITHUB_WORKSPACE" && cp "$DATA/x" "$OUT/y" && sh bench.sh'
+    assert watch(old, "sh", "-c", script, env=variables).value("throughput") == 100
+    assert (repo.root / "out/y").exists()
+
+
+@pytest.mark.parametrize("launcher", ["", "-m cProfile"])
+def test_a_wrapper_cannot_run_the_work_tree_s_script(repo, store, launcher):
+    wrapper = f"cd '{repo.root}'; {sys.executable} {launcher} train.py"
+    repo.commit({"bench.sh": wrapper, "train.py": "print('speed: 1 img/s')"})
+    result = watch("HEAD")
+    assert result.status == "failed"
+    assert "train.py is in your work tree" in (store / result.id / "worker-0.log").read_text()
+
+
 def test_two_commits_run_at_once(repo, tmp_path):
     commits = [repo.at_rate(100), repo.at_rate(200)]
     (meeting := tmp_path / "meeting").mkdir()

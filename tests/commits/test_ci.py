@@ -107,6 +107,7 @@ def test_the_action_fails_a_slow_pull_request(pull_request, tmp_path):
     assert (
         "| fail | B against A in throughput | - | 0.9000 " in (tmp_path / "summary.md").read_text()
     )
+    assert "| ≥ 0.9700 |" in (tmp_path / "summary.md").read_text()
     failure = ElementTree.parse(tmp_path / "clone/out/speed.xml").find(".//failure")
     assert "B is worse than A by more than 3%" in failure.get("message")
 
@@ -140,6 +141,15 @@ def test_compare_s_files_never_keep_an_earlier_verdict(repo):
     done = cli("compare", "--a", "--commit gone", "--b", "", "--markdown", "out.md", *BENCH)
     assert done.returncode == 2
     assert "| error |" in (repo.root / "out.md").read_text()
+
+
+def test_a_commit_that_cannot_run_shows_the_end_of_its_output(repo):
+    repo.commit({"bench.sh": 'seq 1000; echo "SyntaxError: $API_TOKEN" >&2; exit 1'})
+    flags = ["--env", "API_TOKEN=abcdefgh", "--markdown", "out.md"]
+    cli("compare", "--a", "--commit HEAD", "--b", "--commit HEAD", *flags, *BENCH)
+    row = (repo.root / "out.md").read_text().splitlines()[-1]
+    assert re.match(r"\| error .* failed\. .*status 1.*SyntaxError", row)
+    assert "abcdefgh" not in row
 
 
 @pytest.fixture

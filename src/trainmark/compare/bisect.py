@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainmark.compare.comparison import Comparison, Question, without_figures
-from trainmark.compare.pairs import compare_setups
+from trainmark.compare.pairs import OUT_OF_TIME, compare_setups
 from trainmark.core.errors import UsageError
 from trainmark.core.events import ignore_event
 from trainmark.core.git import Repository
@@ -104,12 +104,12 @@ class Search:
 
     def run(self, good: str, bad: str) -> Bisection:
         path = self._repository.path(good, bad)
-        self._candidates = path[1:]
+        self._candidates = self._repository.between(good, bad)
         try:
             found = self._search(path)
         except (_OutOfTimeError, KeyboardInterrupt) as error:
             is_interrupted = isinstance(error, KeyboardInterrupt)
-            reason = "It was interrupted." if is_interrupted else "The time budget ran out."
+            reason = "It was interrupted." if is_interrupted else OUT_OF_TIME
             found = Bisection(
                 "inconclusive", reason, candidates=self._candidates, was_interrupted=is_interrupted
             )
@@ -127,6 +127,7 @@ class Search:
         before, after = path[: low + 1], path[high:]
         if step.verdict == "pass":  # a step went wrong, or small slowdowns added up
             reason = "The range is slower, but no single commit is by more than the tolerance."
+            self._candidates = self._repository.between(path[0], path[-1])
             unknown = Bisection("inconclusive", reason, comparison=ends)
             return self._first_slowdown_in(before, after) or unknown
         # A large slowdown may have drawn the search past an earlier, smaller one.
@@ -140,23 +141,23 @@ class Search:
             if step.verdict == "fail"
             else f"It could not be confirmed: {step.reason}"
         )
-        return Bisection(
-            "inconclusive", reason, candidates=path[low + 1 : high + 1], comparison=step
-        )
+        return Bisection("inconclusive", reason, candidates=self._candidates, comparison=step)
 
     def _first_slowdown_in(self, *paths: list[str]) -> Bisection | None:
         """That of the first path which has a slow commit, whether or not it can be named."""
+        candidates = self._candidates
         for path in paths:
             found = self._search(path) if len(path) > 1 else None
             if found and (found.first_bad_commit or found.candidates):
                 return found
+            self._candidates = candidates
         return None
 
     def _narrow(self, path: list[str], ends: Comparison) -> tuple[int, int]:
         """Two places in the path, between which no commit can run."""
         low, high = 0, len(path) - 1
         while True:
-            self._candidates = path[low + 1 : high + 1]
+            self._candidates = self._repository.between(path[low], path[high])
             if not (left := [at for at in range(low + 1, high) if path[at] not in self._skipped]):
                 return low, high
             middle = min(left, key=lambda at: abs(2 * at - low - high))
@@ -190,7 +191,7 @@ class Search:
             try:
                 inner = self._search(branch)
             except _OutOfTimeError:
-                inner = Bisection("inconclusive", "The time budget ran out.")
+                inner = Bisection("inconclusive", OUT_OF_TIME)
             if inner.first_bad_commit:
                 return dataclasses.replace(inner, reason=f"{inner.reason} {commit:.10} merged it.")
             if inner.verdict != "no_slowdown":
@@ -198,7 +199,7 @@ class Search:
                 return Bisection(
                     "inconclusive",
                     reason + inner.reason,
-                    candidates=inner.candidates or [*branch[1:], commit],
+                    candidates=inner.candidates or repository.between(parent, commit),
                     comparison=step,
                 )
             reason = "This merge is slower than its parent, although the merged branch is not."
@@ -206,7 +207,12 @@ class Search:
 
     def _verdict(self, old: str, new: str) -> Comparison:
         """With half of the time that is left, so that a close call cannot use it all."""
-        return self._compare(old, new, self._seconds_left() / 2)
+        found = self._compare(old, new, self._seconds_left() / 2)
+        share = (
+            "One comparison may use half of the time that is left, and another pair would not "
+            "fit in that. Give a larger --budget."
+        )
+        return dataclasses.replace(found, reason=found.reason.replace(OUT_OF_TIME, share))
 
     def _compare(self, old: str, new: str, seconds: float | None) -> Comparison:
         if self._has_run and (seconds or self._seconds_left()) <= 0:

@@ -77,6 +77,7 @@ class Comparison:
     a: Side
     b: Side
     differences: list[Difference] = field(default_factory=list)
+    limit: float | None = None  # the lowest ratio that passes; not in the JSON
     was_interrupted: bool = False  # not in the JSON
 
     @property
@@ -85,14 +86,14 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self) | {"differences": [d._asdict() for d in self.differences]}
-        del data["was_interrupted"]
+        del data["limit"], data["was_interrupted"]
         return data
 
 
 def directed_metric(result: Result, name: str) -> Metric:
     """Refuses a metric that has no ratio: one without a direction, or not above 0."""
     if result.status != "ok":
-        raise RunError(f"Run {result.id} is {result.status}. {result.error or ''}".strip())
+        raise RunError(result.failure_text)
     usable = [key for key, each in result.metrics.items() if each.better and (each.value or 0) > 0]
     if name not in usable:
         choices = ", ".join(usable) or "nothing"
@@ -200,6 +201,7 @@ def _draft(
     blank = without_figures(a, b, question, "inconclusive", "")
     return dataclasses.replace(
         blank,
+        limit=math.exp(log_floor(question.tolerance, a[0].metrics[question.metric].better)),
         unit=a[0].metrics[question.metric].unit,
         a=Side(blank.a.runs, old.count, old.centre),
         b=Side(blank.b.runs, new.count, new.centre),

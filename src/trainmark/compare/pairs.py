@@ -29,6 +29,7 @@ from trainmark.store import Store
 INTERIM_ANALYSES, MAX_PAIRS = (5, 8, 12, 20, 32, 50, 80, 128), 200
 INTERIM_ALPHA = ERROR_RATE / 10
 FINAL_ALPHA = ERROR_RATE - len(INTERIM_ANALYSES) * INTERIM_ALPHA
+OUT_OF_TIME = "The time budget ran out."
 
 # Any other covers a whole process, or depends on how many steps it took.
 _METRICS_BY_TURNS = ("throughput", "step_time_", "mfu", "algorithm_bandwidth", "bus_bandwidth")
@@ -111,6 +112,8 @@ class _Pairs:
         if result.status == "interrupted":
             raise KeyboardInterrupt
         with _naming(side):
+            if result.status != "ok" and (output := self.store.end_of_output(result.id)):
+                raise RunError(f"{result.failure_text} Its output ended with:\n{output}")
             metric = directed_metric(result, self.metric)
         which = ""
         if self.metric == "throughput" and paired_rate(result) is not metric:
@@ -178,6 +181,6 @@ def _run_until_decided(
             was_interrupted=True,
         )
     found = compare_pairs(a, b, question, FINAL_ALPHA)
-    end = "The time budget ran out." if len(a) < MAX_PAIRS else f"{MAX_PAIRS} pairs is the limit."
+    end = OUT_OF_TIME if len(a) < MAX_PAIRS else f"{MAX_PAIRS} pairs is the limit."
     is_open = found.verdict == "inconclusive"
     return dataclasses.replace(found, reason=f"{found.reason} {end}") if is_open else found

@@ -102,6 +102,10 @@ class Repository:
             path.append(next(p for p in parents[path[-1]] if p in parents or p == old))
         return path[::-1]
 
+    def between(self, old: str, new: str) -> list[str]:
+        """Oldest first: all that `new` adds to `old`, those of merged branches too."""
+        return self.git("rev-list", "--reverse", "--topo-order", f"{old}..{new}", "--").split()
+
     def is_tracked(self, path: Path) -> bool:
         return bool(self.git("--literal-pathspecs", "ls-files", "--", str(path)))
 

@@ -264,6 +264,12 @@ class Result:
         for each in dataclasses.fields(self):
             vars(self)[each.name] = from_json(each.type, vars(self)[each.name])  # type: ignore[arg-type]
 
+    @property
+    def failure_text(self) -> str:
+        """For a run whose status is not `ok`."""
+        end = "failed" if self.status == "failed" else f"did not succeed ({self.status})"
+        return f"Run {self.id} {end}. {self.error or ''}".strip()
+
     def value(self, metric: str) -> float | None:
         """A metric's value, or None if the run has none."""
         return self.metrics[metric].value if metric in self.metrics else None

@@ -36,7 +36,9 @@ def save_baseline(
             raise UsageError(f"{file} exists. Give --replace to make these runs the baseline.")
     for result in results:
         if result.status != "ok":
-            raise RunError(f"Run {result.id} is {result.status}, so it cannot be a baseline.")
+            raise RunError(
+                f"Run {result.id} has the status {result.status}, so it cannot be a baseline."
+            )
     bulky: dict[str, Any] = {"monitors": {}, "diagnosis": {}, "evaluations": [], "phases": {}}
     document = {
         "kind": KIND,

@@ -48,6 +48,7 @@ class Case:
     reasons: Mapping[Verdict, str] = field(default_factory=dict)
     details: str = ""  # which follow any reason
     onset: Onset | None = None
+    may_fail: bool = True  # or else it is at worst inconclusive
 
     @property
     def p_value(self) -> float:
@@ -70,6 +71,8 @@ class Case:
             return self.judgement
         ends = _bounds(self.estimate, alphas.passing, alphas.failing)
         verdict = verdict_of(*ends)
+        if verdict == "fail" and not self.may_fail:
+            verdict = "inconclusive"
         return self._judged(verdict, self.reasons[verdict], ends, alphas, verdict == "fail")
 
     def _judged(
@@ -114,7 +117,6 @@ class SlowdownCase(Case):
     finding: str  # such as "2.0% slower than 20 earlier runs"
     worse: str  # slower, higher or lower
     tests: float = 1.0  # what its error rates are divided by, as one of several looks at the data
-    may_fail: bool = True
     shift: "SlowdownCase | None" = None  # the same question, of the latest runs together
 
     @property

@@ -32,6 +32,7 @@ from trainmark.stats.change_points import (
     date_slowdown,
     find_shift,
     predict,
+    recurring_dips,
     would_have_failed,
 )
 from trainmark.stats.estimates import (
@@ -258,7 +259,13 @@ def _against_history(
         details = f" The reference is the best period, which ended with {best[-1].id}.{details}"
     # Slow runs set no level, but they show since when it has been slow.
     earlier = sorted([*unfailed, *comparable(failed_pools)], key=lambda each: each[0].id)
-    return _history_case(draft, rule, found, [*earlier, (run, new)], best, details)
+    series, usual = [*earlier, (run, new)], {old.id for old, _ in known}
+    case = _history_case(draft, rule, found, series, best, details)
+    gains = sign * np.log([sample.centre / found.level for _, sample in series])
+    if dips := recurring_dips(gains, [old.id not in usual for old, _ in series], floor):
+        note = f" {dips} earlier dips were about as deep or deeper, and recovered."
+        return dataclasses.replace(case, may_fail=False, details=note + case.details)
+    return case
 
 
 def _history_case(
@@ -275,7 +282,7 @@ def _history_case(
     reference = [at for at, (run, _) in enumerate(series) if run.id in best_ids]
 
     def case_of(found: Prediction) -> Case:
-        own, more, onset = draft, details, None
+        own, more, onset, good = draft, details, None, best[-1]
         if found.averaged > 1:
             own = dataclasses.replace(draft, value=found.level * math.exp(found.change.value))
             more = f" The change is the average of the last {found.averaged} runs.{details}"
@@ -283,8 +290,8 @@ def _history_case(
             start = date_slowdown(gains, reference[: len(found.reference)], gain)
             onset = Onset(series[start - 1][0].id, series[start][0].id)
             # From before a gradual slowdown too, or a rerun against that commit would clear it.
-            good = min(best[-1], series[start - 1][0], key=lambda run: run.id)
-            own = with_commits(own, good, series[-1][0], rule.tolerance)
+            good = min(good, series[start - 1][0], key=lambda run: run.id)
+        own = with_commits(own, good, series[-1][0], rule.tolerance)
         name = f"{len(found.reference)} earlier runs"
         case = _relative(own, rule, found.change, found.irreducible, found.level, name)
         return dataclasses.replace(case, details=more, onset=onset)

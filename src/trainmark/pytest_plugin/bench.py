@@ -189,7 +189,7 @@ class Bench:
         found = self._measure(runner.run)
         for result in found:
             if result.status != "ok":
-                raise RunFailed(f"Run {result.id} is {result.status}. {result.error}")
+                raise RunFailed(result.failure_text)
         if spec.is_sweep:
             return found
         self._runners[found[0].id] = runner

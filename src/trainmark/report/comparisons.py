@@ -49,6 +49,8 @@ def comparison_outcome(found: Comparison) -> Outcome:
         verdict=found.verdict,
         reason=found.reason + changes,
         unit="times A's speed",
+        limit=found.limit,
+        better="higher",
         **vars(found.ratio),
     )
     return Outcome([judgement], [])

@@ -16,6 +16,7 @@ from trainmark.agent.environments import local_path
 from trainmark.agent.staging import absolute
 from trainmark.core.errors import UsageError
 from trainmark.core.git import GitError, Repository
+from trainmark.core.secrets import RECORDED_VARIABLES
 from trainmark.core.source import git_facts
 from trainmark.spec.base import Spec
 from trainmark.spec.plan import Checkout, Plan
@@ -25,6 +26,8 @@ _PATH_IN_TEXT = re.compile(r"""[^\s=;&|'":,()<>]+""")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 _CODE = re.compile(r".*\.(py|pyc|so)|__pycache__")
 _IGNORES_PYTHONPATH = re.compile(r"\bpython[\d.]*( -\w+)* -[bBOqsuv]*[IES]")
+# Caches and results must outlast the checkout, and imports are redirected one by one.
+_UNMOVED_VARIABLE = re.compile(r"HOME|TMPDIR|(OLD)?PWD|PYTHONPATH|TRAINMARK_.*")
 # It gets a line when we are done, or the end of the pipe if we are killed.
 _REMOVE = 'read -r _; rm -rf "$0" || { chmod -R u+rwX "$0"; rm -rf "$0"; }'
 
@@ -184,6 +187,26 @@ class _PathMapper:
         self._link_untracked(named)
         return moved
 
+    def variables(self, environment: dict[str, str]) -> dict[str, str]:
+        """Those that name the work tree or a tracked path in it, such as GITHUB_WORKSPACE."""
+        named: list[Path] = []
+
+        def move(path: str) -> str:
+            name = self._from_root(path) if path.startswith("/") else None
+            if name is None or not os.path.lexists(self.folder / name):
+                return path
+            if not (self._here or Path()).is_relative_to(name):
+                named.append(name)
+            return str(self.folder / name) + "/" * path.endswith("/")
+
+        moved = {
+            key: os.pathsep.join(map(move, value.split(os.pathsep)))
+            for key, value in environment.items()
+            if key not in RECORDED_VARIABLES and not _UNMOVED_VARIABLE.fullmatch(key)
+        }
+        self._link_untracked(named)
+        return {key: value for key, value in moved.items() if value != environment[key]}
+
     def _link_untracked(self, named: list[Path]) -> None:
         """Data and environments are in no commit, so those that the command names are lent."""
         for name in self.repository.untracked() if named else ():
@@ -196,6 +219,8 @@ class _PathMapper:
 
 def _spec_in(mapper: _PathMapper, spec: Spec, plan: Plan, scratch: Path) -> Spec:
     changes: dict[str, Any] = {}
+    # First, while the checkout holds no links to untracked files.
+    moved = {} if plan.hosts or spec.image else mapper.variables({**os.environ, **spec.env})
     if isinstance(spec, WatchSpec):
         changes["command"] = mapper.command(spec.command)
     if not (plan.hosts or spec.image):  # neither sees the work tree
@@ -205,7 +230,12 @@ def _spec_in(mapper: _PathMapper, spec: Spec, plan: Plan, scratch: Path) -> Spec
         (hook / "folders.json").write_text(json.dumps(folders))
         given = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         search_path = os.pathsep.join(filter(None, (str(hook), given)))
-        changes["env"] = {**spec.env, "PYTHONPATH": search_path, "PWD": str(mapper.directory)}
+        changes["env"] = {
+            **spec.env,
+            **moved,
+            "PYTHONPATH": search_path,
+            "PWD": str(mapper.directory),
+        }
         if spec.python and Path(spec.python).exists():
             changes["python"] = absolute(spec.python)
     return dataclasses.replace(spec, **changes)

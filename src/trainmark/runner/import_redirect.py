@@ -1,4 +1,4 @@
-"""The `sitecustomize` of every Python under --commit: it imports nothing from the work tree.
+"""The `sitecustomize` of every Python under --commit: it runs no code from the work tree.
 
 An editable install or PYTHONPATH would otherwise have every commit measure the same code. This
 file is copied beside `folders.json` and runs in the user's own Python, 3.8 or newer.
@@ -8,6 +8,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,25 @@ class RedirectingFinder:
             raise ModuleNotFoundError(message, name=name)
         return importlib.util.spec_from_file_location(name, own)
 
+    def refuse_work_tree_scripts(self, arguments: "list[str]") -> None:
+        """Among all arguments, since a launcher such as cProfile runs one without an import."""
+        for word in arguments[:1] + [each for each in arguments[1:] if each.endswith(".py")]:
+            if not os.path.isfile(word):  # noqa: PTH113 (it takes any text)
+                continue
+            file = Path(word).resolve()
+            if self._work_tree not in file.parents or not self._exempt.isdisjoint(file.parents):
+                continue
+            name = file.relative_to(self._work_tree)
+            own = self._checkout / name
+            is_tracked = own.is_file() and self._checkout in own.resolve().parents
+            if is_tracked or (file.suffix == ".py" and _SITE_FOLDERS.isdisjoint(name.parts)):
+                message = (
+                    f"--commit: {file} is in your work tree, so it is not this commit's. "
+                    "Name it by a relative path, and do not change to the repository's own path."
+                )
+                print(message, file=sys.stderr, flush=True)
+                os._exit(1)  # Python would bury a SystemExit from here under a fatal error
+
     def _installed_from_work_tree(self, site: Path) -> "set[Path]":
         files: set[Path] = set()
         for record in site.glob("*.dist-info/direct_url.json"):
@@ -70,9 +90,9 @@ def _install() -> None:
         if hidden and hidden.loader:
             hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
     finally:
-        sys.meta_path.insert(
-            0, RedirectingFinder(*json.loads((here / "folders.json").read_bytes()))
-        )
+        finder = RedirectingFinder(*json.loads((here / "folders.json").read_bytes()))
+        sys.meta_path.insert(0, finder)
+        finder.refuse_work_tree_scripts(getattr(sys, "argv", []))
 
 
 if __name__ == "sitecustomize":

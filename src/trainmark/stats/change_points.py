@@ -16,6 +16,7 @@ SMALLEST_CHANGE = 0.01
 
 MIN_RUNS, MAX_RUNS = 5, 1000
 _SPIKE_ALPHA = 0.001
+_DIP_RUNS, _DIP_SHARE = 50, 0.75  # how far back a dip counts, and how much of the new one's depth
 # Of a gate's error rate, the share for a lasting shift. The run on its own has the rest.
 SHIFT_SHARE = 0.2
 _RECOVERY_LOG_ODDS = 2.0
@@ -114,6 +115,24 @@ def would_have_failed(earlier: Sequence[Sample], sign: int, floor: float) -> lis
     gaps, noise = from_neighbours(np.log([sample.centre for sample in earlier]))
     margin = Estimate(0, noise, len(earlier) - 1).margin(_SPIKE_ALPHA)
     return list(sign * gaps + margin < floor)
+
+
+def recurring_dips(gains: Series, is_outlier: Sequence[bool], floor: float) -> int:
+    """How often outliers fell as far and as long as the latest runs, and recovered. 0 unless twice.
+
+    `gains` are logs against the reference, with more being better.
+    """
+    recent = range(len(gains))[-_DIP_RUNS:]
+    stretches = itertools.groupby(recent, lambda at: gains[at] < floor)
+    dips = [list(runs) for is_slow, runs in stretches if is_slow]
+    if gains[-1] >= floor:
+        return 0
+    count = sum(
+        len(dips[-1]) <= len(dip) < SHORTEST_LEVEL
+        and any(is_outlier[at] and gains[at] <= _DIP_SHARE * gains[-1] for at in dip)
+        for dip in dips[:-1]
+    )
+    return count if count > 1 else 0
 
 
 def predict(new: Sample, earlier: Sequence[Sample], sign: int, floor: float | None) -> Prediction:

@@ -22,6 +22,7 @@ from trainmark.core.serialization import Section
 from trainmark.store.commands import CommandLog
 
 RESULT_FILE, EVENTS_FILE, VERDICTS_FILE = "result.json", "events.jsonl", "verdicts.json"
+_END_LINES, _END_BYTES = 5, 1000
 _DEFAULT_PATH = "trainmark-results"
 _ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{9,32}")
 _ID_TIME_LENGTH = len("20260301-120000-000")
@@ -129,6 +130,16 @@ class Store:
 
     def has(self, run_id: str) -> bool:
         return (self.path / run_id).is_dir()
+
+    def end_of_output(self, run_id: str) -> str:
+        """The last lines that a run's first process printed, which are stored without secrets."""
+        try:
+            with (self.path / run_id / "worker-0.log").open("rb") as log:
+                log.seek(max(log.seek(0, os.SEEK_END) - _END_BYTES, 0))
+                lines = log.read().decode(errors="replace").splitlines()
+        except OSError:
+            return ""
+        return "\n".join([line for line in lines if line.strip()][-_END_LINES:])
 
     def mark(self, run_id: str, name: str) -> None:
         """An empty file in the run's folder, since its Result never changes."""
