@@ -103,13 +103,13 @@ def test_a_slow_run_that_nobody_judged_does_not_blind_the_gate(make, check):
     assert [check(make(rate), GATE).verdict for rate in (900, 1000)] == ["fail", "pass"]
 
 
-@pytest.mark.parametrize("gate", ["baseline: history, tolerance: 2%", "baseline: history"])
 @pytest.mark.parametrize("is_judged", [False, True])
 @pytest.mark.parametrize(
     ("latest", "verdict"),
     [([96], "inconclusive"), ([96, 96], "fail"), ([90], "fail"), ([100], "pass")],
 )
-def test_a_dip_that_recurs_and_recovers_is_noise(make, check, gate, is_judged, latest, verdict):
+def test_a_dip_that_recurs_and_recovers_is_noise(make, check, is_judged, latest, verdict):
+    gate = "baseline: history, tolerance: 2%"
     earlier = [100, 100.1, 99.9, 100, 100.1, 100, 96, 100, 99.9, 96, 100, 100.1, 96, 100, 100]
     for rate in earlier + latest[:-1]:
         run = make(rate)

@@ -90,7 +90,7 @@ def test_programs_are_read_and_gated(outcomes, gate_file):
     assert passed == ["fast", "repeats", "image", "images[one]"], found
     assert "Below the minimum" in found["slow"]
     assert "found no metrics" in found["empty"]
-    assert "is failed" in found["crash"]
+    assert " failed. " in found["crash"]
     statuses = [run.status for run in Store().results(pytest.fail)]
     assert statuses == ["ok", "ok", "incomplete", "incomplete", "failed", "ok", "ok"]
 
