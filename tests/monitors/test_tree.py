@@ -27,12 +27,14 @@ for _ in range(8):
 def test_what_forks_hold_alone_adds_up(watch):
     result = watch("""
 import os, time
-done, ready = os.pipe()
+(done, ready), (gone, alive) = os.pipe(), os.pipe()
 for _ in range(3):
     if not os.fork():
         held = b"x" * 100 * 2**20
         os.write(ready, b".")
-        time.sleep(600)
+        os.close(alive)
+        os.read(gone, 1)
+        os._exit(0)
 for _ in range(3):
     os.read(done, 1)
 time.sleep(1)

@@ -28,7 +28,7 @@ LOCAL = {
     "cpu_nhwc": {"device": "cpu", "data_format": "NHWC"},
     "nhwc": {"data_format": "NHWC"},
     "forward_only": {"forward_only": True},
-    "alexnet": {"model": "alexnet", "num_batches": 30, "init_learning_rate": 0.01},
+    "alexnet": {"model": "alexnet", "data_name": "cifar10", "init_learning_rate": 0.01},
     "no_accuracy": {"print_training_accuracy": False},
     "no_distortions": {"distortions": False},
     "momentum": {"optimizer": "momentum", "momentum": 0.8},
@@ -37,19 +37,17 @@ LOCAL = {
 # TensorFlow lacks the first, and runs the others' code in its remaining cases.
 ON_TORCH_ALONE = ("staged_vars", "nhwc", "alexnet", "no_accuracy", "no_distortions", "cpu_nhwc")
 REPLICATED = {"variable_update": "distributed_replicated"}
+# Each task takes seconds to start, so options that do not interact share a case.
 CLUSTERS = {
-    **{f"{w}+{s}": (w, s, {}) for w, s in [(1, 1), (1, 3), (3, 1), (2, 2), (3, 3)]},
-    "forward_only": (2, 2, {"forward_only": True}),
-    "staged": (2, 2, {"staged_vars": True}),
+    "1+1": (1, 1, {}),
+    "1+3_rmsprop": (1, 3, {"optimizer": "rmsprop"}),
+    "3+2_one_device": (3, 2, {"num_gpus": 1, "print_training_accuracy": False}),
+    "forward_only": (2, 1, {"forward_only": True}),
+    "staged": (2, 1, {"staged_vars": True}),
     "staged_async": (2, 2, {"staged_vars": True, "cross_replica_sync": False}),
-    "fp16": (2, 2, {"use_fp16": True}),
-    "fp16_vars": (2, 2, {"use_fp16": True, "fp16_vars": True, "fp16_loss_scale": 1}),
-    "replicated_fp16": (2, 2, REPLICATED | {"use_fp16": True}),
-    "replicated_momentum": (2, 2, REPLICATED | {"optimizer": "momentum"}),
-    "rmsprop": (2, 2, {"optimizer": "rmsprop"}),
-    "no_accuracy": (2, 2, {"print_training_accuracy": False}),
-    "one_device": (2, 2, {"num_gpus": 1}),
-    "batch_group": (2, 2, {"batch_group_size": 4, "num_batches": 100}),
+    "fp16_vars": (2, 1, {"use_fp16": True, "fp16_vars": True, "fp16_loss_scale": 1}),
+    "replicated_fp16": (2, 1, REPLICATED | {"use_fp16": True, "optimizer": "momentum"}),
+    "batch_group": (2, 1, {"batch_group_size": 4}),
     "all_reduce": (
         2,
         1,

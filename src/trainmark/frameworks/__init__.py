@@ -44,7 +44,6 @@ FRAMEWORKS = {
         "pip install jax",
         {"cpu": "jax", "gpu": "jax[cuda12]"},
         "jax",
-        constraints=("optax",),
     ),
     "tensorflow": Framework(
         "TensorFlow",
