@@ -74,6 +74,15 @@ def test_the_chunked_loss_and_its_gradients_are_those_of_whole_logits(seed):
     torch.testing.assert_close(*([loss, *torch.autograd.grad(3 * loss, inputs)] for loss in losses))
 
 
+@pytest.mark.parametrize("padding", [None, 3])
+def test_a_tied_table_gets_the_gradients_of_both_its_uses(padding):
+    table, chunked = torch.nn.Embedding(9, 4, padding), ChunkedLoss(torch.float32, 64)
+    inputs, labels = torch.randint(9, (2, 2, 300))
+    ours = chunked(chunked.look_up(table, inputs).tanh(), table.weight, None, labels)
+    whole = torch.nn.functional.cross_entropy((table(inputs).tanh() @ table.weight.T).mT, labels)
+    torch.testing.assert_close(*(torch.autograd.grad(each, table.weight) for each in (ours, whole)))
+
+
 def test_onednn_never_takes_its_reference_kernel(capfd):
     gradient, rows = torch.randn(64, 900), torch.randn(64, 32)
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):

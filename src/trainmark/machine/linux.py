@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import platform
 import signal
 import sys
 from pathlib import Path
@@ -63,3 +64,11 @@ def exit_now() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def map_allocations_from(size: int) -> None:
+    """Where glibc keeps all freed memory, have it return blocks of this many bytes or more."""
+    if os.environ.get("MALLOC_MMAP_MAX_") == "0" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold, mmap_max, mallopt = -3, -4, ctypes.CDLL(None).mallopt
+        if mallopt(mmap_threshold, size):  # before 2.35, it refuses so large a size
+            mallopt(mmap_max, 65_536)

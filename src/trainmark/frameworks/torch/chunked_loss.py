@@ -37,6 +37,8 @@ class ChunkedLoss:
     # Under tensor parallelism: the ranks that share the vocabulary, and our first token in it.
     group: Any = None
     first_token: int = 0
+    # After `look_up`: where the head's gradient waits for the embedding's to be added to it.
+    _tied_gradient: list[Tensor] | None = None
 
     @classmethod
     def for_config(cls, config: TrainConfig, dtype: torch.dtype, product: Product) -> "ChunkedLoss":
@@ -52,8 +54,17 @@ class ChunkedLoss:
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             loss, gradients = self._sums(*inputs, labels.flatten(), wanted)
             count = (labels != IGNORED_LABEL).sum().clamp(min=1)
-        mean: Tensor = _WithGradients.apply(loss, count, gradients, *inputs)
+        tied, self._tied_gradient = self._tied_gradient, None
+        mean: Tensor = _WithGradients.apply(loss, count, gradients, tied, *inputs)
         return mean
+
+    def look_up(self, embedding: Any, tokens: Tensor) -> Tensor:
+        """For a table that is the head's weight too, and so needs no second gradient."""
+        self._tied_gradient = []
+        rows: Tensor = _TiedLookUp.apply(
+            embedding.weight, tokens, embedding.padding_idx, self._tied_gradient
+        )
+        return rows
 
     def _sums(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, wanted: list[bool]
@@ -103,7 +114,7 @@ class ChunkedLoss:
             total.addmm_(a, b)
             return
         # In pieces, or the product would be a second gradient of the largest weight.
-        rows = max(1, self.chunk_elements // 4 // b.shape[1])
+        rows = max(1, self.chunk_elements // 16 // b.shape[1])
         for part, own in zip(total.split(rows), a.split(rows), strict=True):  # type: ignore[no-untyped-call]
             part += self.product(own, b.t(), None)
 
@@ -119,11 +130,35 @@ class _WithGradients(torch.autograd.Function):
     """The mean of a sum whose gradients are known. A loss scale applies to them in fp32."""
 
     @staticmethod
-    def forward(context: Any, total: Tensor, count: Tensor, gradients: Any, *_: Any) -> Tensor:
-        context.count, context.gradients = count, gradients
+    def forward(
+        context: Any, total: Tensor, count: Tensor, gradients: Any, tied: Any, *_: Any
+    ) -> Tensor:
+        context.count, context.gradients, context.tied = count, gradients, tied
         return total / count
 
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients, scale = context.gradients, None, scale / context.count
-        return None, None, None, *(None if g is None else g.mul_(scale) for g in gradients)
+        for_x, for_weight, for_bias = (None if g is None else g.mul_(scale) for g in gradients)
+        if context.tied is not None and for_weight is not None:
+            context.tied.append(for_weight)
+            for_weight = None
+        return None, None, None, None, for_x, for_weight, for_bias
+
+
+class _TiedLookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, tokens: Tensor, padding: Any, tied: Any) -> Tensor:
+        context.tokens, context.padding, context.tied = tokens.flatten(), padding, tied
+        context.shape = table.shape
+        return functional.embedding(tokens, table)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, rows = context.tokens, gradient.flatten(0, -2).float()
+        total = context.tied.pop() if context.tied else rows.new_zeros(context.shape)
+        if context.padding is not None:
+            rows = rows * (tokens != context.padding)[:, None]
+        if total.is_cuda:  # each device's deterministic way
+            return total.index_put_((tokens,), rows, accumulate=True), None, None, None
+        return total.index_add_(0, tokens, rows), None, None, None

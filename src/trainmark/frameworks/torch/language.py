@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainmark.frameworks.torch import blocks, products
 from trainmark.frameworks.torch.chunked_loss import ChunkedLoss
 from trainmark.frameworks.torch.trainer import HALF_TYPES, TorchTrainer, autocast
+from trainmark.machine import linux
 from trainmark.machine.limits import memory_limit, physical_memory
 from trainmark.models.graph import TokenWork
 from trainmark.timing.communicator import Communicator
@@ -74,8 +75,14 @@ class LanguageTrainer(TorchTrainer):
         dtype = HALF_TYPES.get(config.precision, torch.float32)
         module.loss = ChunkedLoss.for_config(config, dtype, product)
         _check_host_memory(module, config)
+        # Arrays as wide as the vocabulary would leave holes in the heap, of a fifth of its size.
+        linux.map_allocations_from(2**27)
         super().__init__(config, communicator, module)
         self.saves_shards = self._strategy.splits_weights
+        embedding, head = module.vocabulary_layers()
+        is_tied = type(embedding) is nn.Embedding and embedding.weight is head.weight
+        if is_tied and self._blocks and config.spec.tensor_parallel == 1:
+            embedding.forward = functools.partial(module.loss.look_up, embedding)
         if product is not products.library_product:
             products.use_in_linear_layers(module, product)
             self.settings["onednn_linear"] = True
