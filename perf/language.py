@@ -104,11 +104,14 @@ def memory(scratch, rounds):
         total = plan(options | {"device": "cpu"})["memory"]["total"]
         sizes = f"{real / 2**20:,.0f} MiB", f"{total / 2**20:,.0f} MiB"
         print_row(f"`{' '.join(flags_of(options)[1:])}`", *sizes, f"{total / real:.2f}x")
+    whole_batch = peak(SHARDED | {"batch_size": 4})
     start = time.perf_counter()
     plan({"model": "llama3_70b", "devices": 64, "strategy": "sharded", "gpu_model": "H100"})
     print(
-        f"\nThe largest of four sharded ranks holds {on_four[0] / alone[0]:.2f}x what one process "
-        f"does. `plan` takes {time.perf_counter() - start:.0f} s for `llama3_70b` on 64 H100s."
+        f"\nThe largest of four sharded ranks holds {on_four[0] / whole_batch:.2f}x what one "
+        f"process does with the same global batch, and {on_four[0] / alone[0]:.2f}x what it does "
+        f"with one rank's batch. `plan` takes {time.perf_counter() - start:.0f} s for "
+        "`llama3_70b` on 64 H100s."
     )
 
 

@@ -3,6 +3,7 @@
 `python in_process.py FOLDER` trains each of the cases in FOLDER/cases.json on four ranks.
 """
 
+import gc
 import io
 import json
 import multiprocessing
@@ -40,6 +41,7 @@ def peak_of_tensors(work):
     """In bytes, by the records of PyTorch's CPU allocator."""
     import torch
 
+    gc.collect()  # or an earlier job's tensors would be freed inside, and lower the sum
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
