@@ -113,6 +113,11 @@ def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def usable_memory() -> int:
+    """In bytes: the machine's, or our control group's limit if that is lower."""
+    return int(min(physical_memory(), memory_limit() or math.inf))
+
+
 def available_memory() -> int:
     words = read_words(Path("/proc/meminfo"))
     known = "MemAvailable:" in words

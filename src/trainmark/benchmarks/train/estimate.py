@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +16,7 @@ from trainmark.core.errors import UsageError
 from trainmark.core.reporter import Reporter
 from trainmark.core.serialization import from_json
 from trainmark.frameworks.runtime import start_runtime
-from trainmark.machine.limits import memory_limit, physical_memory
+from trainmark.machine.limits import usable_memory
 from trainmark.models import Graph
 from trainmark.spec import make_spec
 from trainmark.spec.estimate import EstimateSpec, MemoryParts, StepEstimate
@@ -50,9 +49,7 @@ def run(spec: EstimateSpec, plan: Plan, report: Reporter) -> None:
 
         device = Device(gpu.name, gpu.memory, torch.cuda.get_device_capability())
     else:
-        device = Device(
-            "CPU", int(min(physical_memory(), memory_limit() or math.inf)) // devices, None
-        )
+        device = Device("CPU", usable_memory() // devices, None)
     tokenizer = plan.paths.tokenizer or Paths.of(training).tokenizer
     paths = dataclasses.replace(plan.paths, data=training.data, tokenizer=tokenizer)
     own = dataclasses.replace(Plan.for_spec(training), devices=devices, paths=paths)

@@ -1,7 +1,6 @@
 """Training a language model: built block by block, and with its loss computed in chunks."""
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from trainmark.frameworks.torch import blocks, products
 from trainmark.frameworks.torch.chunked_loss import ChunkedLoss
 from trainmark.frameworks.torch.trainer import HALF_TYPES, TorchTrainer, autocast
 from trainmark.machine import linux
-from trainmark.machine.limits import memory_limit, physical_memory
+from trainmark.machine.limits import usable_memory
 from trainmark.models.graph import TokenWork
 from trainmark.timing.communicator import Communicator
 from trainmark.training.config import TrainConfig
@@ -175,7 +174,7 @@ def _check_host_memory(module: nn.Module, config: TrainConfig) -> None:
     slices = {"sharded": plan.worker_count, "hybrid_sharded": plan.devices * plan.local_size}
     share = plan.devices / slices.get(spec.strategy, spec.tensor_parallel)
     needed = 4 * copies * share * sum(weight.numel() for weight in module.parameters())
-    if needed > (memory := min(physical_memory(), memory_limit() or math.inf)):
+    if needed > (memory := usable_memory()):
         raise MemoryError(
             f"{spec.model} needs {needed / 2**30:,.0f} GiB before any activations, and this host "
             f"has {memory / 2**30:,.0f} GiB. --layers and --lora need less; `trainmark plan` "

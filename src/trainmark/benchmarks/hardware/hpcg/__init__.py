@@ -7,7 +7,7 @@ from trainmark.benchmarks.resolve import MIN_TIME as MIN_TIME
 from trainmark.benchmarks.resolve import Resolution
 from trainmark.benchmarks.resolve import RunLength as RunLength
 from trainmark.core.reporter import Reporter
-from trainmark.machine.limits import memory_limit, physical_memory
+from trainmark.machine.limits import physical_memory, usable_memory
 from trainmark.spec.hardware import HpcgSpec
 from trainmark.spec.plan import Plan
 from trainmark.timing.communicator import SINGLE_PROCESS, Communicator
@@ -46,6 +46,6 @@ def _side(bench: Bench) -> int:
     """From the totals, so that a machine always gets the same one."""
     if not bench.gpu:
         return SIDE
-    host = min(physical_memory(), memory_limit() or math.inf) / len(bench.peaks.ranks_here)
+    host = usable_memory() / len(bench.peaks.ranks_here)
     rows = min(bench.gpu.memory / GPU_BYTES, host / HOST_BYTES) / 2
     return next((side for side in GPU_SIDES if side**3 <= rows), SIDE)
